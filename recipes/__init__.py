@@ -1,0 +1,1 @@
+"""The `torchstab` command and what it runs. Recipes use only the public interface."""

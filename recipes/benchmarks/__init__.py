@@ -1,0 +1,1 @@
+"""What `torchstab benchmark` runs."""

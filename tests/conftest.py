@@ -1,0 +1,16 @@
+import logging
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+# The models are tiny, and test processes run side by side.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def quiet_lightning():
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
