@@ -1,0 +1,39 @@
+"""Lightning ships twice, as `lightning.pytorch` and `pytorch_lightning`, with unrelated classes."""
+
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch
+import pytorch_lightning
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as DualCallback
+    from lightning.pytorch.callbacks import Checkpoint as DualCheckpoint
+else:
+
+    class DualCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        """A callback that either package's Trainer and LightningCLI accept."""
+
+    class DualCheckpoint(
+        lightning.pytorch.callbacks.Checkpoint, pytorch_lightning.callbacks.Checkpoint
+    ):
+        """A callback that either package's Trainer calls when it calls `ModelCheckpoint`."""
+
+
+__all__ = ["DualCallback", "DualCheckpoint", "both", "overrides"]
+
+
+def both(*paths: str) -> tuple[Any, ...]:
+    """The classes at `paths`, such as `"callbacks.Timer"`, from both packages, for `isinstance`."""
+    packages = (lightning.pytorch, pytorch_lightning)
+    return tuple(attrgetter(path)(package) for path in paths for package in packages)
+
+
+_BASES = both("Callback", "LightningModule", "LightningDataModule")
+
+
+def overrides(instance: object, hook: str) -> bool:
+    """Whether a callback, module or data module replaces Lightning's default for `hook`."""
+    own = getattr(type(instance), hook, None)
+    inherited = any(own is getattr(base, hook, None) for base in _BASES)
+    return hook in vars(instance) or not inherited
