@@ -1,0 +1,66 @@
+"""Finding the modules that a closure runs, since an optimizer is given only their parameters.
+
+A global forward hook would see them too, but not inside `torch.compile`, which it also disturbs.
+"""
+
+import gc
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MethodType, ModuleType
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+_MAX_OBJECTS = 50_000
+_DEAD_ENDS = (type, ModuleType, Optimizer, Dataset, DataLoader, str, bytes, int, float, CodeType)
+
+
+@dataclass
+class Reached:
+    """The modules found, with their submodules, and the ids of the parameters not found."""
+
+    missing: set[int]
+    modules: dict[int, nn.Module] = field(default_factory=dict)
+
+
+def reach(roots: Iterable[object], parameters: Iterable[Tensor]) -> Reached:
+    """Follow references outwards from `roots`, to the depth at which all parameters are found."""
+    reached = Reached({id(parameter) for parameter in parameters})
+    seen: dict[int, object] = {}
+    level = list(roots)
+    while level and reached.missing and len(seen) < _MAX_OBJECTS:
+        holders = []
+        for item in level:
+            if id(item) in seen or issubclass(type(item), _DEAD_ENDS):
+                continue
+            seen[id(item)] = item
+            if isinstance(item, Tensor):
+                reached.missing.discard(id(item))
+                continue
+            if isinstance(item, nn.Module):
+                reached.modules.update((id(module), module) for module in item.modules())
+                reached.missing.difference_update(map(id, item.parameters()))
+            holders.append(item)
+        level = [item for holder in holders if reached.missing for item in _references(holder)]
+    return reached
+
+
+def _references(holder: object) -> list[object]:
+    if isinstance(holder, MethodType):
+        return [holder.__self__, *_references(holder.__func__)]
+    if isinstance(holder, FunctionType):
+        # Its variables, defaults and named globals all count as one step away.
+        scope = holder.__globals__
+        return [
+            *gc.get_referents(*holder.__closure__ or ()),
+            *(holder.__defaults__ or ()),
+            *(holder.__kwdefaults__ or {}).values(),
+            *(scope[name] for name in _global_names(holder.__code__) if name in scope),
+        ]
+    return gc.get_referents(holder)
+
+
+def _global_names(code: CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for nested in inner for name in _global_names(nested))]
