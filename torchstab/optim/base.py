@@ -78,11 +78,19 @@ class SolutionOptimizer(Optimizer):
                 parameter.copy_(output)
 
     @torch.no_grad()
-    def release_solution(self) -> None:
-        """Undo `hold_solution()`."""
+    def release_solution(self, *, keep_edits: bool = False) -> None:
+        """Undo `hold_solution()`.
+
+        Args:
+            keep_edits: Leave as they are the parameters that were given other values meanwhile.
+        """
         for parameter, state in self.state.items():
-            if "training_value" in state:
-                parameter.copy_(state.pop("training_value"))
+            value = state.pop("training_value", None)
+            if value is None:
+                continue
+            output = self._output(value, state) if keep_edits else None
+            if output is None or torch.equal(parameter, output.to(parameter)):
+                parameter.copy_(value)
 
     def _check_can_step(self) -> None:
         if self.holds_solution:
