@@ -35,13 +35,15 @@ class BatchLoss:
         distributed: bool,
     ) -> None:
         self._closure = closure
-        self._parameters = parameters
         self._distributed = distributed
         reached = reach([closure, model], parameters)
         self._modules = list(reached.modules.values())
+        # The closure's backward pass also reaches parameters that other optimizers own.
+        neighbours = (each for module in self._modules for each in module.parameters(recurse=False))
+        self._parameters = [p for p in dict.fromkeys([*parameters, *neighbours]) if p.requires_grad]
         self._devices = {parameter.device for parameter in parameters}
         self._before = Snapshot(self._modules, self._devices)
-        if any(map(is_lazy, parameters)):
+        if any(map(is_lazy, self._parameters)):
             self._initialize_lazy_layers()
         self.first_loss = GradientAudit(parameters).call(closure)
         self.calls = 1
@@ -80,8 +82,6 @@ class BatchLoss:
         self._before.restore()
         for parameter in self._parameters:
             parameter.grad = None
-        # Autocast would otherwise go on using its casts of the first call's weights.
-        torch.clear_autocast_cache()
         with torch.enable_grad():
             loss = self._closure()
         self.calls += 1
@@ -92,6 +92,8 @@ class BatchLoss:
         pieces = x.split([variable.numel() for variable in self.variables])
         for variable, piece in zip(self.variables, pieces, strict=True):
             variable.copy_(piece.view(variable.shape))
+        # Autocast would otherwise go on using its casts of the old values.
+        torch.clear_autocast_cache()
 
     def _read(self, loss: Any) -> Evaluation:
         x = _flatten(self.variables)

@@ -1,15 +1,18 @@
 """Gaussian noise that is a function of a key, and fast on the CPU."""
 
 import math
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 # Blocks stay in the processor's cache between the passes over them.
-_BLOCK = 1 << 17
+_BLOCK = 1 << 19
 # Below this size, calling a dozen tensor operations costs more than they save.
-_SMALLEST_VECTORIZED = 1 << 12
+_SMALLEST_VECTORIZED = 1 << 13
+_ANGLES = 1 << 16
+_GOLDEN_STRIDE = 40503
 
 
 def add_gaussian_noise(values: Tensor, std: float, key: tuple[int, ...]) -> None:
@@ -34,14 +37,25 @@ def add_gaussian_noise(values: Tensor, std: float, key: tuple[int, ...]) -> None
 
 
 def _add_box_muller(block: Tensor, std: float, bits: np.random.BitGenerator) -> None:
-    """Turn each 64 random bits into a radius and an angle, and those into two normal draws."""
+    """Turn each random 32-bit word into a radius and an angle, and those into two normal draws."""
     pairs = (len(block) + 1) // 2
-    integers = torch.from_numpy(bits.random_raw(pairs).view(np.int32))
-    radius, angle = integers.float().view(2, pairs)
+    words = torch.from_numpy(bits.random_raw((pairs + 1) // 2).view(np.int32))[:pairs]
     # Uniform on (0, 1], in steps fine enough to reach 6.6 standard deviations.
-    radius.abs_().add_(0.5).mul_(2.0**-31)
-    radius.log_().neg_().sqrt_()
-    angle.mul_(math.pi * 2.0**-31)
-    rest = len(block) - pairs
-    block[:pairs].addcmul_(radius, angle.cos(), value=std * math.sqrt(2))
-    block[pairs:].addcmul_(radius[:rest], angle[:rest].sin_(), value=std * math.sqrt(2))
+    uniform = words.float().abs_().add_(0.5).mul_(2.0**-31)
+    radius = uniform.log_().neg_().sqrt_()
+    angle = words.bitwise_and_(_ANGLES - 1)
+    for half, table in zip((block[:pairs], block[pairs:]), _circle(), strict=True):
+        size = len(half)
+        half.addcmul_(radius[:size], table.index_select(0, angle[:size]), value=std * math.sqrt(2))
+
+
+@cache
+def _circle() -> tuple[Tensor, Tensor]:
+    """Cosines and sines of evenly spaced angles, which are quicker to look up than to compute.
+
+    A word's high bits place the radius, and its low bits pick the angle, independently. The low
+    bits also refine the radius, which shows only far out in the tail. Listing the angles in
+    golden-ratio order spreads the points evenly there too.
+    """
+    angles = (np.arange(_ANGLES) * _GOLDEN_STRIDE % _ANGLES + 0.5) * (2 * math.pi / _ANGLES)
+    return torch.from_numpy(np.cos(angles)).float(), torch.from_numpy(np.sin(angles)).float()

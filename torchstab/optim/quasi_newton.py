@@ -16,6 +16,9 @@ _HISTORY = 10
 _MAX_BACKTRACKS = 20
 _SUFFICIENT_DECREASE = 1e-4
 _REDUCTION = 1e-10
+_MAX_STALLS = 2
+_LONG_SEARCH = 4
+_SLIGHT_GAIN = 1e-4
 
 
 @dataclass(frozen=True)
@@ -86,9 +89,9 @@ def solve(problem: InnerProblem, tolerance: float, max_iter: int) -> tuple[Point
     """
     point = problem.point(problem.start)
     history: deque[tuple[Tensor, Tensor]] = deque(maxlen=_HISTORY)
-    iterations = 0
-    while iterations < max_iter:
-        found = _line_search(problem, point, _direction(problem, point, history))
+    iterations = stalls = 0
+    while iterations < max_iter and stalls < _MAX_STALLS:
+        found, trials = _line_search(problem, point, _direction(problem, point, history))
         if found is None and history and problem.l1 is not None:
             # Curvature from other orthants can mislead, and the subgradient cannot.
             history.clear()
@@ -96,6 +99,9 @@ def solve(problem: InnerProblem, tolerance: float, max_iter: int) -> tuple[Point
         if found is None:
             break
         history.append((found.x - point.x, found.gradient - point.gradient))
+        # At a ReLU's kink, or in a 16-bit loss's noise, long searches gain next to nothing.
+        slight = point.value - found.value < _SLIGHT_GAIN * (problem.start.loss - found.value)
+        stalls = stalls + 1 if slight and trials >= _LONG_SEARCH else 0
         point = found
         iterations += 1
         if problem.error(point) <= tolerance:
@@ -131,23 +137,26 @@ def _direction(
     return direction
 
 
-def _line_search(problem: InnerProblem, point: Point, direction: Tensor) -> Point | None:
-    """Backtrack to a sufficient decrease, or return None where rounding or a kink hides any."""
-    length = 1.0
+def _line_search(
+    problem: InnerProblem, point: Point, direction: Tensor
+) -> tuple[Point | None, int]:
+    """Backtrack to a sufficient decrease; return the point, if any, and the evaluations made."""
+    length, trials = 1.0, 0
     for _ in range(_MAX_BACKTRACKS):
         x = point.x.add(direction, alpha=length)
         if problem.l1 is not None:
             x.masked_fill_((x.sign() * point.x.sign() < 0) & (problem.l1 > 0), 0)
         if torch.equal(x, point.x):
-            return None
+            break
         if not _dot(point.subgradient, x - point.x) < 0:
             length /= 2
             continue
         trial = problem.point(problem.evaluate(x))
+        trials += 1
         move = trial.x - point.x
         slope = _dot(point.subgradient, move)
         if slope == 0:
-            return None
+            break
         rise = trial.value - point.value
         bend = _dot(trial.gradient - point.gradient, move)
         if not math.isfinite(rise + bend):
@@ -157,10 +166,10 @@ def _line_search(problem: InnerProblem, point: Point, direction: Tensor) -> Poin
         if abs(rise) <= problem.rounding and trial.value <= problem.start.loss + problem.rounding:
             rise = slope + bend / 2
         if slope < 0 and rise <= _SUFFICIENT_DECREASE * slope:
-            return trial
+            return trial, trials
         parabola_minimum = slope / (2 * (slope - rise)) if rise > slope else 0.5
         length *= min(max(parabola_minimum, 0.1), 0.5)
-    return None
+    return None, trials
 
 
 def _dot(first: Tensor, second: Tensor) -> float:

@@ -13,6 +13,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 _MAX_OBJECTS = 50_000
+# A frozen backbone with BatchNorm may lie a little further off than the trained head.
+_SPARE_LEVELS = 2
+_LONG_CONTAINER = 100
 _DEAD_ENDS = (type, ModuleType, Optimizer, Dataset, DataLoader, str, bytes, int, float, CodeType)
 
 
@@ -25,11 +28,11 @@ class Reached:
 
 
 def reach(roots: Iterable[object], parameters: Iterable[Tensor]) -> Reached:
-    """Follow references outwards from `roots`, to the depth at which all parameters are found."""
+    """Follow references outwards from `roots`, to just past where all parameters are found."""
     reached = Reached({id(parameter) for parameter in parameters})
     seen: dict[int, object] = {}
-    level = list(roots)
-    while level and reached.missing and len(seen) < _MAX_OBJECTS:
+    level, spare_levels = list(roots), _SPARE_LEVELS
+    while level and len(seen) < _MAX_OBJECTS:
         holders = []
         for item in level:
             if id(item) in seen or issubclass(type(item), _DEAD_ENDS):
@@ -42,8 +45,18 @@ def reach(roots: Iterable[object], parameters: Iterable[Tensor]) -> Reached:
                 reached.modules.update((id(module), module) for module in item.modules())
                 reached.missing.difference_update(map(id, item.parameters()))
             holders.append(item)
-        level = [item for holder in holders if reached.missing for item in _references(holder)]
+        if not reached.missing:
+            spare_levels -= 1
+            holders = [each for each in holders if spare_levels >= 0 and _worth_a_look(each)]
+        level = [item for holder in holders for item in _references(holder)]
     return reached
+
+
+def _worth_a_look(holder: object) -> bool:
+    """Modules have been searched already, and long containers hold data."""
+    if isinstance(holder, list | tuple | dict | set):
+        return len(holder) <= _LONG_CONTAINER
+    return not isinstance(holder, nn.Module)
 
 
 def _references(holder: object) -> list[object]:

@@ -1,6 +1,7 @@
 """Yuan and Li's ways of cutting data into batches, for `DataLoader(batch_sampler=...)`.
 
-Both take a `sampler` first, as torch's `BatchSampler` does, so Lightning can distribute them.
+Both take a `sampler` first, as torch's `BatchSampler` does, so Lightning can distribute them
+if they are built inside `train_dataloader()`, where it records their arguments.
 """
 
 import math

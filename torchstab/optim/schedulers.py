@@ -28,6 +28,10 @@ class PowerDecayLR(LRScheduler):
         ratio = 1 if self._is_initial or step == 1 else self._clock(step - 1) / self._clock(step)
         return [group["lr"] * ratio**self.power for group in self.optimizer.param_groups]
 
+    def _get_closed_form_lr(self) -> list[float | Tensor]:
+        # SequentialLR calls this when it hands over from the schedule before.
+        return [lr * self._clock(self.last_epoch + 1) ** -self.power for lr in self.base_lrs]
+
     def _clock(self, step: int) -> int:
         return step
 

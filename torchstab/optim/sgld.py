@@ -1,6 +1,7 @@
 """Stochastic gradient Langevin dynamics."""
 
 import math
+from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -60,6 +61,11 @@ class SGLD(ExplicitOptimizer):
             "step": 0,
         }
         super().__init__(params, defaults)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state. Groups added afterwards take its seed, as they would have in its run."""
+        super().load_state_dict(state_dict)
+        self.defaults["seed"] = self.param_groups[0]["seed"]
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
