@@ -1,1 +1,1 @@
-"""Small real data sets that ship with the package. README.md beside them gives the credits."""
+"""Small real data sets that ship with the package. Each has its licence in a file beside it."""

@@ -1,0 +1,1 @@
+"""Turning readings into a TensorBoard layout, figures and a summary."""

@@ -1,0 +1,85 @@
+"""Trainers for copies of the user's module: they answer as the real one does, and write nothing."""
+
+from __future__ import annotations
+
+import copy
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from torchstab.forking import Forker
+from torchstab.reachability import BULK
+from torchstab.side_effects import muted
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="torchstab-")
+
+
+class _SilentLogger(DummyLogger):
+    @property
+    def log_dir(self) -> str:
+        return _scratch().name
+
+    save_dir = root_dir = log_dir
+
+
+class _Silent:
+    # Code that writes files is expected to ask this first.
+    is_global_zero = False
+
+    @property
+    def log_dir(self) -> str:
+        return _scratch().name
+
+    default_root_dir = log_dir
+
+    def save_checkpoint(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+@cache
+def _silent_class(trainer_class: type) -> type:
+    return type(f"Shadow{trainer_class.__name__}", (_Silent, trainer_class), {})
+
+
+def silence(trainer: Any) -> Any:
+    """Turn a copy of a trainer into one that logs and saves nothing."""
+    trainer.__class__ = _silent_class(type(trainer))
+    trainer._loggers = [_SilentLogger() for _ in trainer._loggers]
+    return trainer
+
+
+def silent_view(trainer: Any) -> Any:
+    """A silent trainer that reads its progress and settings from `trainer`."""
+    return silence(copy.copy(trainer))
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Run a copy's code without its prints, its saves, or what is marked `rank_zero_only`."""
+    marker: Any = rank_zero_only
+    rank, marker.rank = marker.rank, marker.rank or 1
+    try:
+        with muted():
+            yield
+    finally:
+        marker.rank = rank
+
+
+def share_bulk(forker: Forker, datamodule: Any) -> None:
+    """Keep `forker` from copying a data module's tables, arrays and lists of files."""
+    for value in vars(datamodule).values() if datamodule is not None else ():
+        is_sized = hasattr(type(value), "__len__") and getattr(value, "ndim", 1) > 0
+        if is_sized and not hasattr(value, "dataset") and len(value) > BULK:
+            forker.substitute(value, value)

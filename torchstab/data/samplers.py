@@ -1,0 +1,59 @@
+"""Which indices a loader's sampler can yield."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from torchstab.forking import Forker
+from torchstab.randomness import RandomStreams
+
+
+def index_sampler(loader: data.DataLoader[Any]) -> Any:
+    """The sampler whose items the loader hands to its dataset."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def possible_indices(sampler: Any, size: int, batches: int | None = None) -> Sequence[int]:
+    """The indices that `sampler` can yield, in order, without advancing it.
+
+    Args:
+        sampler: A sampler of indices or of batches of them.
+        size: The length of the dataset.
+        batches: How many batches an epoch takes, if not all.
+    """
+    if type(sampler) is data.BatchSampler:
+        indices = possible_indices(sampler.sampler, size)
+        if type(sampler.sampler) is data.SequentialSampler:
+            taken = len(sampler) if batches is None else min(batches, len(sampler))
+            return indices[: taken * sampler.batch_size]
+        return indices
+    if type(sampler) in (data.SequentialSampler, data.RandomSampler):
+        return range(len(sampler.data_source))
+    if type(sampler) is data.WeightedRandomSampler:
+        return list(map(int, np.flatnonzero(sampler.weights.cpu().numpy())))
+    if type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's, around the user's.
+        return possible_indices(sampler.dataset._sampler, size)
+    if type(sampler) is data.DistributedSampler:
+        return range(size)
+    return _one_pass(sampler, size)
+
+
+def _one_pass(sampler: Any, size: int) -> list[int]:
+    streams = RandomStreams(sampler)
+    if isinstance(sampler, data.Sampler):  # The forker would share it.
+        original, sampler = sampler, object.__new__(type(sampler))
+        vars(sampler).update(Forker(streams.generators)(vars(original)))
+    else:
+        sampler = Forker(streams.generators)(sampler)
+    seen: set[int] = set()
+    count = 0
+    with streams.preserved(seed=0):
+        for item in sampler:
+            indices = np.ravel(item).tolist()
+            seen.update(indices)
+            count += len(indices)
+            if count >= 10 * size:  # The sampler may be endless.
+                break
+    return sorted(seen)

@@ -1,0 +1,62 @@
+"""Fixed sets of examples that losses are taken on: probes, blocks, the swapped examples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torchstab.data.fetching import DataState
+from torchstab.data.training import TrainingData
+from torchstab.forking import copy_batch
+from torchstab.reachability import reachable
+from torchstab.swaps import Key
+
+CACHE_BYTES = 2**27
+"""A sample keeps this much of its batches in memory, and reads the rest again each time."""
+
+
+class Sample:
+    """The same examples, with the same augmentation, in the same batches, every time.
+
+    Args:
+        data: Gives the collate function and the batch size.
+        dataset: What `keys` index.
+        keys: The examples.
+    """
+
+    def __init__(self, data: TrainingData, dataset: Any, keys: Sequence[Key]) -> None:
+        self.data = data
+        self.dataset = dataset
+        self.keys = keys
+        self._state = DataState(dataset, data.loader.collate_fn)
+        self._cache: dict[tuple[Key, ...], Any] = {}
+        self._cached_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def batches(self, size: int) -> Iterator[tuple[int, Any]]:
+        """Yield batches of at most `size` examples, as even as can be, each after its length."""
+        for run in np.array_split(np.arange(len(self)), -(-len(self) // size)):
+            yield len(run), self.batch(run.tolist())
+
+    def batch(self, places: Sequence[int]) -> Any:
+        """A fresh batch of the examples at `places` in this sample."""
+        keys = tuple(self.keys[place] for place in places)
+        if keys not in self._cache:
+            with self._state.preserved(seed=places[0]):
+                batch = self.data.batch(self.dataset, keys)
+            if self._cached_bytes > CACHE_BYTES:
+                return copy_batch(batch)
+            self._cache[keys] = batch
+            arrays = (part for part in reachable(batch) if isinstance(part, Tensor | np.ndarray))
+            self._cached_bytes += sum(array.nbytes for array in arrays)
+        return copy_batch(self._cache[keys])
+
+    def example(self, place: int) -> Any:
+        """One example as its dataset gives it."""
+        with self._state.preserved(seed=place):
+            return self.dataset[self.keys[place]]

@@ -1,0 +1,157 @@
+"""The training set, as the studies plan their swaps on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+)
+
+from torchstab.data.fetching import DataState, fetch
+from torchstab.data.samplers import index_sampler, possible_indices
+from torchstab.errors import UnsupportedSetupError
+from torchstab.forking import Forker
+from torchstab.swaps import Key, Swap
+
+ExampleKey = Callable[[Any], Any]
+
+STREAM_HEAD = 2048
+"""Swaps, blocks and probes of a stream are drawn from this many of its first examples."""
+STREAM_SEARCH = 100_000
+"""How far into a stream to look for an example that a `Swap` names."""
+
+
+def key_of(example_key: ExampleKey, example: Any) -> Key:
+    """The example's key as a plain value: tensors hash by identity, and would never match."""
+    key = example_key(example)
+    return key.item() if hasattr(key, "item") else key  # type: ignore[no-any-return]
+
+
+class TrainingData:
+    """Random access to the examples behind a loader.
+
+    Args:
+        loader: The training loader.
+        example_key: For an IterableDataset, the function that identifies an example.
+        named: The keys that the user's swaps name, to look for in a stream.
+        batches: How many batches an epoch takes, if not all.
+        gather: Collects a value from every process of a distributed run.
+
+    Attributes:
+        examples: What a key indexes: the dataset, or the examples read from a stream.
+        candidates: The keys that training can meet.
+    """
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        example_key: ExampleKey | None = None,
+        *,
+        named: Collection[Key] = (),
+        batches: int | None = None,
+        gather: Callable[[Any], list[Any]] = lambda value: [value],
+    ) -> None:
+        self.loader = loader
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self.example_key = example_key if self.is_stream else None
+        self.examples: Any = loader.dataset
+        self.candidates: Sequence[Key]
+        sampler = index_sampler(loader)
+        self.indexed_by_lists = loader.batch_sampler is None and isinstance(sampler, BatchSampler)
+        self.items_are_batches = loader.batch_sampler is None and not self.indexed_by_lists
+        self.batch_size: int = getattr(sampler, "batch_size", None) or 8
+        if self.is_stream:
+            assert example_key is not None
+            heads = gather(_read_head(loader.dataset, example_key, set(named)))
+            self.examples = {key: example for head in heads for key, example in head.items()}
+            self.candidates = list(self.examples)
+        else:
+            own = possible_indices(sampler, len(self.examples), batches)
+            everyone = gather(own)
+            agree = all(other == own for other in everyone)
+            self.candidates = own if agree else sorted(set().union(*everyone))
+
+    @property
+    def sampling_obstacle(self) -> str | None:
+        """A clause for the bounds, unless every example is known to be drawn equally often."""
+        sampler = index_sampler(self.loader)
+        uniform = (RandomSampler, SequentialSampler, SubsetRandomSampler, DistributedSampler)
+        is_uniform = type(getattr(sampler, "sampler", None)) in uniform
+        return None if is_uniform else "examples may not be drawn equally often"
+
+    def batch(self, dataset: Any, keys: Sequence[Key]) -> Any:
+        """The examples `keys` of `dataset`, collated as the loader would."""
+        if self.items_are_batches:
+            (key,) = keys
+            return self.loader.collate_fn(dataset[key])
+        items = dataset[list(keys)] if self.indexed_by_lists else fetch(dataset, keys)
+        return self.loader.collate_fn(items)
+
+    def validate(self, swap: Swap) -> None:
+        """Raise if `swap` names an example that does not exist, or that cannot be put in."""
+        self.require(swap.indices, f"{swap} takes out")
+        if swap.source is None:
+            self.require(swap.replacements, f"{swap} puts in")
+            return
+        _require_indices(swap.replacements, len(swap.source), f"{swap} puts in", "its source")
+        if self.indexed_by_lists:
+            raise UnsupportedSetupError(
+                f"{swap} has a source, but this loader asks its dataset for whole batches, which "
+                f"cannot mix two datasets. Swap in training examples, or give it a batch_size."
+            )
+
+    def require(self, keys: Sequence[Key], subject: str) -> None:
+        """Raise unless all `keys` are training examples. `subject` starts the message."""
+        if not self.is_stream:
+            _require_indices(keys, len(self.examples), subject, "the training set")
+        elif missing := [key for key in keys if key not in self.examples]:
+            raise ValueError(
+                f"{subject} example {missing[0]!r}, but example_key gives that for none of the "
+                f"stream's first {STREAM_SEARCH:,} examples. Use a key such as "
+                f"{self.candidates[0]!r}."
+            )
+
+
+def _require_indices(keys: Sequence[Key], size: int, subject: str, where: str) -> None:
+    for key in keys:
+        if not isinstance(key, int) or not 0 <= key < size:
+            raise ValueError(
+                f"{subject} example {key!r}, which is out of range: {where} has {size} examples. "
+                f"Use indices from 0 to {size - 1}."
+            )
+
+
+def _read_head(stream: Any, example_key: ExampleKey, named: set[Key]) -> dict[Key, Any]:
+    state = DataState(stream)
+    # Read from a copy, in case the stream keeps its place or a buffer between passes.
+    reader = object.__new__(type(stream))
+    try:
+        vars(reader).update(Forker(state.streams.generators)(vars(stream)))
+    except UnsupportedSetupError as error:
+        raise UnsupportedSetupError(
+            "This IterableDataset wraps a running iterator, so reading ahead would use up its "
+            "examples. Start the iterator inside __iter__."
+        ) from error
+    head: dict[Key, Any] = {}
+    with state.preserved(seed=0):
+        for position, example in enumerate(islice(reader, STREAM_SEARCH)):
+            key = key_of(example_key, example)
+            if not isinstance(key, int | str):
+                raise ValueError(f"example_key must return an int or a str; it gave {key!r}.")
+            if position < STREAM_HEAD or key in named:
+                head.setdefault(key, example)
+            named.discard(key)
+            if position >= STREAM_HEAD and not named:
+                break
+    if not head:
+        raise ValueError("The training stream is empty. Pass a dataset that yields examples.")
+    return head

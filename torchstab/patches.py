@@ -1,0 +1,49 @@
+"""Temporary attributes on other people's objects, with one way to take them all off."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches:
+    """Instance attributes that hide a method until `undo`. Classes are never touched."""
+
+    def __init__(self) -> None:
+        self._applied: list[tuple[object, str, object]] = []
+
+    @property
+    def owners(self) -> list[object]:
+        """The objects that have a patch."""
+        return list({id(owner): owner for owner, _, _ in self._applied}.values())
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        """Put `value` in the place of `owner.name`."""
+        self._applied.append((owner, name, vars(owner).get(name, _ABSENT)))
+        vars(owner)[name] = value
+
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Make `owner.name(*args)` call `wrapper(original, *args)`."""
+        self.set(owner, name, partial(wrapper, getattr(owner, name)))
+
+    def originals(self, owner: object) -> dict[str, Any]:
+        """The attributes that `owner` would have without these patches."""
+        attributes = dict(vars(owner))
+        for patched, name, previous in reversed(self._applied):
+            if patched is owner:
+                _put_back(attributes, name, previous)
+        return attributes
+
+    def undo(self) -> None:
+        """Take every patch off."""
+        while self._applied:
+            owner, name, previous = self._applied.pop()
+            _put_back(vars(owner), name, previous)
+
+
+def _put_back(attributes: dict[str, Any], name: str, previous: object) -> None:
+    if previous is _ABSENT:
+        attributes.pop(name, None)
+    else:
+        attributes[name] = previous
