@@ -113,7 +113,7 @@ def nag_stability(
         growth = 4 * settled / strong_convexity
         assumptions += ", constant; the momentum that suits the condition number"
     else:
-        growth = 4 * _raised_by_later_rises(rates) @ (2 * np.arange(steps)[::-1] + 1.0)
+        growth = 4 * float(_raised_by_later_rises(rates) @ (2 * np.arange(steps)[::-1] + 1.0))
     status: Status = "proved" if quadratic else "conjectured"
     return _stability(growth, examples, lipschitz, status, assumptions)
 
