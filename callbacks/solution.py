@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from torchstab.callbacks.namespaces import DualCallback
 from torchstab.optim import SolutionOptimizer
+from torchstab.patches import Patches
 
 
 class UseSolution(DualCallback):
@@ -18,8 +20,12 @@ class UseSolution(DualCallback):
     the callback. A checkpoint's weights are the solution and its optimizer state holds the
     training point, so a resume is exact, with or without this callback.
 
-    Buffers, such as BatchNorm's statistics, stay those of the training run.
+    Buffers, such as BatchNorm's statistics, stay those of the training run. A fit that ends in
+    an exception leaves the training point in the model.
     """
+
+    def __init__(self) -> None:
+        self._patches = Patches()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Refuse a fit that has no solution to use."""
@@ -34,8 +40,10 @@ class UseSolution(DualCallback):
         """Have checkpoints saved from the solution."""
         # An optimizer kept from an earlier fit still holds its solution.
         _release(trainer)
-        # No callback hook runs for a checkpoint of weights alone, so saving itself is wrapped.
-        vars(trainer)["save_checkpoint"] = partial(_save_solution, trainer, trainer.save_checkpoint)
+        # No callback hook runs for a checkpoint of weights alone. Wrapping just these two lets
+        # other callbacks save their state at the training point, where a resume will find them.
+        for name in ("lightning_module_state_dict", "optimizer_state"):
+            self._patches.wrap(trainer.strategy, name, partial(_at_solution, trainer))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Validate the solution."""
@@ -49,14 +57,21 @@ class UseSolution(DualCallback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Leave the solution in the model."""
-        _finish(trainer)
+        _hold(trainer)
+        self._patches.undo()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        """Leave the solution in the model of an interrupted fit too."""
+        """Stop at the training point, and clean up once any last checkpoint has been saved."""
+
+        def clean_up(on_exception: Callable[[BaseException], None], error: BaseException) -> None:
+            self._patches.undo()
+            on_exception(error)
+
         if trainer.state.fn == "fit":
-            _finish(trainer)
+            _release(trainer)
+            self._patches.wrap(trainer.strategy, "on_exception", clean_up)
 
 
 def _optimizers(trainer: Trainer) -> list[SolutionOptimizer]:
@@ -73,18 +88,9 @@ def _release(trainer: Trainer) -> None:
         optimizer.release_solution(keep_edits=True)
 
 
-def _save_solution(trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _at_solution(trainer: Trainer, get_state: Callable[..., Any], *args: Any) -> Any:
     with ExitStack() as stack:
         for optimizer in _optimizers(trainer):
             stack.enter_context(optimizer.solution())
-        save(*args, **kwargs)
-
-
-def _finish(trainer: Trainer) -> None:
-    _hold(trainer)
-    wrapper = vars(trainer).get("save_checkpoint")
-    if isinstance(wrapper, partial) and wrapper.func is _save_solution:
-        del trainer.save_checkpoint
-        wrapped = wrapper.args[1]
-        if wrapped != trainer.save_checkpoint:
-            vars(trainer)["save_checkpoint"] = wrapped
+        # A state refers to live tensors, which change back when the block ends.
+        return deepcopy(get_state(*args))

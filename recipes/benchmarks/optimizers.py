@@ -84,7 +84,9 @@ def time_steps(
     built = [contender.build(parameters) for contender in contenders]
     synchronize = torch.get_device_module(parameters[0].device).synchronize
     seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
-    for step in track(range(1, _WARM_UP + rounds + 1), f"Timing on {parameters[0].device}"):
+    steps = range(1, _WARM_UP + rounds + 1)
+    # A thread that redrew the bar would compete with the step being timed.
+    for step in track(steps, f"Timing on {parameters[0].device}", auto_refresh=False):
         for index in torch.randperm(len(built), generator=generator).tolist():
             if contenders[index].decays:
                 built[index].param_groups[0]["lr"] = _LR / step**0.5

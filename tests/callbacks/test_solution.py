@@ -6,7 +6,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.optim.harness import OPTIMIZERS, network, solution, weights
 from tests.optim.lightning_harness import QUIET, RegressionSteps, Regressor, fit, loader
-from torchstab.callbacks.solution import UseSolution
+from torchstab import Swap
+from torchstab.callbacks import StabilityMonitor, UseSolution
 
 
 @pytest.fixture(params=["NAG", "ProximalPoint"])
@@ -51,7 +52,7 @@ def test_validation_and_the_fitted_model_use_the_solution_on_an_unchanged_path(b
         assert module.validated[step] == plain.solutions[step]
     trainer.validate(module, verbose=False)
     assert module.validated[8] == weights(module).tolist() == plain.solutions[8]
-    assert "save_checkpoint" not in vars(trainer)
+    assert "optimizer_state" not in vars(trainer.strategy)
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
@@ -79,16 +80,22 @@ def test_a_resume_is_exact(build, saved, with_callback, tmp_path):
     assert resumed.path == {step: plain.path[step] for step in (5, 6, 7, 8)}
 
 
-def test_an_interrupted_fit_leaves_the_solution_and_no_wrapper(build):
+def test_a_fit_that_fails_in_validation_saves_the_solution_and_cleans_up(build, tmp_path):
     class Fails(Recorder):
-        def on_train_epoch_end(self):
-            raise KeyError
+        def on_validation_epoch_end(self):
+            if not self.trainer.sanity_checking:
+                raise KeyError
 
-    module, trainer = Fails(build), pl.Trainer(**QUIET, max_epochs=1, callbacks=[UseSolution()])
+    plain, module = plain_run(build), Fails(build)
+    callbacks = [UseSolution(), ModelCheckpoint(tmp_path, "last", save_on_exception=True)]
+    trainer = pl.Trainer(
+        **QUIET | {"enable_checkpointing": True}, max_epochs=1, callbacks=callbacks
+    )
     with pytest.raises(KeyError):
         trainer.fit(module)
-    assert weights(module).tolist() == plain_run(build).solutions[4]
-    assert "save_checkpoint" not in vars(trainer)
+    assert weights(module).tolist() == plain.path[4]
+    assert saved_weights(tmp_path / "last.ckpt") == plain.solutions[4]
+    assert not {"optimizer_state", "on_exception"} & set(vars(trainer.strategy))
 
 
 @pytest.mark.parametrize("reloaded", [False, True])
@@ -116,6 +123,29 @@ def test_the_pytorch_lightning_trainer_accepts_it(build):
     module.network = network()
     pytorch_lightning.Trainer(**QUIET, max_epochs=1, callbacks=[UseSolution()]).fit(module)
     assert weights(module).tolist() == plain_run(build).solutions[4]
+
+
+def test_a_null_shadow_stays_at_zero_and_changes_nothing(build, tmp_path):
+    plain, module, monitor = plain_run(build), Recorder(build), StabilityMonitor([Swap(3, 3)])
+    callbacks = [UseSolution(), monitor, ModelCheckpoint(tmp_path, "last")]
+    fit(module, max_epochs=2, enable_checkpointing=True, callbacks=callbacks)
+    assert module.path == plain.path
+    assert {value for _, value in monitor.history["stability/parameter_distance"]} == {0}
+    assert saved_weights(tmp_path / "last.ckpt") == weights(module).tolist() == plain.solutions[8]
+
+
+@pytest.mark.parametrize("saved", ["last", "after"])
+def test_readings_are_those_without_it_across_a_resume(build, saved, tmp_path):
+    plain, first, second = (StabilityMonitor([Swap(3, 7)]) for _ in range(3))
+    fit(Recorder(build), max_epochs=2, callbacks=[plain])
+    callbacks = [first, UseSolution(), ModelCheckpoint(tmp_path, "last")]
+    trainer = fit(Recorder(build), enable_checkpointing=True, callbacks=callbacks)
+    trainer.save_checkpoint(tmp_path / "after.ckpt", weights_only=False)
+    path = tmp_path / f"{saved}.ckpt"
+    fit(Recorder(build), ckpt_path=path, max_epochs=2, callbacks=[second, UseSolution()])
+    tag = "stability/parameter_distance"
+    assert second.history[tag] == plain.history[tag]
+    assert plain.history[tag][-1][1] > 0
 
 
 def test_an_optimizer_without_a_solution_is_refused():

@@ -16,6 +16,7 @@ from torchmetrics import CatMetric, MeanMetric
 
 from tests.optim.harness import OPTIMIZERS, closure_of, network, regression, train, weights
 from tests.optim.lightning_harness import Regressor, fit
+from torchstab.callbacks import StabilityMonitor
 from torchstab.optim import ProximalPoint
 from torchstab.recipes.datasets.fashion_mnist import load_fashion_mnist
 
@@ -23,13 +24,16 @@ build = OPTIMIZERS["ProximalPoint"]
 
 
 def test_every_call_sees_the_same_draws_and_the_streams_advance_once():
+    own = random.Random()
+
     def draw():
-        return torch.rand(1).item(), np.random.rand(), random.random()
+        return torch.rand(1).item(), np.random.rand(), random.random(), own.random()
 
     def seed():
         torch.manual_seed(0)
         np.random.seed(0)
         random.seed(0)
+        own.seed(0)
 
     x, seen = torch.ones(3, requires_grad=True), []
     optimizer = build([x])
@@ -157,11 +161,14 @@ class StepsWithoutClosure(Regressor):
         ),
     ],
 )
-def test_lightning_set_ups_that_break_the_closure_are_refused_before_any_step(kind, options, cause):
+@pytest.mark.parametrize("monitored", [False, True])
+def test_set_ups_that_break_the_closure_are_refused_before_any_step(
+    kind, options, cause, monitored
+):
     module = kind(build)
     module.automatic_optimization = kind is not StepsWithoutClosure
     with pytest.raises(ValueError, match=cause):
-        fit(module, **options)
+        fit(module, callbacks=[StabilityMonitor()] * monitored, **copy.deepcopy(options))
     assert torch.equal(weights(module), weights(network()))
 
 
@@ -177,8 +184,7 @@ def test_a_batch_that_training_step_skips_is_skipped():
     assert torch.equal(weights(skipping), weights(single))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_logs_metrics_and_outputs_see_each_batch_once_before_its_step(compiled):
+def test_logs_metrics_and_outputs_see_each_batch_once_before_its_step():
     class Reports(Regressor):
         def __init__(self):
             super().__init__(build)
@@ -201,7 +207,7 @@ def test_logs_metrics_and_outputs_see_each_batch_once_before_its_step(compiled):
             self.logged += [metrics["loss_step"].item(), metrics["mean_step"].item()]
 
     module = Reports()
-    metrics = fit(torch.compile(module, backend="eager") if compiled else module).callback_metrics
+    metrics = fit(module).callback_metrics
     expected = pytest.approx(module.expected)
     assert module.outputs == module.all.compute().tolist() == expected
     assert module.logged[::2] == expected

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchstab.optim.base import Closure, dense_gradient
+from torchstab.optim.discovery import reach
 from torchstab.optim.gradient_audit import GradientAudit
 from torchstab.optim.quasi_newton import Evaluation
-from torchstab.optim.reachable import reach
 from torchstab.optim.replay import Snapshot, unreported
+from torchstab.randomness import RandomStreams
 
 
 class BatchLoss:
@@ -41,8 +42,9 @@ class BatchLoss:
         # The closure's backward pass also reaches parameters that other optimizers own.
         neighbours = (each for module in self._modules for each in module.parameters(recurse=False))
         self._parameters = [p for p in dict.fromkeys([*parameters, *neighbours]) if p.requires_grad]
-        self._devices = {parameter.device for parameter in parameters}
-        self._before = Snapshot(self._modules, self._devices)
+        devices = {parameter.device for parameter in parameters}
+        self._streams = RandomStreams(*reached.generators, devices=devices)
+        self._before = Snapshot(self._modules, self._streams)
         if any(map(is_lazy, self._parameters)):
             self._initialize_lazy_layers()
         self.first_loss = GradientAudit(parameters).call(closure)
@@ -65,7 +67,7 @@ class BatchLoss:
         start = self._read(self.first_loss)
         if self._distributed:
             _check_replicas(start)
-        after = Snapshot(self._modules, self._devices)
+        after = Snapshot(self._modules, self._streams)
         gradients = [None if p.grad is None else p.grad.clone() for p in self._parameters]
         try:
             with unreported(self._closure, self._modules):
@@ -113,7 +115,7 @@ class BatchLoss:
         for parameter in self._parameters:
             parameter.grad = None
         self._before.restore_buffers()
-        self._before = Snapshot(self._modules, self._devices)
+        self._before = Snapshot(self._modules, self._streams)
 
 
 def _flatten(tensors: list[Tensor]) -> Tensor:

@@ -11,8 +11,8 @@ from torch import Tensor
 _BLOCK = 1 << 19
 # Below this size, calling a dozen tensor operations costs more than they save.
 _SMALLEST_VECTORIZED = 1 << 13
-_ANGLES = 1 << 16
-_GOLDEN_STRIDE = 40503
+_ANGLES = 1 << 14
+_GOLDEN_STRIDE = 10125
 
 
 def add_gaussian_noise(values: Tensor, std: float, key: tuple[int, ...]) -> None:
@@ -40,13 +40,15 @@ def _add_box_muller(block: Tensor, std: float, bits: np.random.BitGenerator) -> 
     """Turn each random 32-bit word into a radius and an angle, and those into two normal draws."""
     pairs = (len(block) + 1) // 2
     words = torch.from_numpy(bits.random_raw((pairs + 1) // 2).view(np.int32))[:pairs]
-    # Uniform on (0, 1], in steps fine enough to reach 6.6 standard deviations.
-    uniform = words.float().abs_().add_(0.5).mul_(2.0**-31)
-    radius = uniform.log_().neg_().sqrt_()
+    # With the sign bit set, word / -2**31 is uniform on (0, 1], fine enough to reach 6.5 sigma.
+    values = words.bitwise_or_(-(2**31)).float()
+    # The radius is sqrt(2 ln(1 / uniform)). This form of it takes the fewest and quickest passes.
+    inverse_radius = torch.div(values.new_tensor(-(2.0**31)), values, out=values).log2_().rsqrt_()
+    scale = std * math.sqrt(2 * math.log(2))
     angle = words.bitwise_and_(_ANGLES - 1)
     for half, table in zip((block[:pairs], block[pairs:]), _circle(), strict=True):
         size = len(half)
-        half.addcmul_(radius[:size], table.index_select(0, angle[:size]), value=std * math.sqrt(2))
+        half.addcdiv_(table.index_select(0, angle[:size]), inverse_radius[:size], value=scale)
 
 
 @cache

@@ -1,31 +1,24 @@
 """Calling a closure many times in one step, with the side effects of calling it once."""
 
-import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchstab.optim.base import Closure
+from torchstab.randomness import RandomStreams
 
 
 class Snapshot:
-    """The global random streams and the modules' buffers, at one moment."""
+    """The random streams and the modules' buffers, at one moment."""
 
-    def __init__(self, modules: Iterable[nn.Module], devices: Iterable[torch.device]) -> None:
-        self._python = random.getstate()
-        self._numpy = np.random.get_state()
-        self._torch = torch.get_rng_state()
-        self._accelerators = {
-            device: torch.get_device_module(device).get_rng_state(device)
-            for device in devices
-            if device.type != "cpu"
-        }
+    def __init__(self, modules: Iterable[nn.Module], streams: RandomStreams) -> None:
+        self._streams = streams
+        self._random_state = streams.capture()
         self._buffers = [
             (module, name, buffer, buffer.detach().clone())
             for module in modules
@@ -35,11 +28,7 @@ class Snapshot:
 
     def restore(self) -> None:
         """Go back to that moment."""
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch)
-        for device, state in self._accelerators.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+        self._streams.restore(self._random_state)
         self.restore_buffers()
 
     def restore_buffers(self) -> None:

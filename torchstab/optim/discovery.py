@@ -4,11 +4,13 @@ A global forward hook would see them too, but not inside `torch.compile`, which 
 """
 
 import gc
+import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 
-from torch import Tensor, nn
+import numpy as np
+from torch import Generator, Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
@@ -16,15 +18,17 @@ _MAX_OBJECTS = 50_000
 # A frozen backbone with BatchNorm may lie a little further off than the trained head.
 _SPARE_LEVELS = 2
 _LONG_CONTAINER = 100
+_GENERATORS = (Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DEAD_ENDS = (type, ModuleType, Optimizer, Dataset, DataLoader, str, bytes, int, float, CodeType)
 
 
 @dataclass
 class Reached:
-    """The modules found, with their submodules, and the ids of the parameters not found."""
+    """The modules and random generators found, and the ids of the parameters not found."""
 
     missing: set[int]
     modules: dict[int, nn.Module] = field(default_factory=dict)
+    generators: list[object] = field(default_factory=list)
 
 
 def reach(roots: Iterable[object], parameters: Iterable[Tensor]) -> Reached:
@@ -49,6 +53,9 @@ def reach(roots: Iterable[object], parameters: Iterable[Tensor]) -> Reached:
             spare_levels -= 1
             holders = [each for each in holders if spare_levels >= 0 and _worth_a_look(each)]
         level = [item for holder in holders for item in _references(holder)]
+    attributes = (value for module in reached.modules.values() for value in vars(module).values())
+    found = (*seen.values(), *attributes)
+    reached.generators = [each for each in found if issubclass(type(each), _GENERATORS)]
     return reached
 
 
