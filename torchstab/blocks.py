@@ -13,7 +13,7 @@ from torchstab.data.training import TrainingData
 from torchstab.errors import require_count
 from torchstab.swaps import Key, Swap
 
-DEFAULT_SHARE = 0.2
+DEFAULT_SHARE = 1 / 3
 DEFAULT_LIMIT = 5000
 
 
@@ -106,6 +106,8 @@ class BlockPlan:
             size = max(round(self.block * examples), 1)
         else:
             default = min(round(DEFAULT_SHARE * examples), DEFAULT_LIMIT, examples // self.blocks)
+            if self.gap:  # The gaps are taken out too, and at most half the data can be.
+                default = min(default, max(examples // 2 - 2 * self.gap, examples // 10))
             size = max(default, 1)
         if size * self.blocks > examples:
             raise ValueError(
