@@ -1,0 +1,5 @@
+"""Compare stopping rules by the test loss of the weights that each one keeps."""
+
+from torchstab.recipes.benchmarks.stopping.command import stopping
+
+__all__ = ["stopping"]

@@ -1,0 +1,167 @@
+"""Where the tasks' examples come from: each source draws a training and a test set from a seed."""
+
+import gzip
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchstab.recipes.datasets.small_data import load_sequence, load_table
+
+TEST_SIZE = 2000
+PROBE_SIZE = 128
+
+
+class Examples(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+
+    def take(self, indices: Tensor) -> "Examples":
+        return Examples(self.inputs[indices], self.targets[indices])
+
+
+class Draw(NamedTuple):
+    """Three disjoint samples. `spare` is small, and serves only as the crossing rule's probes."""
+
+    train: Examples
+    test: Examples
+    spare: Examples
+    outputs: int
+
+
+class Source(Protocol):
+    @property
+    def gap(self) -> int | None:
+        """How many neighbours on each side an example overlaps; None for independent examples."""
+
+    def draw(self, size: int, generator: torch.Generator, folder: Path) -> Draw: ...
+
+
+@dataclass(frozen=True)
+class Images:
+    """One half of Fashion-MNIST, at 14 x 14. `noise` is the share of training labels redrawn."""
+
+    half: int
+    noise: float = 0.0
+    gap = None
+
+    def draw(self, size: int, generator: torch.Generator, folder: Path) -> Draw:
+        train, test = (
+            Examples(*(part.chunk(2)[self.half] for part in read_fashion_mnist(folder, prefix)))
+            for prefix in ("train", "t10k")
+        )
+        train = train.take(torch.randperm(len(train.inputs), generator=generator)[:size])
+        redrawn = torch.rand(size, generator=generator) < self.noise
+        labels = torch.where(
+            redrawn, torch.randint(10, (size,), generator=generator), train.targets
+        )
+        order = torch.randperm(len(test.inputs), generator=generator)
+        return Draw(Examples(train.inputs, labels), *_test_and_spare(test, order), 10)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of a table, standardized on the training rows. `relabel` makes the targets."""
+
+    name: str
+    relabel: Callable[[Tensor], Tensor] = torch.clone
+    gap = None
+
+    def draw(self, size: int, generator: torch.Generator, folder: Path) -> Draw:
+        inputs, targets = load_table(self.name)
+        targets = self.relabel(targets)
+        order = torch.randperm(len(inputs), generator=generator)
+        rows = order[:size]
+        if targets.is_floating_point():
+            targets, outputs = _standardize(targets, targets[rows]).unsqueeze(1), 1
+        else:
+            targets, outputs = targets.long(), int(targets.max()) + 1
+        # Clamped, because one value far outside a sparse column's range would be most of a loss.
+        table = Examples(_standardize(inputs, inputs[rows]).clamp(-5, 5), targets)
+        return Draw(table.take(rows), *_test_and_spare(table, order[size:]), outputs)
+
+
+@dataclass(frozen=True)
+class Series:
+    """Windows of a series, one step apart: `past` values in, the next `future` values out."""
+
+    name: str
+    past: int
+    future: int
+
+    @property
+    def gap(self) -> int:
+        return self.past + self.future - 1
+
+    def draw(self, size: int, generator: torch.Generator, folder: Path) -> Draw:
+        windows = load_sequence(self.name).unfold(0, self.past + self.future, 1)
+        # Each window is taken relative to its own past, which removes the trend.
+        windows = windows - windows[:, : self.past].mean(1, keepdim=True)
+        rows, rest = _stretch(len(windows), size, self.gap, generator)
+        windows = windows / windows[rows].std()
+        series = Examples(windows[:, : self.past], windows[:, self.past :])
+        return Draw(series.take(rows), *_test_and_spare(series, rest), self.future)
+
+
+@dataclass(frozen=True)
+class Text:
+    """Windows of a text, `stride` apart. Each position predicts the next character."""
+
+    name: str
+    length: int = 12
+    stride: int = 4
+
+    @property
+    def gap(self) -> int:
+        return self.length // self.stride
+
+    def draw(self, size: int, generator: torch.Generator, folder: Path) -> Draw:
+        windows = load_sequence(self.name).unfold(0, self.length + 1, self.stride)
+        rows, rest = _stretch(len(windows), size, self.gap, generator)
+        text = Examples(windows[:, :-1], windows[:, 1:])
+        return Draw(text.take(rows), *_test_and_spare(text, rest[: TEST_SIZE // 2]), 27)
+
+
+@cache
+def read_fashion_mnist(folder: Path, prefix: str) -> Examples:
+    """Read the `train` or `t10k` files, as Debian packages them or torchvision downloads them."""
+    arrays = []
+    for kind, header in (("images-idx3", 16), ("labels-idx1", 8)):
+        name = f"{prefix}-{kind}-ubyte.gz"
+        found = [
+            path for path in (folder / name, folder / "FashionMNIST/raw" / name) if path.exists()
+        ]
+        if not found:
+            raise ValueError(
+                f"{folder} does not hold Fashion-MNIST's {name}. Install Debian's "
+                f"dataset-fashion-mnist, or pass --data with the root folder of "
+                f"torchvision.datasets.FashionMNIST(root, download=True)."
+            )
+        content = bytearray(gzip.decompress(found[0].read_bytes()))
+        arrays.append(torch.from_numpy(np.frombuffer(content, np.uint8, offset=header)))
+    images = F.avg_pool2d(arrays[0].view(-1, 1, 28, 28).float(), 2)
+    return Examples((images - 73) / 82, arrays[1].long())
+
+
+def _standardize(values: Tensor, sample: Tensor) -> Tensor:
+    spread = sample.std(0)
+    return (values - sample.mean(0)) / torch.where(spread > 0, spread, 1)
+
+
+def _stretch(count: int, size: int, gap: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Return `size` consecutive windows, and in random order those that overlap none of them."""
+    start = int(torch.randint(count - size + 1, (), generator=generator))
+    order = torch.randperm(count, generator=generator)
+    rest = order[(order < start - gap) | (order >= start + size + gap)]
+    return torch.arange(start, start + size), rest
+
+
+def _test_and_spare(examples: Examples, order: Tensor) -> tuple[Examples, Examples]:
+    spare = min(PROBE_SIZE, len(order) // 5)
+    return examples.take(order[spare:][:TEST_SIZE]), examples.take(order[:spare])

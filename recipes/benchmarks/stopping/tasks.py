@@ -1,0 +1,82 @@
+"""The two suites of tasks. They share no example.
+
+Choose defaults on `DEVELOPMENT`. `EVALUATION` is only for reporting: a default tuned on it would
+make its figures worthless.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from torchstab.recipes.benchmarks.stopping.data import Draw, Images, Series, Source, Table, Text
+from torchstab.recipes.benchmarks.stopping.networks import CharacterModel, cnn, mlp
+
+
+@dataclass(frozen=True)
+class Task:
+    """A data set, a network and a way to train it.
+
+    SGD has momentum 0.9. Give at least 8 epochs: with fewer, the callback also checks inside them.
+    """
+
+    name: str
+    source: Source
+    size: int
+    batch_size: int
+    epochs: int
+    optimizer: Literal["Adam", "SGD"]
+    lr: float
+    schedule: Literal["constant", "cosine", "one-cycle"] = "constant"
+    network: Callable[[Tensor, int], nn.Module] = mlp
+
+    def draw(self, seed: int, folder: Path) -> Draw:
+        """Draw the examples of one seed. `folder` holds Fashion-MNIST."""
+        return self.source.draw(self.size, torch.Generator().manual_seed(seed), folder)
+
+
+def _is_damp_soil(classes: Tensor) -> Tensor:
+    return classes == 3
+
+
+def _is_letter_h(classes: Tensor) -> Tensor:
+    return classes == 7
+
+
+DEVELOPMENT = (
+    Task("images-mlp-500", Images(0), 500, 50, 60, "SGD", 0.03),
+    Task("images-mlp-1500-noisy", Images(0, noise=0.2), 1500, 100, 40, "Adam", 2e-3),
+    Task("images-mlp-8000", Images(0), 8000, 250, 30, "Adam", 4e-3),
+    Task("images-cnn-600", Images(0), 600, 50, 50, "Adam", 5e-3, "cosine", cnn),
+    Task("sacramento", Table("sacramento", torch.log), 200, 32, 80, "SGD", 0.02),
+    Task("sacramento-adam", Table("sacramento", torch.log), 500, 64, 80, "Adam", 3e-3),
+    Task("biomass", Table("biomass"), 150, 32, 100, "Adam", 2e-3),
+    Task("satellite", Table("satellite"), 400, 50, 80, "Adam", 2e-3),
+    Task("satellite-annealed", Table("satellite"), 1000, 100, 70, "SGD", 0.2, "one-cycle"),
+    Task("satellite-rare-class", Table("satellite", _is_damp_soil), 400, 50, 80, "Adam", 2e-3),
+    Task("co2-windows", Series("co2", 52, 8), 600, 60, 80, "Adam", 2e-3),
+    Task("emma-windows", Text("emma"), 600, 50, 40, "Adam", 5e-3, network=CharacterModel),
+)
+
+EVALUATION = (
+    Task("images-mlp-300", Images(1), 300, 50, 60, "Adam", 1e-3),
+    Task("images-mlp-2000-noisy", Images(1, noise=0.3), 2000, 100, 40, "SGD", 0.05, "cosine"),
+    Task("images-mlp-20000", Images(1), 20000, 500, 25, "Adam", 5e-3),
+    Task("images-cnn-1000", Images(1), 1000, 100, 45, "SGD", 0.1, network=cnn),
+    Task("images-cnn-1500-noisy", Images(1, 0.2), 1500, 100, 30, "Adam", 0.01, "one-cycle", cnn),
+    Task("concrete", Table("concrete"), 200, 40, 120, "Adam", 5e-3),
+    Task("ames", Table("ames", torch.log), 400, 50, 60, "SGD", 0.02),
+    Task("dna", Table("dna"), 500, 50, 50, "SGD", 0.02),
+    Task("vehicle", Table("vehicle"), 300, 50, 90, "Adam", 2e-3),
+    Task("letters", Table("letters"), 1000, 100, 60, "Adam", 0.01, "cosine"),
+    Task("letters-rare-class", Table("letters", _is_letter_h), 800, 100, 70, "Adam", 3e-3),
+    Task("ridership-windows", Series("ridership", 28, 7), 800, 80, 60, "Adam", 2e-3),
+    Task("text-windows", Text("persuasion"), 600, 50, 30, "Adam", 5e-3, network=CharacterModel),
+)
+
+QUICK = tuple(
+    task for task in DEVELOPMENT if task.name in ("sacramento", "satellite", "co2-windows")
+)
