@@ -1,0 +1,167 @@
+"""Beyond the convex theory: six optimizers on a small CNN, measured by `StabilityLoop`."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, TensorDataset
+
+from torchstab import Monitor, StabilityLoop
+from torchstab.optim import NAG, SGLD, HeavyBall, ProximalPoint
+from torchstab.recipes.datasets.fashion_mnist import load_fashion_mnist
+from torchstab.recipes.reproduce.plotting import COLOURS, panels, series
+from torchstab.recipes.reproduce.report import Report
+
+# The momentum methods take a tenth of SGD's step size, which they then multiply by about ten.
+OPTIMIZERS: dict[str, tuple[Callable[..., Optimizer], float]] = {
+    "SGD": (torch.optim.SGD, 0.1),
+    "NAG": (NAG, 0.01),
+    "HeavyBall": (HeavyBall, 0.01),
+    "SGLD": (partial(SGLD, temperature=1e-5, seed=0), 0.1),
+    "ProximalPoint": (partial(ProximalPoint, max_iter=3), 0.1),
+    "Adam": (torch.optim.Adam, 0.002),
+}
+LAYERS = ("conv1", "conv2", "hidden", "output")
+BATCH = 32
+DISTANCE, FLOOR = "stability/parameter_distance", "stability/chaos_floor"
+TRAINING_LOSS = "training_loss"
+Curves = dict[str, NDArray[np.float64]]
+"""Each tag's value at the end of each epoch."""
+
+
+def run(report: Report, seed: int, quick: bool) -> None:
+    """Train with each optimizer at its step size and at half of it."""
+    examples, epochs, swaps = (BATCH, 2, 1) if quick else (768, 8, 2)
+    train, probe = _images("train", examples), _images("test", min(examples, 128))
+    full: dict[str, Curves] = {}
+    halved: dict[str, Curves] = {}
+    cases = [(name, share) for name in OPTIMIZERS for share in (1, 0.5)]
+    for name, share in report.track(cases, "Training"):
+        optimizer, lr = OPTIMIZERS[name]
+        monitor = Monitor(swaps, probe=probe, chaos_floor=share == 1, seed=seed)
+        curves = _train(partial(optimizer, lr=lr * share), monitor, train, epochs, seed)
+        (full if share == 1 else halved)[name] = curves
+        steps = np.arange(1, epochs + 1) * examples // BATCH
+        for tag, values in curves.items():
+            report.curve(f"{name}, lr {lr * share:g}", tag, steps, values)
+    _judge(report, full, halved)
+    title = f"A small CNN on {examples:,} Fashion-MNIST images, {swaps} swaps"
+    report.figure("networks_overview", _overview(title, full, halved))
+    report.figure("networks_chaos", _chaos(title, full, halved))
+
+
+def _images(split: Literal["train", "test"], count: int) -> TensorDataset:
+    images, labels = load_fashion_mnist(split)
+    return TensorDataset((images[:count] / 255 - 0.29) / 0.35, labels[:count])
+
+
+def _network() -> nn.Module:
+    layers: OrderedDict[str, nn.Module] = OrderedDict(
+        conv1=nn.Conv2d(1, 8, 4, stride=2),
+        relu1=nn.ReLU(),
+        conv2=nn.Conv2d(8, 16, 3, stride=2),
+        relu2=nn.ReLU(),
+        flatten=nn.Flatten(),
+        hidden=nn.Linear(16 * 6 * 6, 32),
+        relu3=nn.ReLU(),
+        output=nn.Linear(32, 10),
+    )
+    return nn.Sequential(layers)
+
+
+def _example_losses(model: nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
+def _step(model: nn.Module, optimizer: Optimizer, batch: tuple[Tensor, ...]) -> None:
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        loss = _example_losses(model, batch).mean()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)  # type: ignore[arg-type]
+
+
+def _train(
+    build: Callable[..., Optimizer], monitor: Monitor, data: TensorDataset, epochs: int, seed: int
+) -> Curves:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = _network()
+    loader = DataLoader(data, BATCH, shuffle=True, generator=torch.Generator().manual_seed(seed))
+    optimizer, losses = build(model.parameters()), []
+    with StabilityLoop(
+        model, optimizer, loader=loader, loss=_example_losses, studies=monitor
+    ) as loop:
+        for _ in range(epochs):
+            for batch in loader:
+                loop.step(_step, batch)
+            loop.end_epoch()
+            with torch.no_grad():
+                losses.append(_example_losses(model, data.tensors).mean().item())
+    ends = [len(loader) * epoch - 1 for epoch in range(1, epochs + 1)]
+    history = {tag: dict(points) for tag, points in monitor.history.items()}
+    curves = {tag: np.array([at.get(end, np.nan) for end in ends]) for tag, at in history.items()}
+    return curves | {TRAINING_LOSS: np.array(losses)}
+
+
+def _judge(report: Report, full: dict[str, Curves], halved: dict[str, Curves]) -> None:
+    for name, curves in full.items():
+        distance, loss = curves[DISTANCE], curves[TRAINING_LOSS]
+        report.claim(
+            f"{name}: first to last epoch",
+            "loss falls, distance grows",
+            f"{loss[0]:.2f} to {loss[-1]:.2f}, {distance[0]:.2g} to {distance[-1]:.2g}",
+            loss[-1] < loss[0] and distance[-1] > distance[0],
+        )
+        ratio = halved[name][DISTANCE][-1] / distance[-1]
+        report.claim(
+            f"{name}: distance at half the lr / full", "below 1", f"{ratio:.2f}", ratio < 1
+        )
+        floor = curves[FLOOR][-1] / distance[-1]
+        report.claim(f"{name}: chaos floor / distance", "", f"{floor:.2g}")
+
+
+def _overview(title: str, full: dict[str, Curves], halved: dict[str, Curves]) -> Figure:
+    figure, (tradeoff, layers, halving) = panels(1, 3, title, 4.3)
+    for number, (name, curves) in enumerate(full.items()):
+        style = series(number, sparse=False)
+        tradeoff.plot(curves[TRAINING_LOSS], curves[DISTANCE], label=name, **style)
+        layers.plot(LAYERS, [curves[f"stability_layers/{layer}"][-1] for layer in LAYERS], **style)
+        halving.plot(["half", "full"], [halved[name][DISTANCE][-1], curves[DISTANCE][-1]], **style)
+    tradeoff.set(title="Stability against optimization error", yscale="log")
+    tradeoff.set(xlabel="training loss (one point per epoch)", ylabel="parameter distance")
+    tradeoff.invert_xaxis()
+    layers.set(title="Distance by layer, last epoch", xlabel="layer", ylabel="normalized distance")
+    halving.set(title="Halving the step size", xlabel="step size", ylabel="last parameter distance")
+    halving.margins(x=0.2)
+    for panel in (layers, halving):
+        panel.set_ylim(bottom=0)
+    figure.legend(loc="outside lower center", ncols=len(full), frameon=False)
+    return figure
+
+
+def _chaos(title: str, full: dict[str, Curves], halved: dict[str, Curves]) -> Figure:
+    figure, axes = panels(2, 3, title, 2.8)
+    for panel, (name, curves) in zip(axes, full.items(), strict=True):
+        epochs = np.arange(1, len(curves[DISTANCE]) + 1)
+        panel.plot(epochs, curves[DISTANCE], label="one example replaced", **series(0))
+        panel.plot(epochs, halved[name][DISTANCE], label="the same, at half the lr", **series(1))
+        panel.plot(
+            epochs, curves[FLOOR], "--", color=COLOURS[-1], label="chaos floor: rounding only"
+        )
+        panel.set(title=name, yscale="log", xlabel="epoch", ylabel="parameter distance")
+        panel.sharey(axes[0])
+    axes[0].autoscale()
+    handles, labels = axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
+    return figure
