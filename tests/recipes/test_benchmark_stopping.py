@@ -1,0 +1,203 @@
+import gzip
+import json
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from torchstab.callbacks import StabilityEarlyStopping
+from torchstab.recipes.benchmarks.stopping import command, report, stopping
+from torchstab.recipes.benchmarks.stopping.baselines import (
+    fifth_rise,
+    gradient_disparity,
+    least,
+    split,
+)
+from torchstab.recipes.benchmarks.stopping.data import Examples, Images, Series, Table, Text
+from torchstab.recipes.benchmarks.stopping.summary import Summary, mean, ratio
+from torchstab.recipes.benchmarks.stopping.tasks import DEVELOPMENT, EVALUATION, Task
+from torchstab.recipes.benchmarks.stopping.training import Learner, fit
+from torchstab.recipes.benchmarks.stopping.trial import run_trial
+
+TINY = Task("tiny", Table("satellite"), 90, 45, 24, "Adam", 0.02)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("runs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(command, "QUICK", (TINY,))
+        stopping(logdir, quick=True)
+    return logdir / "benchmark-stopping" / "quick"
+
+
+def saved_trials(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("trials-*/*.json"))]
+
+
+def test_the_command_writes_tables_and_a_plot(finished):
+    trials = saved_trials(finished)
+    excess = np.mean([t["results"]["minimum"]["loss"] / t["best_loss"] - 1 for t in trials])
+    assert f"| minimum | {100 * excess:.1f} |" in (finished / "results.md").read_text()
+    assert (finished / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_resumed_run_repeats_only_the_missing_trial(finished, monkeypatch):
+    before, ran = saved_trials(finished), []
+    next(finished.glob("trials-*/tiny-1.json")).unlink()
+    monkeypatch.setattr(command, "run_trial", lambda *args: ran.append(args[1]) or run_trial(*args))
+    assert command.run_trials([TINY], range(2), finished, finished, jobs=1) == before
+    assert ran == [1]
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("minimum", {}),
+        ("minimum, blocks=3", {"blocks": 3}),
+        ("crossing, default probes", {"rule": "crossing", "loss_floor": 0}),
+    ],
+)
+def test_the_shared_fit_reports_what_a_fit_with_that_callback_alone_gives(
+    finished, method, options
+):
+    draw, passes = TINY.draw(0, finished), []
+
+    def count(module, inputs, output):
+        if isinstance(module, nn.Sequential):
+            passes.append(len(output) * (1 if output.requires_grad else 1 / 3))
+
+    stopper = StabilityEarlyStopping(**options)
+    with nn.modules.module.register_module_forward_hook(count):
+        learner = fit(TINY, draw.train, draw.outputs, 0, [stopper])
+    result = saved_trials(finished)[0]["results"][method]
+    assert stopper.stopped_epoch is not None
+    assert (result["loss"], result["accuracy"]) == learner.score(draw.test)
+    assert result["compute"] == pytest.approx(sum(passes) / (TINY.size * TINY.epochs), rel=0.1)
+
+
+def test_never_stopping_is_a_plain_fit(finished):
+    draw = TINY.draw(0, finished)
+    loss, _ = fit(TINY, draw.train, draw.outputs, 0, []).score(draw.test)
+    assert saved_trials(finished)[0]["results"]["never stop"]["loss"] == loss
+
+
+@pytest.mark.parametrize("options", [{"seeds": 1}, {"jobs": 0}])
+def test_bad_counts_are_refused(tmp_path, options):
+    with pytest.raises(ValueError, match="must be at least"):
+        stopping(tmp_path, **options)
+
+
+def test_missing_images_are_named_before_any_trial(tmp_path):
+    with pytest.raises(ValueError, match="does not hold Fashion-MNIST"):
+        stopping(tmp_path, data=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("subfolder", [".", "FashionMNIST/raw"])
+def test_the_suites_take_different_halves_of_the_images_in_either_layout(tmp_path, subfolder):
+    folder = tmp_path / subfolder
+    folder.mkdir(parents=True, exist_ok=True)
+    labels = np.repeat(np.uint8([0, 1]), 10)
+    for prefix in ("train", "t10k"):
+        images = gzip.compress(bytes(16 + 20 * 28 * 28))
+        (folder / f"{prefix}-images-idx3-ubyte.gz").write_bytes(images)
+        (folder / f"{prefix}-labels-idx1-ubyte.gz").write_bytes(
+            gzip.compress(bytes(8) + labels.data)
+        )
+    for half in (0, 1):
+        draw = Images(half).draw(6, torch.Generator(), tmp_path)
+        assert draw.train.inputs.shape == (6, 1, 14, 14)
+        assert torch.cat([part.targets for part in draw[:3]]).unique().tolist() == [half]
+
+
+def test_the_suites_share_no_source():
+    def sources(tasks):
+        return {t.source.half if isinstance(t.source, Images) else t.source.name for t in tasks}
+
+    assert not sources(DEVELOPMENT) & sources(EVALUATION)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [task for task in DEVELOPMENT + EVALUATION if not isinstance(task.source, Images)],
+    ids=lambda task: task.name,
+)
+def test_each_embedded_task_gives_its_network_a_finite_loss(tmp_path, task):
+    draw = task.draw(0, tmp_path)
+    assert len(draw.train.inputs) == task.size
+    assert len(draw.test.inputs) >= 300
+    assert 0 < Learner(task, draw.train.inputs, draw.outputs).score(draw.test)[0] < 5
+
+
+def test_no_test_window_overlaps_a_training_window(tmp_path, monkeypatch):
+    module = "torchstab.recipes.benchmarks.stopping.data"
+    monkeypatch.setattr(f"{module}.load_sequence", lambda name: torch.arange(400))
+    draw = Text("positions").draw(30, torch.Generator().manual_seed(0), tmp_path)
+    train, test, spare = (set(torch.cat(part).flatten().tolist()) for part in draw[:3])
+    assert not train & (test | spare)
+    assert Series("any", past=5, future=2).gap == 6
+
+
+@given(st.integers(0, 1000), st.sampled_from([0.1, 0.2]))
+def test_a_split_keeps_the_share_of_a_rare_class(seed, share):
+    generator = torch.Generator().manual_seed(seed)
+    targets = (torch.randperm(200, generator=generator) < 20).long()
+    kept, heldout = split(targets, share, None, generator)
+    assert sorted([*kept.tolist(), *heldout.tolist()]) == list(range(200))
+    assert (len(heldout), targets[heldout].sum()) == (200 * share, 20 * share)
+
+
+@given(st.integers(0, 1000), st.integers(0, 10))
+def test_a_split_of_windows_leaves_a_gap(seed, gap):
+    kept, heldout = split(torch.zeros(100), 0.2, gap, torch.Generator().manual_seed(seed))
+    assert (kept[:, None] - heldout).abs().min() == gap + 1
+
+
+def test_baselines_stop_where_their_definitions_say():
+    values = [3, 1] + [2] * 15 + [0]
+    assert least(values, to_end=False) == (1, 11)
+    assert least(values, to_end=True) == (17, 17)
+    assert fifth_rise([0, 1] * 8) == (9, 9)
+    assert fifth_rise([3, 2, 1]) == (2, 2)
+
+
+def test_gradient_disparity_matches_finite_differences():
+    task = Task("line", TINY.source, 0, 0, 0, "SGD", 0, network=lambda *_: nn.Linear(1, 1, False))
+    torch.manual_seed(0)
+    batches = [Examples(*torch.randn(2, 8, 1, dtype=torch.float64)) for _ in range(3)]
+    learner = Learner(task, batches[0].inputs, 1).double()
+    weight = learner.network.weight.item()
+
+    def scaled_loss(w, batch):
+        losses = (w * batch.inputs.numpy() - batch.targets.numpy()) ** 2
+        return losses.mean() / losses.std(ddof=1)
+
+    slopes = [
+        (scaled_loss(weight + 1e-6, b) - scaled_loss(weight - 1e-6, b)) / 2e-6 for b in batches
+    ]
+    expected = np.mean([abs(a - b) for a, b in combinations(slopes, 2)])
+    assert gradient_disparity(learner, batches) == pytest.approx(expected, rel=1e-5)
+
+
+def test_intervals_are_paired_and_leave_out_the_spread_between_tasks():
+    noise = np.random.default_rng(0).normal(size=(12, 10))
+    values = noise + 100 * np.arange(12)[:, None]
+    error = np.sqrt(noise.var(1, ddof=1).mean() / noise.size)
+    found = mean(values)
+    assert found.high - found.low == pytest.approx(2 * 1.96 * error, rel=0.03)
+    assert ratio(values, 2 * values) == pytest.approx((0.5, 0.5, 0.5))
+
+
+def test_a_target_is_judged_against_the_stronger_baseline():
+    losses = {"10% split": 1.2, "20% split": 1.1, "10% split, refit": 1.05, "20% split, refit": 1.3}
+    losses |= {"minimum": 1.08, "minimum, blocks=3": 1.02}
+    results = {name: {"loss": x, "accuracy": 2 - x, "compute": 1} for name, x in losses.items()}
+    trials = [{"task": "a", "best_loss": 1.0, "results": results}] * 2
+    rows = [row.split(" | ") for row in report.targets_table(Summary(trials)).splitlines()[2:]]
+    found = [(float(row[1].split()[0]), row[2].split()[0]) for row in rows]
+    assert found == [(0.8, "no"), (3.0, "no"), (-3.0, "yes"), (2.0, "yes")]
