@@ -19,6 +19,7 @@ class ShadowCallback(Study, DualCallback):
 
     _engine: Engine | None = None
     _evaluating = False
+    was_loaded = False
     _RESULTS: tuple[str, ...]
 
     def _init_callback(self, mirror: Mirrored, loader: int) -> None:
@@ -29,7 +30,7 @@ class ShadowCallback(Study, DualCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Tap the training loader before Lightning first iterates it."""
-        self._evaluating = stage != "fit"
+        self._evaluating, self.was_loaded = stage != "fit", False
         group = [callback for callback in trainer.callbacks if isinstance(callback, ShadowCallback)]
         if stage == "fit" and group[0] is self:
             self._engine = Engine(trainer, group)
@@ -42,21 +43,18 @@ class ShadowCallback(Study, DualCallback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         """Clean up, once the other callbacks have saved what they want to."""
         if self._engine is not None:
-            self._engine.close_after_exception()
-            self._engine = None
+            self._engine.after_exception_hooks(self._close)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Take every patch off, and have the last word on the weights."""
-        if self._engine is not None:
-            self._engine.close()
-            self._engine = None
+        self._close()
 
     def state_dict(self) -> dict[str, Any]:
         """The study's state, with the shadows brought level with the main model."""
         leader = self.companions[0]
-        if isinstance(leader, ShadowCallback) and leader._engine is not None:
-            if not leader._engine.catch_up():
-                return super().state_dict() | {"checksum": None}
+        engine = leader._engine if isinstance(leader, ShadowCallback) else None
+        if engine is not None and not engine.catch_up():
+            return super().state_dict() | {"checksum": None}
         return super().state_dict()
 
     def results(self, with_models: bool) -> dict[str, Any]:
@@ -69,3 +67,9 @@ class ShadowCallback(Study, DualCallback):
         """Resume. Testing an earlier checkpoint leaves a finished run's readings as they are."""
         if not (self._evaluating and self.history):
             super().load_state_dict(state_dict)
+            self.was_loaded = True
+
+    def _close(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.close()

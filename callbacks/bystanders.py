@@ -115,7 +115,7 @@ class Bystanders:
         summary["the optimizers"] = [*map(id, trainer.optimizers)]
         summary["the schedulers"] = [id(c.scheduler) for c in trainer.lr_scheduler_configs]
         if hook in ("on_train_batch_start", "on_before_backward"):
-            tensors = [part for part in reachable(arguments[0]) if isinstance(part, Tensor)]
+            tensors = [part for part in reachable(*arguments[:1]) if isinstance(part, Tensor)]
             summary["the batch or its loss"] = [(id(t), t._version) for t in tensors]
         return summary
 

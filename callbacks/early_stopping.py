@@ -42,6 +42,7 @@ class StabilityEarlyStopping(ShadowCallback, Stopping):
         mode: Literal["min", "max"] | None = None,
         eval_dataset: Dataset[Any] | None = None,
         train_to_end: bool | None = None,
+        smooth: bool = True,
         example_key: ExampleKey | None = None,
         mirror: Mirrored = (),
         loader: int = 0,
@@ -67,6 +68,7 @@ class StabilityEarlyStopping(ShadowCallback, Stopping):
             mode=mode,
             eval_dataset=eval_dataset,
             train_to_end=train_to_end,
+            smooth=smooth,
             example_key=example_key,
         )
         self._init_callback(mirror, loader)

@@ -85,27 +85,27 @@ class Engine:
             self._level()
         return phase.is_level and not phase.is_broken
 
-    def close_after_exception(self) -> None:
-        """Close once every callback's `on_exception` has run, as one may save a checkpoint."""
+    def after_exception_hooks(self, action: Callable[[], None]) -> None:
+        """Do `action` once every callback's `on_exception` has run, as one may save a checkpoint."""
 
-        def close(on_exception: Method, exception: BaseException) -> None:
-            self.close()
+        def act(on_exception: Method, exception: BaseException) -> None:
+            action()
             on_exception(exception)
 
-        self._patches.wrap(self._trainer.strategy, "on_exception", close)
+        self._patches.wrap(self._trainer.strategy, "on_exception", act)
 
     def close(self) -> None:
         """Take off every patch, stop the tapped workers, and let the studies conclude."""
         self._patches.undo()
         self._feeder.remove()
         phase, self._phase = self._phase, None
-        if self._has_ended or not (self._has_started or self._host.is_resumed):
-            self._lockstep.board.close(self._callbacks[0].report, None)
-        else:
+        if not self._has_ended:
             is_level = phase is None or (phase.is_level and not phase.is_broken)
             self._lockstep.finish(None, is_level or self._main_has_yet_to_step())
-        if self._has_ended:
-            for callback in self._callbacks:
+        # Again, since other callbacks' last hooks have run. Or a resumed run had nothing left to do.
+        has_nothing_left = not (self._has_started or self._trainer.interrupted)
+        for callback in self._callbacks:
+            if self._has_ended or (has_nothing_left and callback.was_loaded):
                 callback.conclude(self._host.model)
         for shadow in self._lockstep.shadows:
             shadow.move_to_cpu()

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_unflatten
 from torchstab.callbacks.namespaces import both, overrides
 from torchstab.callbacks.scoring import lightning_scorer
 from torchstab.callbacks.shadow_trainer import ShadowTrainer
+from torchstab.callbacks.support import mentions
 from torchstab.forking import Forker, Snapshotter
 from torchstab.host import Moment
 from torchstab.losses import Scorer
@@ -49,12 +50,19 @@ class TrainerHost:
         return list(self._trainer.optimizers)
 
     @property
+    def can_fork_late(self) -> bool:
+        # DDP's order of summation depends on a model's past, and iterators cannot be copied.
+        return self.processes == 1 and not mentions([self.model], "iter", "next")
+
+    @property
     def batches_per_update(self) -> int:
         return int(self._trainer.accumulate_grad_batches) * self.processes
 
     @property
     def is_resumed(self) -> bool:
-        return self._trainer.ckpt_path is not None
+        # A Tuner also loads a checkpoint: the one that it saved before its trials.
+        progress = self._trainer.fit_loop.epoch_loop.batch_progress
+        return self._trainer.ckpt_path is not None and progress.total.processed > 0
 
     @property
     def is_scheduled(self) -> bool:

@@ -48,6 +48,9 @@ class ShadowTrainer:
         trainer.callbacks = [*filter(None, callbacks), self._pause]
         if trainer.strategy.model is trainer.lightning_module and _is_ddp(main):
             trainer.strategy.configure_ddp()
+        for part in self.model.modules():
+            if isinstance(part, both("LightningModule")):
+                part._metric_attributes = None  # A cache, by the ids of the main model's metrics.
         self.fit_loop, self.epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self.val_loop = self.epoch_loop.val_loop
         # The main trainer loads the data, and decides when to validate and when to stop.

@@ -96,15 +96,19 @@ def mirrored_callbacks(trainer: Any, named: Sequence[Any]) -> list[Any]:
     ]
 
 
+def mentions(objects: Sequence[object], *names: str) -> bool:
+    """Whether the methods that users wrote for `objects` use any of `names`."""
+    methods = [inspect.unwrap(method) for item in objects for method in own_methods(type(item))]
+    return any(name in names for method in methods for name in names_in(method.__code__))
+
+
 def training_reads_validation(trainer: Any, mirrored: Sequence[Any]) -> bool:
     """Whether any code could carry a result of validation into training."""
     readers = [trainer.lightning_module, *mirrored]
-    methods = [method for reader in readers for method in own_methods(type(reader))]
-    names = {name for method in methods for name in names_in(inspect.unwrap(method).__code__)}
     return (
         any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
         or any(overrides(reader, hook) for reader in readers for hook in VALIDATION_HOOKS)
-        or not names.isdisjoint({"callback_metrics", "logged_metrics", "progress_bar_metrics"})
+        or mentions(readers, "callback_metrics", "logged_metrics", "progress_bar_metrics")
     )
 
 

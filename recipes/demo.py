@@ -53,7 +53,7 @@ class Classifier(L.LightningModule):
 
     def training_step(self, batch: Example, batch_idx: int) -> Tensor:
         loss = F.cross_entropy(self(batch[0]), batch[1])
-        self.log("train_loss", loss, prog_bar=True)
+        self.log("train_loss", loss)
         return loss
 
     def configure_optimizers(self) -> HeavyBall:
@@ -67,6 +67,7 @@ def demo(
 ) -> None:
     """Train a small CNN on 2,000 images, with both callbacks."""
     L.seed_everything(seed, verbose=False)
+    torch.set_num_threads(1)  # On so small a model more threads only wait for one another.
     images, labels = load_fashion_mnist("train")
     loader = DataLoader(Clothes(images, labels, augment=True), batch_size=64, shuffle=True)
     monitor = StabilityMonitor(chaos_floor=True, seed=seed)

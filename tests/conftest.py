@@ -12,5 +12,6 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def quiet_lightning():
-    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+    for name in list(logging.root.manager.loggerDict):
+        if "lightning" in name:
+            logging.getLogger(name).setLevel(logging.WARNING)

@@ -1,15 +1,19 @@
 """Measure how much a training run depends on any one training example."""
 
+import importlib
 import pkgutil
+from typing import TYPE_CHECKING, Any
+
+from torchstab.errors import StabilityWarning, UnsupportedSetupError
+from torchstab.swaps import Swap
+
+if TYPE_CHECKING:
+    from torchstab.loop import StabilityLoop
+    from torchstab.monitor import Monitor
+    from torchstab.stopping import Stopping
 
 # In a checkout this folder hides the installed package, which also holds callbacks and recipes.
 __path__ = pkgutil.extend_path(__path__, __name__)
-
-from torchstab.errors import StabilityWarning, UnsupportedSetupError
-from torchstab.loop import StabilityLoop
-from torchstab.monitor import Monitor
-from torchstab.stopping import Stopping
-from torchstab.swaps import Swap
 
 __all__ = [
     "Monitor",
@@ -19,3 +23,12 @@ __all__ = [
     "Swap",
     "UnsupportedSetupError",
 ]
+
+# These need torchmetrics, which takes seconds to import. The optimizers and loader workers do not.
+_IMPORTED_ON_USE = {"Monitor": "monitor", "StabilityLoop": "loop", "Stopping": "stopping"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _IMPORTED_ON_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_IMPORTED_ON_USE[name]}"), name)

@@ -106,16 +106,12 @@ class Forker:
             return cls(self(item.__func__), self(item.__self__))
         if cls is weakref.ref:
             return item if item() is None else weakref.ref(self._weak_target(item()))
-        if isinstance(item, torch.jit.ScriptModule | torch.fx.GraphModule):
-            return copy.deepcopy(item, self._memo)
+        if isinstance(item, torch.jit.ScriptModule):
+            return self._scripted(item)
         if isinstance(item, nn.Module | Optimizer):
             return self._by_attributes(item)
         if isinstance(item, types.GeneratorType | _BaseDataLoaderIter):
-            raise UnsupportedSetupError(
-                f"The model holds a running iterator ({cls.__name__}), which cannot be copied: a "
-                f"shadow would take its items. Create it in on_train_start, or pass the data "
-                f"behind it as a training loader."
-            )
+            return self._iterator(item)
         if _is_shared(item):
             return item
         if hasattr(cls, "__deepcopy__"):
@@ -152,6 +148,21 @@ class Forker:
         for key, value in entries or ():
             new[self(key)] = self(value)
         return new
+
+    def _scripted(self, module: nn.Module) -> nn.Module:
+        new = copy.deepcopy(module)
+        for own, copied in zip(module.modules(), new.modules(), strict=True):
+            self.substitute(own, copied)
+            for name, tensor in (*own._parameters.items(), *own._buffers.items()):
+                setattr(copied, name, self(tensor))
+        return new
+
+    def _iterator(self, iterator: object) -> None:
+        raise UnsupportedSetupError(
+            f"The model holds a running iterator ({type(iterator).__name__}), which cannot be "
+            f"copied: a shadow would take its items. Create it in on_train_start, or pass the "
+            f"data behind it as a training loader."
+        )
 
     def _weak_target(self, target: object) -> Any:
         self.weakly_held.append(self(target))
@@ -230,6 +241,9 @@ class Snapshotter(Forker):
 
     def _autograd_state(self, tensor: Tensor, new: Tensor) -> None:
         pass
+
+    def _iterator(self, iterator: object) -> None:
+        return None  # The loss of given examples should not need it.
 
 
 class _BatchCopier(Forker):

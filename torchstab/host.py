@@ -72,6 +72,10 @@ class Host(Protocol):
         """How many processes train together."""
 
     @property
+    def can_fork_late(self) -> bool:
+        """Whether a copy made in the middle of the run will be as good as one made now."""
+
+    @property
     def batches_per_update(self) -> int:
         """How many batches, over all processes, go into one optimizer step."""
 

@@ -28,12 +28,14 @@ class LayerGroups:
             room = limit - len(final) - len(pending)
             # Small groups that still wait need one place for each of their modules.
             wanted = sum(len(other) - 1 for _, other in pending)
-            share = max(room - wanted, room * len(group) // (len(group) + wanted))
+            share = (
+                room - wanted if 2 * wanted < room else room * len(group) // (len(group) + wanted)
+            )
             children = _children(group)
-            if 1 < len(children) <= share:
+            if 1 < len(children) <= room:
                 for child in children:
                     heapq.heappush(pending, (-len(child), child))
-            elif len(children) > share >= 4 or _depth(group) == 0:
+            elif (len(children) > max(share, limit // 2) and share >= 4) or _depth(group) == 0:
                 final |= _ranges(children, _depth(group), max(share, 1))
             else:
                 final[".".join(group[0][: _depth(group)])] = group

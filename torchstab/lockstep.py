@@ -81,8 +81,7 @@ class Lockstep:
         for shadow in self.shadows:
             if shadow.swap is None or shadow.ended or shadow.replica is not None:
                 continue
-            # DDP's order of summation depends on a model's past, so its shadows never sleep.
-            if self.host.processes > 1 or shadow.swap.is_null:
+            if not self.host.can_fork_late or shadow.swap.is_null:
                 shadow.replica = self.host.fork()
             elif self._witness is None:
                 self._witness, shadow.replica = shadow, self.host.fork()
@@ -173,9 +172,11 @@ class Lockstep:
             for shadow in self.shadows:
                 if shadow.swap is not None and not shadow.hits and not shadow.ended:
                     warn(f"Training never met {shadow.swap}, so it has no readings.")
-        for study in self.studies:
+        # A study that never began may still hold the results of an earlier run.
+        running = [study for study in self.studies if study.is_running]
+        for study in running:
             study.finish(in_step)
-        for study in self.studies:
+        for study in running:
             study.conclude(self.host.model)
         self.board.close(self.studies[0].report, None if moment is None else moment.step)
 
@@ -209,13 +210,8 @@ class Lockstep:
         witness = self._witness
         if witness is None or witness.hits or witness.ended or self._agreement.is_noisy:
             return
-        try:
-            self.host.fork().release()
-        except UnsupportedSetupError:  # The model could not be copied later, so nobody may sleep.
-            if len(self.awake) < sum(not shadow.ended for shadow in self.shadows):
-                raise
-        else:
-            witness.sleep()
+        witness.sleep()
+        self.host.fork().release()  # If the run can no longer be copied, refuse it now.
 
     def _wake_if_needed(self, shadow: Shadow) -> None:
         with self.guard(shadow):

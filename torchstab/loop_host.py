@@ -66,6 +66,7 @@ class LoopHost:
     is_resumed: bool = False
     should_stop: bool = False
     processes: int = 1
+    can_fork_late: bool = True
     bound_obstacle: str | None = None
     loss_advice: str = (
         "Pass loss=, a function of the model and a batch that returns each example's loss."

@@ -17,6 +17,7 @@ from torchstab.loss_capture import LossCall, LossCapture
 from torchstab.randomness import RandomStreams
 
 _CALIBRATION_EXAMPLES = 8
+_MIN_BATCHES = 10
 
 
 @dataclass
@@ -146,7 +147,7 @@ class LossMeter:
             fits = together.numel() == size
             return None if fits else f"it has shape {tuple(together.shape)} for {size} examples"
         alone = torch.stack([self._alone(scorer, sample, i) for i in range(size)]).detach().double()
-        again, _ = _capture(scorer, scorer.prepare(sample.batch(range(size))))
+        again, _ = _capture(scorer, scorer.prepare(sample.read(range(size), seed=1)))
         total, is_random = float(together), not torch.equal(together, again)
         if not math.isfinite(total + float(alone.sum())):
             return "it is not finite on single examples"
@@ -170,12 +171,17 @@ class LossMeter:
             self._captures = by_row or torch.allclose(split[0], alone, rtol=0.02, atol=slack / 20)
         return None
 
+    def _batch_limit(self, sample: Sample, each: bool) -> int:
+        if self._captures or self._is_vector:
+            return _batch_size(sample)
+        # The spread of batch means gives a standard error only if there are enough batches.
+        return 1 if each else min(_batch_size(sample), max(len(sample) // _MIN_BATCHES, 1))
+
     def _measure(self, scorer: Scorer, sample: Sample, each: bool, outputs: bool) -> Losses:
         parts: list[tuple[Tensor, float]] = []
         predictions = []
         averaged = False
-        batched = self._captures or self._is_vector or not each
-        for size, batch in sample.batches(_batch_size(sample) if batched else 1):
+        for size, batch in sample.batches(self._batch_limit(sample, each)):
             if size < self._copies:
                 size, batch = 1, sample.batch([sum(len(part) for part, _ in parts)] * self._copies)
                 loss = _loss(scorer, scorer.prepare(batch)).detach().mean()

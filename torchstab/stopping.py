@@ -42,7 +42,7 @@ class Stopping(Study):
         rule: `"minimum"` stops at the least stability plus optimization error, which is the
             shadow's loss on its block. `"crossing"` stops when a one-point shadow's largest
             change of loss reaches the optimization error, and needs `loss_floor`.
-        block: A share, a count, indices or a `Swap`. By default 20%, and at most 5,000.
+        block: A share, a count, indices or a `Swap`. By default a third, and at most 5,000.
         patience: Checks without a new best before the stop: by default 10, or half the best
             check's number if that is more. For `"crossing"`, checks in a row: by default 1.
         warmup: The rule ignores this many first checks.
@@ -67,6 +67,8 @@ class Stopping(Study):
         eval_dataset: The training examples in the same order, without augmentation, to score.
         train_to_end: Never stop early, only restore. By default, with the default patience, the
             stop waits while a schedule is still lowering the learning rate.
+        smooth: Also count a check as the best if it is so with stability averaged over the checks
+            so far. With False, the best check is the one with the least held-out loss.
         example_key: For an IterableDataset: returns the int or str that identifies an example.
     """
 
@@ -92,6 +94,7 @@ class Stopping(Study):
         mode: Literal["min", "max"] | None = None,
         eval_dataset: Any = None,
         train_to_end: bool | None = None,
+        smooth: bool = True,
         example_key: ExampleKey | None = None,
     ) -> None:
         super().__init__(replacements, probe, every_n_steps, seed, example_key)
@@ -108,6 +111,7 @@ class Stopping(Study):
         self.metric = metric
         self.eval_dataset = eval_dataset
         self.train_to_end = train_to_end
+        self.smooth = smooth
         self._sign = _sign(metric, mode)
         self._plan = BlockPlan(
             block, blocks, groups, gap, stratify, deduplicate, replacements, seed
@@ -137,7 +141,8 @@ class Stopping(Study):
         if self.rule == "crossing":
             best = "stability and optimization error"
         else:
-            best = "held-out loss" if self.metric is None else "held-out metric"
+            loss = "smoothed held-out loss" if self.smooth else "held-out loss"
+            best = loss if self.metric is None else "held-out metric"
         return " ".join(filter(None, [self._outcome.explain(self.rule, best), self._leak_note()]))
 
     def restore(self, model: nn.Module) -> None:
@@ -255,7 +260,7 @@ class Stopping(Study):
 
     def finish(self, in_step: bool = True) -> None:
         """Say if the block seems to have leaked, and let go of the data."""
-        if self._run is not None and (note := self._leak_note()):
+        if note := self._leak_note():
             warn(note)
         self._outcome.lost = next((s.failure for s in self.lanes if s.failure), None)
         self._outcome.ended = True
@@ -288,7 +293,8 @@ class Stopping(Study):
             stability, error = readings[criteria.STABILITY], readings[criteria.OPTIMIZATION_ERROR]
             return self._rule.update(stability, error)
         tag = criteria.HELDOUT_LOSS if self.metric is None else criteria.HELDOUT_METRIC
-        return self._rule.update(self._sign * readings.get(tag, math.nan))
+        stability = readings[criteria.STABILITY] if self.smooth and self.metric is None else 0.0
+        return self._rule.update(self._sign * readings.get(tag, math.nan), stability)
 
     def _wants_to_stop(self, moment: Moment | None = None) -> bool:
         assert self._run is not None

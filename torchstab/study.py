@@ -88,6 +88,11 @@ class Study:
         """How many times training has met each swap."""
         return [shadow.hits for shadow in self.lanes if shadow.swap is not None]
 
+    @property
+    def is_running(self) -> bool:
+        """Whether training has begun and not yet finished."""
+        return self._run is not None
+
     def report(self) -> Report:
         """All that this run's monitor and early stopping have found so far."""
         report = Report()
@@ -201,11 +206,10 @@ class Study:
 
     def finish(self, in_step: bool = True) -> None:
         """Training is over. Unless `in_step`, it broke off between the main model and shadows."""
-        if self._run is not None:
-            self._saved = Study.state_dict(self) | ({} if in_step else {"checksum": None})
-            for shadow in self.lanes:
-                shadow.end()
-            self._run = None
+        self._saved = Study.state_dict(self) | ({} if in_step else {"checksum": None})
+        for shadow in self.lanes:
+            shadow.end()
+        self._run = None
 
     def conclude(self, model: nn.Module) -> None:
         """Have the last word on the user's model. May be called more than once."""

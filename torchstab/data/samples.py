@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import default_collate
 
-from torchstab.data.fetching import DataState
+from torchstab.data.fetching import DataState, fetch, reads_in_batches
 from torchstab.data.training import TrainingData
 from torchstab.forking import copy_batch
 from torchstab.reachability import reachable
@@ -32,7 +33,7 @@ class Sample:
         self.dataset = dataset
         self.keys = keys
         self._state = DataState(dataset, data.loader.collate_fn)
-        self._cache: dict[tuple[Key, ...], Any] = {}
+        self._cache: dict[tuple[int, ...], Any] = {}
         self._cached_bytes = 0
 
     def __len__(self) -> int:
@@ -45,16 +46,35 @@ class Sample:
 
     def batch(self, places: Sequence[int]) -> Any:
         """A fresh batch of the examples at `places` in this sample."""
-        keys = tuple(self.keys[place] for place in places)
-        if keys not in self._cache:
-            with self._state.preserved(seed=places[0]):
-                batch = self.data.batch(self.dataset, keys)
+        places = tuple(places)
+        if places not in self._cache:
+            batch = self.read(places, seed=places[0])
             if self._cached_bytes > CACHE_BYTES:
-                return copy_batch(batch)
-            self._cache[keys] = batch
+                return batch
+            self._cache[places] = batch
             arrays = (part for part in reachable(batch) if isinstance(part, Tensor | np.ndarray))
             self._cached_bytes += sum(array.nbytes for array in arrays)
-        return copy_batch(self._cache[keys])
+        return copy_batch(self._cache[places])
+
+    def read(self, places: Sequence[int], seed: int) -> Any:
+        """Build a batch. An example has the same draws in any batch; `seed` is for the rest."""
+        data, streams = self.data, self._state.streams
+        keys = [self.keys[place] for place in places]
+        with self._state.preserved(seed):
+            if data.indexed_by_lists:
+                items = self.dataset[keys]
+            elif reads_in_batches(self.dataset) and not data.items_are_batches:
+                items = fetch(self.dataset, keys)
+            else:
+                items = []
+                for place, key in zip(places, keys, strict=True):
+                    streams.seed(place)
+                    items.append(self.dataset[key])
+                streams.seed(seed)
+            collate = data.loader.collate_fn
+            items = items[0] if data.items_are_batches else items
+            # Other collate functions may change, or hand on, the dataset's own objects.
+            return collate(items if collate is default_collate else copy_batch(items))
 
     def example(self, place: int) -> Any:
         """One example as its dataset gives it."""

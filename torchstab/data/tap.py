@@ -54,16 +54,17 @@ class Tap:
         self._swaps = swaps
         self._data = data
         self._iterators: weakref.WeakSet[_Unbundling] = weakref.WeakSet()
+        self._newest: deque[Bundle] = deque()  # Outlives `next(iter(loader))`'s iterator.
         self._patches = Patches()
         self._patches.set(loader, "_get_iterator", self._iterate)
 
     def variants(self, batch: object) -> dict[int, Variant]:
         """The variants that were built with `batch`, by the position of their swap."""
-        for iterator in self._iterators:
-            for waiting, bundle in enumerate(iterator.bundles):
+        for bundles in (self._newest, *(iterator.bundles for iterator in self._iterators)):
+            for waiting, bundle in enumerate(bundles):
                 if bundle.batch is batch:
                     for _ in range(waiting + 1):
-                        iterator.bundles.popleft()
+                        bundles.popleft()
                     return bundle.variants
         raise UnsupportedSetupError(
             f"This batch is not one that the {type(self.loader).__name__} built, so shadows cannot "
@@ -94,6 +95,7 @@ class Tap:
             tapped.worker_init_fn = partial(start_worker, loader.worker_init_fn)
         iterator = (_WorkersIterator if loader.num_workers else _InProcessIterator)(tapped)
         self._iterators.add(iterator)
+        self._newest = iterator.bundles
         return iterator
 
 

@@ -16,10 +16,10 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from torchstab.data.fetching import DataState, fetch
+from torchstab.data.fetching import DataState, reads_in_batches
 from torchstab.data.samplers import index_sampler, possible_indices
-from torchstab.errors import UnsupportedSetupError
-from torchstab.forking import Forker
+from torchstab.errors import UnsupportedSetupError, describe
+from torchstab.forking import Forker, copy_batch
 from torchstab.swaps import Key, Swap
 
 ExampleKey = Callable[[Any], Any]
@@ -88,14 +88,6 @@ class TrainingData:
         is_uniform = type(getattr(sampler, "sampler", None)) in uniform
         return None if is_uniform else "examples may not be drawn equally often"
 
-    def batch(self, dataset: Any, keys: Sequence[Key]) -> Any:
-        """The examples `keys` of `dataset`, collated as the loader would."""
-        if self.items_are_batches:
-            (key,) = keys
-            return self.loader.collate_fn(dataset[key])
-        items = dataset[list(keys)] if self.indexed_by_lists else fetch(dataset, keys)
-        return self.loader.collate_fn(items)
-
     def validate(self, swap: Swap) -> None:
         """Raise if `swap` names an example that does not exist, or that cannot be put in."""
         self.require(swap.indices, f"{swap} takes out")
@@ -108,6 +100,24 @@ class TrainingData:
                 f"{swap} has a source, but this loader asks its dataset for whole batches, which "
                 f"cannot mix two datasets. Swap in training examples, or give it a batch_size."
             )
+        if not (self.items_are_batches or reads_in_batches(self.examples)):
+            self._require_collates(swap)
+
+    def _require_collates(self, swap: Swap) -> None:
+        collate = self.loader.collate_fn
+        with DataState(self.examples, swap.source, collate).preserved():
+            try:
+                own = self.examples[swap.indices[0]]
+                collate([copy_batch(own), copy_batch(own)])
+            except Exception:  # It may need a worker's set-up. That is not the replacement's fault.
+                return
+            try:
+                collate(copy_batch([own, swap.source[swap.replacements[0]]]))
+            except Exception as error:
+                raise ValueError(
+                    f"The replacement of {swap} does not fit in a batch ({describe(error)}). "
+                    f"Replacements must have the form of the training examples."
+                ) from error
 
     def require(self, keys: Sequence[Key], subject: str) -> None:
         """Raise unless all `keys` are training examples. `subject` starts the message."""

@@ -1,0 +1,156 @@
+"""A small Lightning project, and the means to run it on swapped data without torchstab."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import lightning as L
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+SIZE = 24
+_generator = torch.Generator().manual_seed(0)
+X = torch.randn(400, 6, generator=_generator)
+Y = (X[:, :3] + torch.randn(400, 3, generator=_generator)).argmax(1)
+SPARE = range(100, 140)
+
+
+class Points(Dataset):
+    """Example i is row `rows[i]`, so a swap is an edit of `rows`."""
+
+    def __init__(self, rows=range(SIZE)):
+        self.rows = list(rows)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.example(self.rows[index])
+
+    def example(self, row):
+        return X[row].clone(), Y[row]
+
+
+class Augmented(Points):
+    def example(self, row):
+        noise = torch.randn(6) + float(np.random.normal()) + random.gauss(0, 1)
+        return X[row] + 0.1 * noise, Y[row]
+
+
+def swapped_rows(swap, size=SIZE):
+    rows = list(range(size))
+    for old, new in swap.pairs.items():
+        rows[old] = new if swap.source is None else SPARE[new]
+    return rows
+
+
+class Steps:
+    """The module, less its base class, which differs between Lightning's two packages."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(
+            nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3)
+        )
+
+    def forward(self, x):
+        return self.net(x)
+
+    def loss(self, batch):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("train_loss", loss, on_epoch=True, batch_size=4)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+
+
+class Net(Steps, L.LightningModule):
+    pass
+
+
+class Validated(Net):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("val_loss", self.loss(batch))
+
+
+class Linear(Net):
+    """No randomness and no buffers, for closed-form expectations."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(6, 3)
+
+
+def shuffled(data, **options):
+    return DataLoader(data, **{"batch_size": 4, "shuffle": True} | options)
+
+
+def with_validation(data):
+    return shuffled(data), DataLoader(Augmented(range(200, 208)), batch_size=4, shuffle=True)
+
+
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "max_epochs": 3,
+    "log_every_n_steps": 2,
+}
+
+
+def seed_all(seed=0):
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+@dataclass
+class Project:
+    module: Callable = Net
+    dataset: Callable = Points
+    loaders: Callable = shuffled
+    callbacks: Callable = list
+    trainer: dict | Callable = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+    """For both stability callbacks."""
+    package: object = L
+    has_source: bool = True
+
+    def fit(self, *added, rows=range(SIZE), ckpt_path=None, seed=0, **overrides):
+        seed_all(seed)
+        module, data = self.module(), self.loaders(self.dataset(rows))
+        settings = self.trainer() if callable(self.trainer) else self.trainer
+        callbacks = [*added[:1], *self.callbacks(), *added[1:]]
+        trainer = self.package.Trainer(callbacks=callbacks, **QUIET | settings | overrides)
+        trainer.fit(module, *data if isinstance(data, tuple) else [data], ckpt_path=ckpt_path)
+        return trainer
+
+
+def fit(*callbacks, module=Net, **options):
+    return Project(module).fit(*callbacks, **options)
+
+
+def assert_same_weights(actual, expected):
+    actual, expected = (m if isinstance(m, dict) else m.state_dict() for m in (actual, expected))
+    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
+
+
+def distance(first, second):
+    others = dict(second.named_parameters())
+    squares = [
+        (p.double() - others[n].double()).square().sum() for n, p in first.named_parameters()
+    ]
+    return float(sum(squares).detach().sqrt())
+
+
+def next_draws():
+    return torch.rand(1).item(), np.random.normal(), random.random()

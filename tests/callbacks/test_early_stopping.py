@@ -1,0 +1,324 @@
+"""When the rules stop, which weights they keep, and what keeps a block from leaking."""
+
+import copy
+import math
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from lightning.pytorch import callbacks as cb
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from tests.callbacks.projects import (
+    SIZE,
+    Augmented,
+    Linear,
+    Net,
+    Points,
+    Project,
+    Validated,
+    X,
+    Y,
+    assert_same_weights,
+    fit,
+    swapped_rows,
+    with_validation,
+)
+from tests.callbacks.training_setups import Gan, optimized, sgd
+from torchstab import StabilityWarning, Swap
+from torchstab.callbacks import StabilityEarlyStopping
+from torchstab.rules import MinimumRule
+
+HELDOUT = "early_stopping/heldout_loss"
+
+
+def values(stopping, tag=HELDOUT):
+    return [value for _, value in stopping.history[tag]]
+
+
+class Snapshots(L.Callback):
+    def __init__(self):
+        self.weights = []
+
+    def on_train_epoch_end(self, trainer, module):
+        self.weights.append(copy.deepcopy(module.state_dict()))
+
+
+def plain_weights(epochs, **options):
+    snapshots = Snapshots()
+    fit(snapshots, max_epochs=epochs, **options)
+    return snapshots.weights
+
+
+def losses(weights, rows, module=Net):
+    model = module().eval()
+    model.load_state_dict(weights)
+    return F.cross_entropy(model(X[rows]), Y[rows], reduction="none").detach()
+
+
+def test_minimum_stops_where_a_separate_run_says_and_restores_that_epoch():
+    stopping = StabilityEarlyStopping(block=8, patience=3, smooth=False)
+    trainer = fit(stopping, max_epochs=50)
+    (swap,) = stopping.swaps
+    block, epochs = list(swap.indices), trainer.current_epoch
+    heldout = [losses(w, block) for w in plain_weights(epochs, rows=swapped_rows(swap))]
+    main = plain_weights(epochs)
+    means = torch.stack(heldout).mean(1)
+    best = int(means.argmin())
+
+    assert values(stopping) == pytest.approx(means.tolist(), rel=1e-5)
+    training = [float(losses(weights, block).mean()) for weights in main]
+    assert values(stopping, "early_stopping/optimization_error") == pytest.approx(
+        training, rel=1e-5
+    )
+    gaps = (means - torch.tensor(training)).tolist()
+    assert values(stopping, "early_stopping/stability") == pytest.approx(gaps, abs=1e-5)
+    errors = [float(each.std() / math.sqrt(8)) for each in heldout]
+    assert values(stopping, f"{HELDOUT}_stderr") == pytest.approx(errors, rel=1e-4)
+    assert (stopping.best_epoch, stopping.best_step) == (best, 6 * best + 5)
+    assert stopping.stopped_epoch == best + 3 == epochs - 1
+    assert_same_weights(trainer.lightning_module, main[best])
+    assert f"Stopped at epoch {best + 3}" in stopping.reason
+
+
+def test_the_default_rule_is_the_pure_rule_on_the_logged_readings():
+    stopping, rule = StabilityEarlyStopping(), MinimumRule()
+    fit(stopping, max_epochs=60)
+    for pair in zip(values(stopping), values(stopping, "early_stopping/stability"), strict=True):
+        assert not rule.should_stop
+        rule.update(*pair)
+    assert rule.should_stop
+    assert stopping.best_epoch == rule.best_check - 1
+
+
+def test_crossing_stops_when_stability_reaches_optimization_error():
+    probe = list(range(200, 240))
+    stopping = StabilityEarlyStopping("crossing", loss_floor=0.1, probe=Points(probe))
+    trainer = fit(stopping, module=Linear, max_epochs=50)
+    epochs = trainer.current_epoch
+    main = plain_weights(epochs, module=Linear)
+    other = plain_weights(epochs, module=Linear, rows=swapped_rows(stopping.swaps[0]))
+    errors = [float(losses(w, range(SIZE), Linear).mean()) - 0.1 for w in main]
+    changes = [
+        float((losses(a, probe, Linear) - losses(b, probe, Linear)).abs().max())
+        for a, b in zip(main, other, strict=True)
+    ]
+    assert values(stopping, "early_stopping/optimization_error") == pytest.approx(errors, rel=1e-4)
+    assert values(stopping, "early_stopping/stability") == pytest.approx(changes, rel=1e-4)
+    crossed = [change >= error for change, error in zip(changes, errors, strict=True)]
+    assert crossed == [False] * (epochs - 1) + [True]
+    assert stopping.best_epoch == stopping.stopped_epoch == epochs - 1
+
+
+def test_a_rule_that_never_fires_says_so():
+    stopping = StabilityEarlyStopping("crossing", loss_floor=-100.0)
+    assert_same_weights(fit(stopping).lightning_module, fit().lightning_module)
+    assert stopping.stopped_epoch is None
+    assert "never fired" in stopping.reason
+
+
+def test_no_rule_fires_before_its_swap_is_met():
+    stopping = StabilityEarlyStopping("crossing", loss_floor=100.0, every_n_steps=1, seed=1)
+    project = Project(loaders=lambda data: torch.utils.data.DataLoader(data, 2))
+    trainer = project.fit(stopping)
+    assert trainer.global_step == stopping.swaps[0].indices[0] // 2 + 1 > 1
+
+
+class Overwrites(L.Callback):
+    def on_train_end(self, trainer, module):
+        nn.init.zeros_(module.net[0].weight)
+
+    on_fit_end = on_train_end
+
+
+@pytest.mark.parametrize("other", [Overwrites, lambda: cb.EMAWeightAveraging(decay=0.9)])
+def test_the_best_weights_win_over_what_other_callbacks_do_at_the_end(other):
+    stopping = StabilityEarlyStopping(patience=100)
+    trainer = Project(callbacks=lambda: [other()]).fit(stopping, max_epochs=8)
+    assert stopping.best_epoch < 7
+    assert_same_weights(trainer.lightning_module, plain_weights(8)[stopping.best_epoch])
+
+
+def test_the_best_weights_are_restored_into_a_pruned_model():
+    def pruning(**options):
+        return Project(
+            callbacks=lambda: [cb.ModelPruning("l1_unstructured", amount=0.1)], **options
+        )
+
+    stopping = StabilityEarlyStopping(patience=100)
+    trainer = pruning().fit(stopping, max_epochs=8)
+    shorter = pruning().fit(max_epochs=stopping.best_epoch + 1)
+    assert stopping.best_epoch < 7
+    assert_same_weights(trainer.lightning_module, shorter.lightning_module)
+
+
+class Explodes(Net):
+    def on_before_optimizer_step(self, optimizer):
+        if self.current_epoch == 3:
+            self.net[0].weight.grad.fill_(math.nan)
+
+
+def test_a_run_that_goes_nan_stops_with_the_best_weights():
+    stopping = StabilityEarlyStopping()
+    trainer = fit(stopping, module=Explodes, max_epochs=20)
+    assert stopping.stopped_epoch == 3
+    assert "NaN" in stopping.reason
+    assert_same_weights(trainer.lightning_module, plain_weights(3)[stopping.best_epoch])
+
+
+def test_losing_the_shadow_keeps_the_last_weights():
+    class ShadowExplodes(Explodes):
+        def on_before_optimizer_step(self, optimizer):
+            if not self.trainer.is_global_zero:
+                super().on_before_optimizer_step(optimizer)
+
+    stopping = StabilityEarlyStopping(patience=100)
+    with pytest.warns(StabilityWarning, match="NaN"):
+        trainer = fit(stopping, module=ShadowExplodes, max_epochs=6)
+    assert_same_weights(trainer.lightning_module, plain_weights(6)[-1])
+    assert "could not judge" in stopping.reason
+
+
+def test_min_epochs_delays_the_stop_and_later_checks_still_count():
+    stopping = StabilityEarlyStopping(patience=1, smooth=False)
+    trainer = fit(stopping, min_epochs=12, max_epochs=50)
+    assert stopping.stopped_epoch == trainer.current_epoch - 1 >= 11
+    assert stopping.best_epoch == torch.tensor(values(stopping)).argmin()
+
+
+@pytest.mark.parametrize(
+    ("trainer", "checkpoint", "every_n_steps"),
+    [
+        ({}, {}, None),
+        ({"val_check_interval": 3}, {}, 3),
+        ({"check_val_every_n_epoch": 2}, {}, 12),
+        ({}, {"every_n_train_steps": 4}, 4),
+    ],
+)
+def test_model_checkpoint_can_monitor_the_heldout_loss(
+    tmp_path, trainer, checkpoint, every_n_steps
+):
+    class WithEpochEnd(Validated):
+        def on_train_epoch_end(self):
+            self.log("epochs", 1.0)
+
+    saver = cb.ModelCheckpoint(tmp_path, monitor=HELDOUT, **checkpoint)
+    stopping = StabilityEarlyStopping(patience=100, every_n_steps=every_n_steps, smooth=False)
+    project = Project(WithEpochEnd, loaders=with_validation, trainer=trainer)
+    fitted = project.fit(saver, stopping, enable_checkpointing=True, max_epochs=8)
+    saved = torch.load(saver.best_model_path, weights_only=True)
+    assert saved["global_step"] == stopping.best_step + 1
+    assert_same_weights(fitted.lightning_module, saved["state_dict"])
+
+
+def test_a_default_stop_lets_a_schedule_finish():
+    def cosine(module, optimizer):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40)
+
+    constant, annealed, impatient = (StabilityEarlyStopping(patience=p) for p in (None, None, 10))
+    fit(constant, module=optimized(sgd), max_epochs=40)
+    fit(annealed, module=optimized(sgd, cosine), max_epochs=36)
+    fit(impatient, module=optimized(sgd, cosine), max_epochs=36)
+    assert constant.stopped_epoch < 35
+    assert impatient.stopped_epoch < 35
+    assert annealed.stopped_epoch is None
+    assert "schedule" in annealed.reason
+
+
+def test_train_to_end_restores_without_stopping():
+    stopping = StabilityEarlyStopping(patience=1, train_to_end=True)
+    trainer = fit(stopping, max_epochs=10)
+    assert (trainer.current_epoch, stopping.stopped_epoch) == (10, None)
+    assert_same_weights(trainer.lightning_module, plain_weights(10)[stopping.best_epoch])
+
+
+def test_a_short_fine_tune_is_checked_inside_its_epochs():
+    stopping = StabilityEarlyStopping(block=12)
+    fit(stopping, max_epochs=3)
+    assert [step for step, _ in stopping.history[HELDOUT]] == list(range(1, 18, 2))
+
+
+def test_several_blocks_pool_like_cross_validation():
+    stopping = StabilityEarlyStopping(blocks=3, block=8, restore_best=False)
+    fit(stopping)
+    assert sorted(i for swap in stopping.swaps for i in swap.indices) == list(range(SIZE))
+    folds = [
+        losses(plain_weights(3, rows=swapped_rows(swap))[-1], list(swap.indices))
+        for swap in stopping.swaps
+    ]
+    assert values(stopping)[-1] == pytest.approx(torch.cat(folds).mean().item(), rel=1e-5)
+
+
+def brier(logits, targets):
+    return (logits.softmax(1) - F.one_hot(targets, 3)).square().sum(1).mean()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected", "best"),
+    [
+        (
+            {"metric": torchmetrics.Accuracy("multiclass", num_classes=3)},
+            lambda logits, targets: (logits.argmax(1) == targets).float().mean(),
+            max,
+        ),
+        ({"metric": brier, "mode": "min"}, brier, min),
+    ],
+)
+def test_a_metric_takes_the_place_of_the_loss(options, expected, best):
+    stopping = StabilityEarlyStopping(block=range(10), patience=100, **options)
+    fit(stopping, max_epochs=8)
+    scores = values(stopping, "early_stopping/heldout_metric")
+    logits = stopping.shadows[0].eval()(X[:10]).detach()
+    assert scores[-1] == pytest.approx(expected(logits, Y[:10]).item(), rel=1e-5)
+    assert stopping.best_epoch == scores.index(best(scores))
+
+
+def test_a_metric_serves_a_module_that_gives_no_loss():
+    class Classifies(Gan):
+        def forward(self, x):
+            return self.critic(x)
+
+    stopping = StabilityEarlyStopping(block=range(10), metric=lambda p, _: p.mean(), mode="max")
+    fit(stopping, module=Classifies)
+    expected = stopping.shadows[0].eval()(X[:10]).mean().item()
+    assert values(stopping, "early_stopping/heldout_metric")[-1] == pytest.approx(
+        expected, rel=1e-5
+    )
+
+
+def test_eval_dataset_scores_the_block_without_augmentation():
+    stopping = StabilityEarlyStopping(block=range(10), eval_dataset=Points())
+    Project(dataset=Augmented).fit(stopping)
+    clean = losses(stopping.shadows[0].state_dict(), range(10)).mean().item()
+    assert values(stopping)[-1] == pytest.approx(clean, rel=1e-5)
+
+
+def test_duplicates_stay_on_one_side_even_under_augmentation():
+    rows = list(range(20)) * 3
+    stopping = StabilityEarlyStopping()
+    Project(dataset=Augmented).fit(stopping, rows=rows, max_epochs=1)
+    (swap,) = stopping.swaps
+    seen = {rows[swap.pairs.get(index, index)] for index in range(len(rows))}
+    assert seen.isdisjoint(rows[index] for index in swap.indices)
+
+
+def test_a_leaking_block_is_reported_and_groups_mend_it():
+    # Eight patients with random labels, each seen eight times: nothing generalizes.
+    groups = torch.arange(8).repeat_interleave(8)
+    data = TensorDataset(X[groups] + 0.01 * X[200:264], Y[groups + 50])
+    project = Project(Linear, lambda _: data, trainer={"max_epochs": 8})
+    leaking, grouped = StabilityEarlyStopping(), StabilityEarlyStopping(groups=groups)
+    with pytest.warns(StabilityWarning, match="leaks.*groups="):
+        project.fit(leaking)
+    project.fit(grouped)
+    assert "groups=" in leaking.reason
+    assert values(grouped)[-1] > 3 * values(leaking)[-1]
+
+
+def test_a_swap_can_be_the_block():
+    stopping = StabilityEarlyStopping(block=Swap([0, 1, 2], [5, 6, 7]), restore_best=False)
+    fit(stopping)
+    assert_same_weights(stopping.shadows[0], plain_weights(3, rows=[5, 6, 7, *range(3, SIZE)])[-1])

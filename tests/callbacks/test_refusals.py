@@ -1,0 +1,175 @@
+"""What cannot be measured is refused before the first step, with the cause and the remedy."""
+
+import itertools
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.strategies import FSDPStrategy
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.callbacks.data_setups import Stream, position
+from tests.callbacks.projects import SIZE, Net, Points, Project, X, shuffled
+from tests.callbacks.training_setups import Shrinks
+from torchstab import StabilityWarning, Swap, UnsupportedSetupError
+from torchstab.callbacks import StabilityEarlyStopping as Stopping
+from torchstab.callbacks import StabilityMonitor as Monitor
+from torchstab.callbacks.support import require_supported_trainer
+
+
+class NeverSteps(Net):
+    def optimizer_step(self, *args, **kwargs):
+        pytest.fail("A step was taken.")
+
+
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [
+        (lambda: Monitor(Swap(SIZE, 0)), "out of range.*0 to 23"),
+        (lambda: Monitor(Swap(-1, 0)), "out of range"),
+        (lambda: Monitor(Swap(0, SIZE)), "out of range"),
+        (lambda: Monitor(Swap(0, 3, source=Points(range(3)))), "its source has 3"),
+        (lambda: Monitor(0), "at least 1"),
+        (lambda: Monitor([]), "a count, a Swap or a list"),
+        (lambda: Monitor(SIZE + 1), "fewer swaps"),
+        (lambda: Monitor(SIZE), "probe empty.*probe="),
+        (lambda: Monitor(3, replacements=Points(range(2))), "need 3 replacements"),
+        (lambda: Monitor(probe=Points([])), "probe= is empty"),
+        (lambda: Monitor(probe=shuffled(Points())), r"\.dataset"),
+        (lambda: Monitor(probe=TensorDataset(X)), "probe=.*form of the training examples"),
+        (lambda: Monitor(replacements=TensorDataset(X)), "form of the training examples"),
+        (lambda: Monitor(every_n_steps=0), "every_n_steps"),
+        (lambda: Monitor(loader=1), "1 loader"),
+        (lambda: Monitor(mirror=[Shrinks]), "not among"),
+        (lambda: Stopping("maximum"), 'Unknown rule.*"minimum"'),
+        (lambda: Stopping("crossing"), "needs loss_floor"),
+        (lambda: Stopping("crossing", loss_floor=0, block=3), "would ignore block="),
+        (lambda: Stopping(probe=Points()), "would ignore probe="),
+        (lambda: Stopping(block=0.6), "too little data.*at most half"),
+        (lambda: Stopping(block=1.0), "between 0 and 1"),
+        (lambda: Stopping(block=100), "too little data"),
+        (lambda: Stopping(block=[]), "empty"),
+        (lambda: Stopping(block=[0, 99]), "out of range"),
+        (lambda: Stopping(block=Swap([0, 1], [1, 5])), "inside the block"),
+        (lambda: Stopping(block=10, blocks=3), "fewer blocks"),
+        (lambda: Stopping(groups=[0, 1]), "2 entries.*24"),
+        (lambda: Stopping(groups=[0] * SIZE), "finer groups"),
+        (lambda: Stopping(patience=0), "patience"),
+        (lambda: Stopping(metric=lambda p, t: 0), "mode="),
+        (lambda: Stopping(metric=lambda p, t: p, mode="min"), "one number"),
+        (lambda: Stopping(eval_dataset=Points(range(5))), "same examples"),
+    ],
+)
+def test_bad_arguments(callback, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        Project(NeverSteps).fit(callback())
+
+
+class TakesIterator(NeverSteps):
+    def training_step(self, dataloader_iter):
+        return self.loss(next(dataloader_iter)[0])
+
+
+class HoldsIterator(NeverSteps):
+    def __init__(self):
+        super().__init__()
+        self.extra = itertools.cycle(row for row in X)
+
+
+class LoadsEarly(L.LightningDataModule):
+    def __init__(self, data):
+        super().__init__()
+        self.data = data
+
+    def setup(self, stage):
+        self.steps = self.trainer.estimated_stepping_batches
+
+    def train_dataloader(self):
+        return shuffled(self.data)
+
+
+class Rewraps(DataLoader):
+    def __iter__(self):
+        return ((x * 2, y) for x, y in super().__iter__())
+
+
+def already_started(data):
+    loader = shuffled(data, num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    return loader
+
+
+class OneShot(Stream):
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.examples = super().__iter__()
+
+
+@pytest.mark.parametrize(
+    ("project", "message"),
+    [
+        (Project(NeverSteps, Stream, DataLoader), "IterableDataset.*example_key="),
+        (Project(NeverSteps, OneShot, DataLoader, options={"example_key": position}), "__iter__"),
+        (Project(NeverSteps, loaders=lambda d: iter(shuffled(d))), "Train from a torch"),
+        (Project(NeverSteps, loaders=lambda d: Rewraps(d, 4)), "Rewraps.*collate_fn"),
+        (Project(NeverSteps, loaders=already_started), "persistent workers"),
+        (Project(NeverSteps, loaders=LoadsEarly), "estimated_stepping_batches"),
+        (Project(TakesIterator), "dataloader_iter"),
+        (Project(HoldsIterator), "running iterator.*on_train_start"),
+    ],
+)
+def test_unsupported_setups(project, message):
+    with pytest.raises(UnsupportedSetupError, match=message):
+        project.fit(Monitor(**project.options))
+
+
+def test_sharded_strategies_are_refused():
+    # Lightning builds them only on a GPU, so the check gets the strategy directly.
+    trainer = type("Trainer", (), {"strategy": FSDPStrategy()})
+    with pytest.raises(UnsupportedSetupError, match=r"FSDPStrategy.*ddp"):
+        require_supported_trainer(trainer, "StabilityMonitor")
+
+
+def test_state_outside_the_model_is_caught_by_the_free_check():
+    class CountsOnItsClass(Net):
+        calls = 0
+
+        def on_before_optimizer_step(self, optimizer):
+            CountsOnItsClass.calls += 1
+            self.net[4].bias.grad *= CountsOnItsClass.calls
+
+    project = Project(CountsOnItsClass, loaders=lambda data: shuffled(data, shuffle=False))
+    with pytest.raises(UnsupportedSetupError, match=r"After 1 step.*'net\.4\.bias'"):
+        project.fit(Monitor(Swap(20, 0)))
+
+
+CHANGES = {
+    "on_train_batch_end": lambda t, m, *_: m.net[0].weight.data.mul_(0.9),
+    "on_train_batch_start": lambda t, m, batch, _: batch[0].mul_(2),
+    "on_after_backward": lambda t, m: m.net[0].weight.grad.data.mul_(2),
+    "on_train_epoch_start": lambda t, m: setattr(m.net[3], "p", 0.5),
+    "on_train_epoch_end": lambda t, m: t.optimizers[0].param_groups[0].update(lr=0.01),
+    "on_before_zero_grad": lambda t, m, _: m.net[0].requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("hook", CHANGES)
+def test_a_callback_that_changes_training_never_gives_a_wrong_number(hook):
+    def from_second_epoch(trainer, *args):
+        if trainer.current_epoch >= 1:
+            CHANGES[hook](trainer, *args)
+
+    project = Project(
+        callbacks=lambda: [L.pytorch.callbacks.LambdaCallback(**{hook: from_second_epoch})]
+    )
+    monitor = Monitor(Swap(3, 3))
+    with pytest.warns(StabilityWarning, match=rf"{hook} changed.*mirror=\[LambdaCallback\]"):
+        trainer = project.fit(monitor)
+    assert {value for _, value in monitor.history["stability/parameter_distance"]} == {0.0}
+    expected = project.fit().lightning_module
+    torch.testing.assert_close(trainer.lightning_module.state_dict(), expected.state_dict())
+
+
+def test_a_callback_that_changes_training_from_the_start_is_refused():
+    with pytest.raises(UnsupportedSetupError, match=r"net\.0\.weight.*mirror=\[Shrinks\]"):
+        Project(callbacks=lambda: [Shrinks()]).fit(Monitor())

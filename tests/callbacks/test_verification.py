@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from tests.callbacks.projects import SIZE, Net, Points, shuffled
+from tests.callbacks.test_guarantees import SETUPS
+from torchstab.callbacks import verify
+
+
+@pytest.mark.parametrize(
+    "name", ["augmentation", "stream", "several_loaders", "users_mirrored", "pytorch_lightning"]
+)
+def test_a_sound_project_passes(name):
+    project = SETUPS[name]
+    before = torch.get_rng_state()
+    found = verify(
+        lambda: (project.module(), project.loaders(project.dataset(range(SIZE)))),
+        callbacks=project.callbacks,
+        accelerator="cpu",
+        **project.options,
+    )
+    assert found, str(found)
+    assert str(found).count("holds") == 3
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.filterwarnings("ignore::torchstab.StabilityWarning")
+def test_the_first_step_and_parameter_that_differ_are_named():
+    class CountsOnItsClass(Net):
+        def __init__(self):
+            super().__init__()
+            CountsOnItsClass.calls = 0
+
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step >= 7:
+                CountsOnItsClass.calls += 1
+                self.net[4].bias.grad *= CountsOnItsClass.calls
+
+    found = verify(lambda: (CountsOnItsClass(), shuffled(Points())), accelerator="cpu")
+    assert not found
+    assert found.no_interference.startswith("after 9 step(s), net.4.bias differs")
+    assert found.null_swap.startswith("after 8 step(s), net.4.bias differs")
+    assert found.counterfactual.startswith("after 8 step(s), net.4.bias differs")
+
+
+def test_a_project_that_does_not_repeat_itself_is_told_so():
+    generator = torch.Generator()
+    found = verify(lambda: (Net(), shuffled(Points(), generator=generator)), accelerator="cpu")
+    assert "between two plain runs" in found.no_interference
