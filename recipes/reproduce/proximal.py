@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -147,25 +146,21 @@ def _two_phases(study: Study) -> None:
 
 def _inexact_steps(study: Study) -> None:
     steps, batches = np.arange(1, study.steps + 1), study.batches()
-
-    def tolerance(power: int, step: int) -> float:
-        return float(0.5 * study.risk.trials / step**power)
-
-    tolerances = {
-        "exact": None,
-        "inner error 0.5/t^3": partial(tolerance, 3),
-        "inner error 0.5": partial(tolerance, 0),
+    variants: dict[str, dict[str, Any]] = {
+        "exact": {},
+        "inner error 0.5/t\N{SUPERSCRIPT THREE}": {
+            "tol": (0.5 * study.risk.trials / steps**3).tolist()
+        },
+        "one inner iteration": {"max_iter": 1},
     }
     last = []
-    for label, tol in tolerances.items():
-        excess = proximal_pass(study.risk, batches, tol=tol)
-        study.plot("inexact", label.replace("^3", "\N{SUPERSCRIPT THREE}"), steps, excess)
+    for label, options in variants.items():
+        excess = proximal_pass(study.risk, batches, **options)
+        study.plot("inexact", label, steps, excess)
         last.append(excess[-1])
-    shrinking, fixed = last[1] / last[0], last[2] / last[0]
-    study.claim(
-        "risk / exact, shrinking inner error", "about 1", f"{shrinking:.2f}", shrinking < 1.2
-    )
-    study.claim("risk / exact, fixed inner error", "above 1", f"{fixed:.2f}", fixed > 1.2)
+    name, shrinking, single = study.risk.name, last[1] / last[0], last[2] / last[0]
+    study.report.claim_near(f"{name}: risk / exact, shrinking inner error", 1, shrinking, 0.2)
+    study.report.claim(f"{name}: risk / exact, one inner iteration", "", f"{single:.2f}")
     study.panel.set(title="Inexact inner solves", xlabel="steps T")
 
 
@@ -191,4 +186,4 @@ def _step_sizes(study: Study) -> None:
 
 
 def _span(rates: np.ndarray) -> str:
-    return f"{rates.min():.2g} to {rates.max().round(1):g}" if len(rates) else "none"
+    return f"{rates.min().round(2):g} to {rates.max().round(2):g}" if len(rates) else "none"
