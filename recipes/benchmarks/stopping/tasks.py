@@ -62,19 +62,18 @@ DEVELOPMENT = (
 )
 
 EVALUATION = (
-    Task("images-mlp-300", Images(1), 300, 50, 60, "Adam", 1e-3),
-    Task("images-mlp-2000-noisy", Images(1, noise=0.3), 2000, 100, 40, "SGD", 0.05, "cosine"),
-    Task("images-mlp-20000", Images(1), 20000, 500, 25, "Adam", 5e-3),
-    Task("images-cnn-1000", Images(1), 1000, 100, 45, "SGD", 0.1, network=cnn),
-    Task("images-cnn-1500-noisy", Images(1, 0.2), 1500, 100, 30, "Adam", 0.01, "one-cycle", cnn),
-    Task("concrete", Table("concrete"), 200, 40, 120, "Adam", 5e-3),
-    Task("ames", Table("ames", torch.log), 400, 50, 60, "SGD", 0.02),
-    Task("dna", Table("dna"), 500, 50, 50, "SGD", 0.02),
-    Task("vehicle", Table("vehicle"), 300, 50, 90, "Adam", 2e-3),
-    Task("letters", Table("letters"), 1000, 100, 60, "Adam", 0.01, "cosine"),
-    Task("letters-rare-class", Table("letters", _is_letter_h), 800, 100, 70, "Adam", 3e-3),
-    Task("ridership-windows", Series("ridership", 28, 7), 800, 80, 60, "Adam", 2e-3),
-    Task("text-windows", Text("persuasion"), 600, 50, 30, "Adam", 5e-3, network=CharacterModel),
+    Task("images-mlp-300", Images(1), 300, 75, 50, "Adam", 1.5e-3),
+    Task("images-mlp-1000-noisy", Images(1, noise=0.3), 1000, 100, 25, "SGD", 0.1, "cosine"),
+    Task("images-mlp-20000", Images(1), 20000, 1000, 20, "Adam", 0.01),
+    Task("images-cnn-500", Images(1), 500, 100, 40, "SGD", 0.1, network=cnn),
+    Task("images-cnn-1000-noisy", Images(1, 0.2), 1000, 125, 25, "Adam", 0.02, "one-cycle", cnn),
+    Task("concrete", Table("concrete"), 200, 50, 90, "Adam", 5e-3),
+    Task("ames", Table("ames", torch.log), 400, 80, 50, "SGD", 0.03),
+    Task("dna", Table("dna"), 500, 100, 40, "SGD", 0.04),
+    Task("vehicle", Table("vehicle"), 300, 100, 80, "Adam", 4e-3),
+    Task("letters-rare-class", Table("letters", _is_letter_h), 800, 160, 50, "Adam", 5e-3),
+    Task("ridership-windows", Series("ridership", 28, 7), 500, 125, 60, "Adam", 4e-3),
+    Task("text-windows", Text("persuasion"), 400, 50, 25, "Adam", 7e-3, network=CharacterModel),
 )
 
 QUICK = tuple(
