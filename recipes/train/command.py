@@ -113,7 +113,7 @@ def train(
             f"Training went NaN, so no model was saved. Pass an --lr below "
             f"{settings.learning_rate:g}."
         )
-    result = findings(monitor, data)
+    result = findings(monitor, stopping, data)
     if test_data is not None:
         loss, accuracy = evaluate(classifier, test_data, batch_size, workers)
         result.append(

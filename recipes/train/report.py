@@ -4,7 +4,9 @@ from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
 from torchstab.recipes.train.images import ImageSet
 
 
-def findings(monitor: StabilityMonitor, data: ImageSet) -> list[str]:
+def findings(
+    monitor: StabilityMonitor, stopping: StabilityEarlyStopping, data: ImageSet
+) -> list[str]:
     """The callbacks' summary, and the swapped and most affected examples."""
     names = [image.name for image in data.images]
     swapped = [
@@ -14,7 +16,8 @@ def findings(monitor: StabilityMonitor, data: ImageSet) -> list[str]:
     ]
     affected = [f"{change:7.3g}  {names[int(key)]}" for key, change in monitor.most_affected]
     return [
-        monitor.summary(),
+        # The same text, unless a resume had no step left to train: then each has its own part.
+        *dict.fromkeys([stopping.summary(), monitor.summary()]),
         *_section("Swapped, one in each shadow", swapped),
         *_section("Most affected probe images, by change of loss at the last check", affected),
     ]

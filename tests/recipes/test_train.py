@@ -147,6 +147,7 @@ def test_the_saved_model_is_the_best_one_and_the_report_names_files(
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_resumed_run_equals_an_unbroken_one(clothes, tiny, fits, monkeypatch, workers):
     options = {"epochs": 3, "batch_size": 16, "patience": 5, "workers": workers}
+    options["chaos_floor"] = not workers
     train(clothes, logdir=Path("unbroken"), **options)
 
     def interrupt(self, batch, batch_idx):
@@ -164,6 +165,20 @@ def test_a_resumed_run_equals_an_unbroken_one(clothes, tiny, fits, monkeypatch, 
         assert resumed.history == unbroken.history
         assert_same(resumed.shadows[0].state_dict(), unbroken.shadows[0].state_dict())
     assert_same(saved()["state_dict"], saved(Path("unbroken/train/version_0"))["state_dict"])
+
+
+@pytest.mark.parametrize("patience", [1, 9])
+def test_a_run_killed_after_its_last_epoch_still_gives_its_result(clothes, tiny, fits, patience):
+    options = {"lr": 0.1, "batch_size": 16, "epochs": 5, "chaos_floor": False, "patience": patience}
+    train(clothes, **options)
+    stopping = fits[0][1]
+    assert stopping.best_epoch < 4
+    assert (stopping.stopped_epoch is None) == (patience == 9)
+    model, report = saved(), (FIRST / "report.txt").read_text(encoding="utf-8")
+    (FIRST / "model.pt").unlink()
+    train(clothes, resume=True, **options)
+    assert_same(saved()["state_dict"], model["state_dict"])
+    assert set(report.splitlines()) < set((FIRST / "report.txt").read_text("utf-8").splitlines())
 
 
 def test_earlier_results_stay_and_a_resume_must_match(clothes, tiny, fits):
