@@ -33,7 +33,7 @@ _HOOKS = (
 )
 
 _Trace = tuple[RandomState, list[str]]
-"""What a hook left behind: the random state, and the names of the module's lists that it emptied."""
+"""What a hook left behind: the random state, and the module's lists that it emptied."""
 
 
 class Bystanders:
@@ -114,6 +114,10 @@ class Bystanders:
             summary[f"trainer.{name}"] = getattr(trainer, name)
         summary["the optimizers"] = [*map(id, trainer.optimizers)]
         summary["the schedulers"] = [id(c.scheduler) for c in trainer.lr_scheduler_configs]
+        monitors = tuple(f".{c.monitor}" for c in trainer.lr_scheduler_configs if c.monitor)
+        summary["the scheduler's metric"] = [
+            k for k in trainer._results or () if k.endswith(monitors)
+        ]
         if hook in ("on_train_batch_start", "on_before_backward"):
             tensors = [part for part in reachable(*arguments[:1]) if isinstance(part, Tensor)]
             summary["the batch or its loss"] = [(id(t), t._version) for t in tensors]

@@ -86,7 +86,7 @@ class Engine:
         return phase.is_level and not phase.is_broken
 
     def after_exception_hooks(self, action: Callable[[], None]) -> None:
-        """Do `action` once every callback's `on_exception` has run, as one may save a checkpoint."""
+        """Do `action` after every callback's `on_exception`, as one may save a checkpoint."""
 
         def act(on_exception: Method, exception: BaseException) -> None:
             action()
@@ -102,7 +102,7 @@ class Engine:
         if not self._has_ended:
             is_level = phase is None or (phase.is_level and not phase.is_broken)
             self._lockstep.finish(None, is_level or self._main_has_yet_to_step())
-        # Again, since other callbacks' last hooks have run. Or a resumed run had nothing left to do.
+        # Again, after other callbacks' last hooks. Or a resumed run had nothing left to do.
         has_nothing_left = not (self._has_started or self._trainer.interrupted)
         for callback in self._callbacks:
             if self._has_ended or (has_nothing_left and callback.was_loaded):
@@ -193,7 +193,7 @@ class Engine:
             ready = epoch_loop.batch_progress.current.ready + 1
             if fetcher.done or ready % self._trainer.accumulate_grad_batches == 0:
                 self._lockstep.before_update()
-            self._reading = self._step_moment
+            self._reading, phase.is_step = self._step_moment, True
             phase.mark()
             return fetched, fetcher.done
 
@@ -257,7 +257,7 @@ class Engine:
 
     def _main_has_yet_to_step(self) -> bool:
         progress = self._trainer.fit_loop.epoch_loop.batch_progress
-        return self._batches_at_phase_start == progress.total.processed
+        return bool(self._batches_at_phase_start == progress.total.processed)
 
     def _before_saving(self, hook: Method, *args: Any, **kwargs: Any) -> None:
         """A checkpoint that monitors a reading must see this step's."""
@@ -278,7 +278,7 @@ class Engine:
             self._lockstep.read(moment)
 
     def _notice(self, cause: str) -> None:
-        """Something changed the main model alone. Before the first batch, copying again mends it."""
+        """The main model alone was changed. Before the first batch, copying again mends that."""
         has_past = any(shadow.is_readable for shadow in self._lockstep.shadows)
         if self._has_batch or (has_past and checksum(self._host.model) != self._start_checksum):
             self._lockstep.report_trouble(cause)

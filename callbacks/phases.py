@@ -29,6 +29,8 @@ class Phase:
         self._lockstep = lockstep
         self._streams = lockstep.host.streams
         self._work = work
+        self.is_step = False
+        """Whether this is a training step, in which a shadow must draw what the main model drew."""
         self._start: RandomState | None = None
         self._paused_at: RandomState | None = None
         self.is_level = False
@@ -67,10 +69,21 @@ class Phase:
                     # A hook ends an epoch early with StopIteration. The main loop decides that.
                     with self._lockstep.guard(shadow), quietly(), suppress(StopIteration):
                         self._advance(shadow, pause)
+                    if self.is_step and pause is not None:
+                        self._require_same_draws(shadow, main)
             finally:
                 self._streams.restore(main)
             self.is_broken = False
         return main
+
+    def _require_same_draws(self, shadow: Shadow, main: RandomState) -> None:
+        replica = shadow.replica
+        asked_rank = isinstance(replica, ShadowTrainer) and replica.step_asked_rank
+        if asked_rank and not self._streams.is_at(main):
+            self._lockstep.report_trouble(
+                "A training step draws random numbers only if trainer.is_global_zero, which is "
+                "false in a shadow. Move that code to on_train_batch_end, or to a callback."
+            )
 
     def _advance(self, shadow: Shadow, pause: bool | None) -> None:
         assert isinstance(shadow.replica, ShadowTrainer)

@@ -40,7 +40,7 @@ class ShadowTrainer:
         self._paused: greenlet | None = None
         self._weakly_held = forker.weakly_held
         _leave_out(main, forker, patches)
-        self.trainer = trainer = silence(forker(main))
+        self.trainer = trainer = silence(forker(main), main)
         self.model: nn.Module = trainer.lightning_module
         callbacks = [
             forker(c) if any(c is m for m in mirrored) else echo(c) for c in main.callbacks
@@ -59,9 +59,9 @@ class ShadowTrainer:
         self.first_loop_iter: bool | None = None
 
     @property
-    def is_paused(self) -> bool:
-        """Whether a phase has stopped halfway."""
-        return self._paused is not None
+    def step_asked_rank(self) -> bool:
+        """Whether the last phase read `is_global_zero` before the point of checkpoints."""
+        return self._pause.step_asked_rank
 
     def run(self, phase: Callable[[ShadowTrainer], Any], pause: bool = False) -> None:
         """Run a phase. With `pause`, only as far as the point where checkpoints are saved.
@@ -104,7 +104,7 @@ class ShadowTrainer:
         connector._loaded_checkpoint = {}
 
     def release(self) -> None:
-        """Free everything but the model at once: a trainer's cycles would wait for the collector."""
+        """Free all but the model at once: a trainer's cycles would wait for the collector."""
         if self._paused is not None:
             self._paused.throw()
             self._paused = None
@@ -118,6 +118,11 @@ class ShadowTrainer:
     def _read_main(self) -> None:
         main, trainer = self._main, self.trainer
         trainer.should_stop = main.should_stop
+        trainer.asked_rank = self._pause.step_asked_rank = False
+        # A plateau scheduler may follow a reading.
+        readings = main._logger_connector._callback_metrics.items()
+        own = trainer._logger_connector._callback_metrics
+        own.update((tag, value) for tag, value in readings if tag.startswith("early_stopping/"))
         trainer.val_check_batch = main.val_check_batch
         self.fit_loop.max_batches = main.fit_loop.max_batches
         theirs = main.fit_loop.epoch_loop.val_loop
@@ -126,9 +131,10 @@ class ShadowTrainer:
 
 
 class _Pause(DualCheckpoint):
-    is_armed = False
+    is_armed = step_asked_rank = False
 
-    def _pause(self, *args: Any) -> None:
+    def _pause(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self.step_asked_rank, trainer.asked_rank = trainer.asked_rank, False
         if self.is_armed:
             getcurrent().parent.switch()
 
@@ -136,7 +142,7 @@ class _Pause(DualCheckpoint):
 
 
 class _LoaderView:
-    """The main trainer's loaders, to look at. With none to iterate, their samplers are left alone."""
+    """The main trainer's loaders, to look at. With none to iterate, no sampler is advanced."""
 
     flattened = ()
 

@@ -1,4 +1,4 @@
-"""Bringing results back from `ddp_spawn`, which trains copies of the callbacks in other processes."""
+"""Bringing results back from `ddp_spawn`, which trains in other processes."""
 
 from __future__ import annotations
 

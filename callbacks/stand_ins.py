@@ -13,6 +13,7 @@ from typing import Any
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning_utilities.core.rank_zero import rank_zero_only
 
+from torchstab.callbacks.namespaces import both
 from torchstab.forking import Forker
 from torchstab.reachability import BULK
 from torchstab.side_effects import muted
@@ -32,8 +33,21 @@ class _SilentLogger(DummyLogger):
 
 
 class _Silent:
-    # Code that writes files is expected to ask this first.
-    is_global_zero = False
+    users_callbacks: list[Any]
+    asked_rank = False
+
+    @property
+    def is_global_zero(self) -> bool:
+        self.asked_rank = True
+        return False  # Code that writes files is expected to ask this first.
+
+    @property
+    def checkpoint_callbacks(self) -> list[Any]:
+        return [c for c in self.users_callbacks if isinstance(c, both("callbacks.Checkpoint"))]
+
+    @property
+    def early_stopping_callbacks(self) -> list[Any]:
+        return [c for c in self.users_callbacks if isinstance(c, both("callbacks.EarlyStopping"))]
 
     @property
     def log_dir(self) -> str:
@@ -53,16 +67,17 @@ def _silent_class(trainer_class: type) -> type:
     return type(f"Shadow{trainer_class.__name__}", (_Silent, trainer_class), {})
 
 
-def silence(trainer: Any) -> Any:
-    """Turn a copy of a trainer into one that logs and saves nothing."""
-    trainer.__class__ = _silent_class(type(trainer))
+def silence(trainer: Any, main: Any) -> Any:
+    """Turn a copy of the trainer `main` into one that logs and saves nothing."""
+    trainer.__class__ = _silent_class(trainer.__class__)
+    trainer.users_callbacks = main.callbacks
     trainer._loggers = [_SilentLogger() for _ in trainer._loggers]
     return trainer
 
 
 def silent_view(trainer: Any) -> Any:
     """A silent trainer that reads its progress and settings from `trainer`."""
-    return silence(copy.copy(trainer))
+    return silence(copy.copy(trainer), trainer)
 
 
 @contextmanager

@@ -125,7 +125,5 @@ def check_waits_for_epoch_end(trainer: Any, mirrored: Sequence[Any]) -> bool:
             by_step = callback._every_n_train_steps > 0 or callback._train_time_interval
             if by_step or not callback._should_save_on_train_epoch_end(trainer):
                 return False
-        elif isinstance(callback, both("callbacks.EarlyStopping")):
-            if callback.monitor.startswith(("stability", "early_stopping/")):
-                return False
-    return True
+    readers = [*trainer.early_stopping_callbacks, *trainer.lr_scheduler_configs]
+    return not any((r.monitor or "").startswith(("stability", "early_stopping/")) for r in readers)

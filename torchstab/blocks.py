@@ -137,7 +137,7 @@ class BlockPlan:
             if 2 * (filled + unit_sizes[unit]) > len(units) and unit_sizes[unit] > 1:
                 continue
             block_of[unit] = current
-            filled += unit_sizes[unit]
+            filled += int(unit_sizes[unit])
             if filled >= size:
                 current, filled = current + 1, 0
             if current == self.blocks:
@@ -167,7 +167,7 @@ class BlockPlan:
             window = np.ones(2 * self.gap + 1)
             out |= np.convolve(near, window)[self.gap : -self.gap] > 0
             scored_units = scored // self.gap  # Neighbours overlap, so they are not independent.
-        taken = [keys[i] for i in np.flatnonzero(out)]
+        taken = [keys[i] for i in np.flatnonzero(out).tolist()]
         kept = np.flatnonzero(~out)
         if isinstance(self.block, Swap):
             swap = self.block

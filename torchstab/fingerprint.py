@@ -80,7 +80,7 @@ def _shallow(value: Any) -> Any:
 
 @torch.no_grad()
 def _norms(tensors: Iterable[Tensor]) -> list[float]:
-    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    dense = [t if t.layout is torch.strided else t.to_sparse().coalesce().values() for t in tensors]
     floats = [t if t.is_complex() or t.dtype is torch.float64 else t.float() for t in dense]
     if not floats:
         return []

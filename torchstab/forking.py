@@ -89,7 +89,7 @@ class Forker:
     def _copy(self, item: Any) -> Any:
         cls = type(item)
         if cls is list:
-            new = self.substitute(item, cast(list[Any], []))
+            new: list[Any] = self.substitute(item, [])
             new.extend(map(self, item))
             return new
         if cls is dict:
@@ -135,7 +135,8 @@ class Forker:
             return item
         if isinstance(reduced, str):
             return item
-        build, arguments, state, items, entries = (*reduced, None, None, None)[:5]
+        build, arguments, *rest = reduced
+        state, items, entries = (*rest, None, None, None)[:3]
         new = self.substitute(item, build(*map(self, arguments)))
         if state is not None and hasattr(new, "__setstate__"):
             new.__setstate__(self(state))
@@ -271,7 +272,7 @@ def _is_shared(item: object) -> bool:
     )
 
 
-def _is_plain(cls: type) -> bool:
+def _is_plain(cls: Any) -> bool:
     """Whether an instance of `cls` is its `__dict__` and nothing else."""
     return (
         cls.__new__ is object.__new__

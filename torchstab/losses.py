@@ -60,13 +60,14 @@ class LossMeter:
 
     Attributes:
         problem: Why there are no losses, if so, as the end of a sentence.
+        sums: Whether a batch's loss is the sum of its examples' losses, and not their mean.
     """
 
     def __init__(self, scorer: Callable[[nn.Module], Scorer], streams: RandomStreams) -> None:
         self._scorer = scorer
         self._streams = streams
         self.problem: str | None = None
-        self._captures = self._sums = self._needs_grad = self._is_vector = False
+        self._captures = self.sums = self._needs_grad = self._is_vector = False
         self._copies = 1  # Of an example, in the batch that gives its own loss.
 
     def calibrate(self, model: nn.Module, sample: Sample) -> None:
@@ -113,7 +114,11 @@ class LossMeter:
         scorer = self._scorer(model)
         parameters: list[Tensor] = [p for p in scorer.model.parameters() if p.requires_grad]
         for place in range(len(sample)):
-            with torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+            with (
+                self._streams.preserved(seed=place),
+                torch.enable_grad(),
+                torch.compiler.set_stance("force_eager"),
+            ):
                 loss = self._alone(scorer, sample, place)
             yield loss, parameters
 
@@ -133,10 +138,10 @@ class LossMeter:
 
     def _alone(self, scorer: Scorer, sample: Sample, place: int) -> Tensor:
         loss = _loss(scorer, scorer.prepare(sample.batch([place] * self._copies))).mean()
-        return loss / self._copies if self._sums else loss
+        return loss / self._copies if self.sums else loss
 
     def _compare(self, scorer: Scorer, sample: Sample) -> str | None:
-        self._sums = False
+        self.sums = False
         size = min(len(sample), _CALIBRATION_EXAMPLES)
         if sample.data.items_are_batches or size == 1:
             self._alone(scorer, sample, 0)
@@ -152,11 +157,11 @@ class LossMeter:
         if not math.isfinite(total + float(alone.sum())):
             return "it is not finite on single examples"
         as_mean, as_sum = float(alone.mean()), float(alone.sum()) / self._copies
-        self._sums = abs(total - as_sum) < abs(total - as_mean) and (
+        self.sums = abs(total - as_sum) < abs(total - as_mean) and (
             is_random or math.isclose(total, as_sum, rel_tol=0.02)
         )
-        alone = alone / self._copies if self._sums else alone
-        mean = total / size if self._sums else total
+        alone = alone / self._copies if self.sums else alone
+        mean = total / size if self.sums else total
         slack = 0.02 * float(alone.abs().max())
         # Class weights and padding make the batch's loss a weighted mean, still inside this range.
         in_range = float(alone.min()) - slack <= mean <= float(alone.max()) + slack
@@ -185,7 +190,7 @@ class LossMeter:
             if size < self._copies:
                 size, batch = 1, sample.batch([sum(len(part) for part, _ in parts)] * self._copies)
                 loss = _loss(scorer, scorer.prepare(batch)).detach().mean()
-                parts.append((loss.view(1) / (self._copies if self._sums else 1), 1.0))
+                parts.append((loss.view(1) / (self._copies if self.sums else 1), 1.0))
                 continue
             batch = scorer.prepare(batch)
             if self._captures or outputs:
@@ -200,7 +205,7 @@ class LossMeter:
                 return self._measure(scorer, sample, each, outputs)
             elif split is None:
                 averaged |= size > 1
-                split = ((loss.mean() / (size if self._sums else 1)).expand(size), 1.0)
+                split = ((loss.mean() / (size if self.sums else 1)).expand(size), 1.0)
             parts.append(split)
             if outputs:
                 predictions.append(_pair(call) if call else _forward(scorer, batch))

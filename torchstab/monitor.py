@@ -49,6 +49,8 @@ class Monitor(Study):
             `(index, change)`. The index is into `probe`, or else into the training set.
     """
 
+    most_affected: list[tuple[Key, float]]
+
     def __init__(
         self,
         swaps: int | Swap | Sequence[Swap] = 1,
@@ -127,11 +129,9 @@ class Monitor(Study):
             return {}
         apart = self._divergences(moment)
         swapped = {shadow: found for shadow, found in apart.items() if shadow.swap is not None}
-        readings = {
-            "stability/chaos_floor": found.distance
-            for shadow, found in apart.items()
-            if shadow.swap is None
-        }
+        readings: Readings = {}
+        if self.chaos_floor and self.lanes[-1] in apart:
+            readings["stability/chaos_floor"] = apart[self.lanes[-1]].distance
         if not swapped:
             return readings
         readings |= self._spread("parameter_distance", [d.distance for d in swapped.values()])
@@ -218,6 +218,7 @@ class Monitor(Study):
         places = np.linspace(0, len(keys) - 1, min(len(keys), 64)).astype(int)
         sample = Sample(run.data, run.data.examples, [keys[i] for i in places])
         losses = partial(run.meter.differentiable, run.host.model, sample)
+        summed = "the training loss is a sum over the batch" if run.meter.sums else None
         with run.host.streams.preserved(seed=0):
             bound.begin(
                 run.host.model,
@@ -226,7 +227,7 @@ class Monitor(Study):
                 batch_size=min(run.data.batch_size * run.host.batches_per_update, len(keys)),
                 example_losses=losses if run.meter.problem is None else None,
                 swapped=max(len(swap.indices) for swap in self.swaps),
-                obstacle=run.host.bound_obstacle or run.data.sampling_obstacle,
+                obstacle=summed or run.host.bound_obstacle or run.data.sampling_obstacle,
             )
 
     def _examples(self) -> list[Example]:
@@ -247,7 +248,7 @@ class Monitor(Study):
         return {"most_affected": self.most_affected, "bound": bound}
 
     def _set_progress(self, progress: dict[str, Any]) -> None:
-        self.most_affected: list[tuple[Key, float]] = progress.get("most_affected", [])
+        self.most_affected = progress.get("most_affected", [])
         self._bound = None if self._new_bound is None else self._new_bound()
         if self._bound is not None and progress.get("bound") is not None:
             self._bound.load_state_dict(progress["bound"])

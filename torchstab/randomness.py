@@ -55,6 +55,11 @@ class RandomStreams:
         for stream, saved in zip(self._streams, state, strict=True):
             stream.set(saved)
 
+    def is_at(self, state: RandomState) -> bool:
+        """Whether torch's streams, which dropout draws from, are where they were in `state`."""
+        pairs = zip(self.capture(), state, strict=True)
+        return all(torch.equal(now, then) for now, then in pairs if isinstance(now, torch.Tensor))
+
     def seed(self, seed: int) -> None:
         """Seed every stream. Use it inside `preserved`."""
         for offset, stream in enumerate(self._streams):
@@ -152,7 +157,7 @@ class _GlobalNumpy:
         return raw is not None and not full["has_gauss"] and raw == self._raw()
 
     def _raw(self) -> bytes | None:
-        bits = np.random.get_bit_generator()
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(bits) is not np.random.MT19937:
             return None
         return ctypes.string_at(bits.ctypes.state_address, self._TWISTER_BYTES)

@@ -72,6 +72,8 @@ class Stopping(Study):
         example_key: For an IterableDataset: returns the int or str that identifies an example.
     """
 
+    _best_weights: dict[str, Any] | None
+
     def __init__(
         self,
         rule: Literal["minimum", "crossing"] = "minimum",
@@ -334,7 +336,7 @@ class Stopping(Study):
         self._rule: CrossingRule | MinimumRule = rule(self.patience, self.warmup)
         self._rule.load_state_dict(progress.get("rule", {}))
         self._outcome = Outcome(**progress.get("outcome", {}))
-        self._best_weights: dict[str, Any] | None = progress.get("best_weights")
+        self._best_weights = progress.get("best_weights")
 
     def _restart_note(self) -> str:
         return (

@@ -27,9 +27,9 @@ from tests.callbacks.projects import (
     swapped_rows,
     with_validation,
 )
-from tests.callbacks.training_setups import Gan, optimized, sgd
+from tests.callbacks.training_setups import Gan, optimized, plateau, sgd
 from torchstab import StabilityWarning, Swap
-from torchstab.callbacks import StabilityEarlyStopping
+from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
 from torchstab.rules import MinimumRule
 
 HELDOUT = "early_stopping/heldout_loss"
@@ -226,6 +226,13 @@ def test_a_default_stop_lets_a_schedule_finish():
     assert impatient.stopped_epoch < 35
     assert annealed.stopped_epoch is None
     assert "schedule" in annealed.reason
+
+
+def test_a_plateau_scheduler_can_follow_the_heldout_loss():
+    stopping, monitor = StabilityEarlyStopping(restore_best=False), StabilityMonitor(Swap(3, 3))
+    trainer = fit(stopping, monitor, module=optimized(sgd, plateau, monitor=HELDOUT), max_epochs=8)
+    assert trainer.optimizers[0].param_groups[0]["lr"] < 0.1
+    assert_same_weights(monitor.shadows[0], trainer.lightning_module)
 
 
 def test_train_to_end_restores_without_stopping():

@@ -151,6 +151,24 @@ def test_a_random_loss_gets_the_same_draws_in_both_models():
         assert {value for _, value in monitor.history[f"stability/{tag}"]} == {0.0}
 
 
+@pytest.mark.parametrize(
+    ("reduction", "tag"), [("mean", "distance_bound"), ("sum", "convex_reference")]
+)
+def test_only_a_mean_of_convex_losses_gets_a_bound(reduction, tag):
+    class Convex(Linear):
+        def loss(self, batch):
+            noisy = batch[0] + 0.01 * torch.randn_like(batch[0])
+            return F.cross_entropy(self(noisy), batch[1], reduction=reduction)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    monitor = StabilityMonitor(lipschitz="estimate")
+    fit(monitor, module=Convex)
+    bounds = {"stability/distance_bound", "stability/convex_reference"} & monitor.history.keys()
+    assert bounds == {f"stability/{tag}"}
+
+
 def test_several_shadows_give_mean_min_and_max():
     monitor = StabilityMonitor(3, replacements=Points(SPARE))
     main = fit(monitor).lightning_module

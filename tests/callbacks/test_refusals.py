@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.callbacks.data_setups import Stream, position
 from tests.callbacks.projects import SIZE, Net, Points, Project, X, shuffled
-from tests.callbacks.training_setups import Shrinks
+from tests.callbacks.training_setups import Shrinks, optimized, plateau, sgd
 from torchstab import StabilityWarning, Swap, UnsupportedSetupError
 from torchstab.callbacks import StabilityEarlyStopping as Stopping
 from torchstab.callbacks import StabilityMonitor as Monitor
@@ -141,6 +141,27 @@ def test_state_outside_the_model_is_caught_by_the_free_check():
     project = Project(CountsOnItsClass, loaders=lambda data: shuffled(data, shuffle=False))
     with pytest.raises(UnsupportedSetupError, match=r"After 1 step.*'net\.4\.bias'"):
         project.fit(Monitor(Swap(20, 0)))
+
+
+def test_a_step_that_draws_only_on_rank_zero_is_reported():
+    class Samples(Net):
+        def loss(self, batch):
+            if self.global_step == 8 and self.trainer.is_global_zero:
+                torch.randn(3)
+            return super().loss(batch)
+
+    with pytest.warns(StabilityWarning, match="only if trainer.is_global_zero"):
+        Project(Samples).fit(Monitor())
+
+
+def test_a_scheduler_that_follows_a_callbacks_metric_needs_the_callback_mirrored():
+    class Scores(L.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            module.log("score", module.net[0].weight.norm())
+
+    module = optimized(sgd, plateau, monitor="score", strict=False)
+    with pytest.warns(StabilityWarning, match=r"scheduler's metric.*mirror=\[Scores\]"):
+        Project(module, callbacks=lambda: [Scores()]).fit(Monitor())
 
 
 CHANGES = {

@@ -177,6 +177,19 @@ class Recurrent(Net):
         return self.net(state) + self.again(state)[:, :3]
 
 
+class Sparse(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mixing", torch.eye(6).roll(1, 0).to_sparse(), persistent=False)
+        self.offsets = nn.Embedding(2, 6, sparse=True)
+
+    def forward(self, x):
+        return self.net((self.mixing @ x.T).T + self.offsets((x[:, 0] > 0).long()))
+
+    def on_train_end(self):
+        assert self.trainer.checkpoint_callback is None
+
+
 class ConfiguredLate(Net):
     def __init__(self):
         L.LightningModule.__init__(self)
@@ -376,6 +389,7 @@ MODULES = {
     "lazy_layer": Project(set_layer(0, lambda: nn.LazyLinear(8))),
     "scripted_layer": Project(set_layer(0, lambda: torch.jit.script(nn.Linear(6, 8)))),
     "recurrent_and_tied": Project(Recurrent),
+    "sparse": Project(Sparse, callbacks=lambda: [Draws()]),
     "configure_model": Project(ConfiguredLate),
     "unfrozen_later": Project(Unfreezes),
     "reads_the_trainer_and_skips": Project(ReadsTheTrainer),

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
 from torchstab.randomness import RandomStreams
 from torchstab.reachability import reachable
@@ -25,11 +24,13 @@ class DataState:
 
     def __init__(self, *owners: object) -> None:
         self.streams = RandomStreams(*owners)
-        stateless = (Tensor, FunctionType, MethodType)
+        # Only datasets and transforms: rewinding a connection or a file would break it.
         self._attributes = [
             vars(found)
             for found in reachable(*owners)
-            if not isinstance(found, stateless) and type(getattr(found, "__dict__", None)) is dict
+            if (isinstance(found, Dataset) or callable(found) or any(found is o for o in owners))
+            and not isinstance(found, FunctionType | MethodType)
+            and type(getattr(found, "__dict__", None)) is dict
         ]
 
     def capture(self) -> _Saved:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import numbers
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -76,26 +78,24 @@ class _Reader:
             for key in keys:
                 state.restore(same_draws)
                 example = self.dataset[key]
-                digest = hashlib.sha1(usedforsecurity=False)
-                for part in _contents(example):
-                    digest.update(part)
-                rows.append((digest.digest(), _label(example)))
+                rows.append((_digest(example), _label(example)))
         return rows
 
 
-def _contents(value: Any) -> Iterator[Any]:
-    # A pickled tensor holds its whole storage and that storage's address.
-    if isinstance(value, Tensor):
-        dense = value.detach().to_dense().cpu()
-        yield (dense.float() if dense.dtype is torch.bfloat16 else dense).numpy().tobytes()
-        yield b"|"
-    elif isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _contents(part)
-    elif hasattr(value, "__dict__") and not hasattr(value, "__array_interface__"):
-        yield from _contents(vars(value))
-    else:
-        yield pickle.dumps(value)
+class _ContentPickler(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        # A pickled tensor holds its whole storage and that storage's address.
+        if isinstance(value, Tensor):
+            dense = value.detach().to_dense().cpu()
+            dense = dense.float() if dense.dtype is torch.bfloat16 else dense
+            return dense.numpy().tobytes()
+        return value.__qualname__ if isinstance(value, type | FunctionType) else None
+
+
+def _digest(example: Any) -> bytes:
+    contents = io.BytesIO()
+    _ContentPickler(contents).dump(example)
+    return hashlib.sha1(contents.getbuffer(), usedforsecurity=False).digest()
 
 
 def _label(example: Any) -> int | None:

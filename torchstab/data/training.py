@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import (
     BatchSampler,
@@ -63,7 +63,7 @@ class TrainingData:
         self.loader = loader
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.example_key = example_key if self.is_stream else None
-        self.examples: Any = loader.dataset
+        self.examples: Any = cast(Any, loader.dataset)
         self.candidates: Sequence[Key]
         sampler = index_sampler(loader)
         self.indexed_by_lists = loader.batch_sampler is None and isinstance(sampler, BatchSampler)
