@@ -12,6 +12,7 @@ import enum
 import inspect
 import logging
 import pathlib
+import sys
 import types
 import weakref
 from collections.abc import Iterable
@@ -170,7 +171,7 @@ class Forker:
         return self.weakly_held[-1]
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
-        if not (function.__closure__ or function.__defaults__):
+        if _is_stateless(function):
             return function
         cells = function.__closure__ or ()
         # Functions of one scope share cells, and a cell can lead back to this function.
@@ -256,6 +257,17 @@ class _BatchCopier(Forker):
 def copy_batch(batch: T) -> T:
     """A copy of a batch of any type, safe from changes made in place to the original."""
     return _BatchCopier()(batch)
+
+
+def _is_stateless(function: types.FunctionType) -> bool:
+    """Whether `function` holds nothing of one model, and so must keep its identity."""
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    if any(isinstance(value, nn.Module | Tensor | list | dict) for value in defaults):
+        return False
+    module = sys.modules.get(function.__module__)
+    cls = getattr(module, function.__qualname__.partition(".")[0], None)
+    found = (inspect.getattr_static(home, function.__name__, None) for home in (module, cls))
+    return not function.__closure__ or any(member is function for member in found)
 
 
 def _is_assigned(cell: types.CellType) -> bool:

@@ -41,6 +41,8 @@ class Lockstep:
         self._steps = 0
         self._witness: Shadow | None = None
         self._trouble: str | None = None
+        for study in studies:
+            study.companions = studies
 
     @property
     def awake(self) -> list[Shadow]:
@@ -76,7 +78,6 @@ class Lockstep:
         meter = LossMeter(self.host.scorer, self.host.streams)
         meter.calibrate(self.host.model, Sample(self.data, self.data.examples, spread))
         for study in self.studies:
-            study.companions = self.studies
             study.begin(Run(self.host, self.data, meter), moment)
         for shadow in self.shadows:
             if shadow.swap is None or shadow.ended or shadow.replica is not None:

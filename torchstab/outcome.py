@@ -40,7 +40,7 @@ class Outcome:
         if self.last_epoch is None:
             return "There has been no check."
         best = f"epoch {self.best_epoch} (step {self.best_step})"
-        weights = f" Restored the weights of {best}." if self.restored else ""
+        weights = f" Restored the weights of epoch {self.best_epoch}." if self.restored else ""
         return self._cause(rule, judged_by, best) + weights
 
     def _cause(self, rule: str, judged_by: str, best: str) -> str:
@@ -62,12 +62,13 @@ class Outcome:
             return f"{went_on}, to let the learning-rate schedule finish, though {found}."
         if self.waited:
             return f"{went_on}, as it was asked to go on, though {found}."
+        unfired = f"{went_on}, and the rule {'never fired' if self.ended else 'has not fired'}"
         if rule == "crossing":
             return (
-                f"{went_on}, and the rule never fired: stability stayed below the optimization "
-                f"error. Train for longer, or check that loss_floor can be reached."
+                f"{unfired}: stability stayed below the optimization error. Train for longer, or "
+                f"check that loss_floor can be reached."
             )
-        return f"{went_on}, and the rule never fired: the {judged_by} was best at {best}."
+        return f"{unfired}: the {judged_by} was best at {best}."
 
 
 def leak_note(history: Mapping[str, Sequence[tuple[int, float]]], floor: float) -> str | None:

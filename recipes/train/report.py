@@ -16,8 +16,7 @@ def findings(
     ]
     affected = [f"{change:7.3g}  {names[int(key)]}" for key, change in monitor.most_affected]
     return [
-        # The same text, unless a resume had no step left to train: then each has its own part.
-        *dict.fromkeys([stopping.summary(), monitor.summary()]),
+        stopping.summary(),
         *_section("Swapped, one in each shadow", swapped),
         *_section("Most affected probe images, by change of loss at the last check", affected),
     ]

@@ -87,7 +87,7 @@ def test_our_layout_stands_beside_the_users_and_every_chart_has_curves(served):
     assert categories.keys() == {"mine", "torchstab"}
     for chart in categories["torchstab"]["chart"]:
         patterns = chart["multiline"]["tag"]
-        assert sum(any(re.match(p, tag) for p in patterns) for tag in monitor.history) >= 2
+        assert sum(any(re.match(p, tag) for p in patterns) for tag in monitor.report().history) >= 2
 
 
 @pytest.mark.xdist_group("tensorboard")

@@ -22,6 +22,11 @@ def test_closures_and_partials_follow_the_copy():
         assert getattr(copy, name)() is copy.weight
 
 
+def test_a_librarys_functions_keep_their_identity():
+    functions = [torch.nn.functional.relu, torch.nn.functional.max_pool2d, torch.mean]
+    assert Forker()(functions) == functions
+
+
 def test_a_scheduled_optimizer_steps_its_own_copy_with_its_gradients():
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)

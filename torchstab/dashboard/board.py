@@ -24,8 +24,8 @@ FIRST_REFRESH_SECONDS = 60.0
 CHARTS = {
     "Stability against optimization error": (
         "early_stopping/(stability|optimization_error|heldout_loss)",
-        "stability/(max_loss_change|loss_bound|probe_loss)",
     ),
+    "Largest change of loss against loss": ("stability/(max_loss_change|loss_bound|probe_loss)",),
     "Distance, spread, floors and bound": (
         "stability/parameter_distance(_min|_max)?",
         "stability/(chaos_floor|noise_floor|distance_bound)",

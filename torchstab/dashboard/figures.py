@@ -16,8 +16,9 @@ from torchstab.measures import late_growth
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#555555"
+_SIZE, _DPI = (5.2, 3.7), 110
 _MAX_POINTS = 400
-_MAX_LABEL = 32
+_MAX_LABEL = 28
 
 
 def figures(report: Report) -> dict[str, Figure]:
@@ -34,9 +35,9 @@ def figures(report: Report) -> dict[str, Figure]:
     return {name: figure for name, figure in drawn.items() if figure is not None}
 
 
-def _axes(left: float = 0.14) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(6.4, 4.2), dpi=90)
-    return figure, figure.add_axes((left, 0.13, 0.96 - left, 0.78))
+def _axes(left: float = 0.16) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=_SIZE, dpi=_DPI)
+    return figure, figure.add_axes((left, 0.14, 0.96 - left, 0.77))
 
 
 def _series(report: Report, tag: str) -> np.ndarray:
@@ -77,7 +78,7 @@ def _growth(report: Report) -> Figure | None:
         plain = FuncFormatter(lambda value, _: f"{value:g}")
         axis.set_major_formatter(plain)
         axis.set_minor_formatter(plain if end < 8 * start else NullFormatter())
-    axes.legend(loc="lower right")
+    axes.legend(fontsize=9)
     return figure
 
 
@@ -90,7 +91,7 @@ def _layers(report: Report) -> Figure | None:
     by_step = [dict(points) for points in layers.values()]
     table = [[100 * values.get(step, math.nan) for step in steps] for values in by_step]
     labels = [name if len(name) <= _MAX_LABEL else f"…{name[1 - _MAX_LABEL :]}" for name in layers]
-    figure, axes = _axes(left=0.05 + 0.0105 * max(map(len, labels)))
+    figure, axes = _axes(left=0.05 + 0.0135 * max(map(len, labels)))
     mesh = axes.pcolormesh(steps, range(len(layers)), table, shading="nearest", vmin=0)
     axes.set_yticks(range(len(layers)), labels, fontsize=8)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -125,7 +126,7 @@ def _tradeoff(report: Report) -> Figure | None:
     if report.best_step is not None:
         axes.axvline(report.best_step, color=RED, ls="--", label="chosen stop")
     axes.set(xlabel="step", ylabel="loss", title="Stability against optimization error")
-    axes.legend(loc="upper right")
+    axes.legend(fontsize=9)
     return figure
 
 
@@ -133,7 +134,7 @@ def _examples(report: Report) -> Figure | None:
     roles = list(dict.fromkeys(example.role for example in report.examples))
     if not roles:
         return None
-    figure = Figure(figsize=(6.4, 4.2), dpi=90)
+    figure = Figure(figsize=_SIZE, dpi=_DPI)
     for row, role in enumerate(roles):
         top = 0.95 - 0.48 * row
         figure.text(0.02, top - 0.02, role.capitalize(), weight="bold")
@@ -142,7 +143,7 @@ def _examples(report: Report) -> Figure | None:
             change = "" if example.loss_change is None else f"\nloss ±{example.loss_change:.2g}"
             caption = f"#{str(example.key)[-12:]}{change}"
             below = 0.07 if example.picture is None else 0.31
-            figure.text(left + 0.075, top - below, caption, ha="center", va="top", size=9)
+            figure.text(left + 0.075, top - below, caption, ha="center", va="top", size=8)
             if example.picture is not None:
                 axes = figure.add_axes((left, top - 0.3, 0.15, 0.25))
                 axes.imshow(example.picture)
