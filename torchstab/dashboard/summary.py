@@ -51,6 +51,6 @@ def _against_floors(report: Report, distance: float) -> str:
     if distance > CLEAR_OF_FLOOR * floor:
         return f"That is above the chaos floor ({floor:.3g}): the example itself made the change."
     return (
-        f"That may be only noise: a rounding error at the start moved them by {floor:.3g} (the chaos "
-        f"floor), so the distance says little about the example."
+        f"That may be only noise: a rounding error at the start moved them by {floor:.3g} (the "
+        f"chaos floor), so the distance says little about the example."
     )
