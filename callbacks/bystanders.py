@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from torchstab.callbacks.namespaces import DualCallback, overrides
-from torchstab.callbacks.support import VALIDATION_HOOKS
-from torchstab.fingerprint import Fingerprint, changes, fingerprint
+from torchstab.callbacks.support import VALIDATION_HOOKS, training_reads, uses_datamodule
+from torchstab.fingerprint import Fingerprint, changes, fingerprint, outline
 from torchstab.patches import Patches
 from torchstab.randomness import RandomState, RandomStreams
 from torchstab.reachability import reachable
@@ -32,8 +33,8 @@ _HOOKS = (
     *(hook for hook in VALIDATION_HOOKS if hasattr(DualCallback, hook)),
 )
 
-_Trace = tuple[RandomState, list[str]]
-"""What a hook left behind: the random state, and the module's lists that it emptied."""
+_Trace = tuple[RandomState, dict[str, Any]]
+"""What a hook left behind: the random state, and values for the module's attributes."""
 
 
 class Bystanders:
@@ -81,29 +82,36 @@ class Bystanders:
         self, callback: Any, hook: str, call: Callable[..., Any], *a: Any, **k: Any
     ) -> Any:
         module = self._trainer.lightning_module
-        lists = [name for name, value in vars(module).items() if type(value) is list and value]
         before = self._fingerprint(hook, a[2:])
         result = call(*a, **k)
-        # Emptying the module's list of outputs is how Lightning's manual has callbacks read them.
-        emptied = [name for name in lists if not getattr(module, name)]
-        changed = [c for c in changes(before, self._fingerprint(hook, a[2:])) if c not in emptied]
+        changed = []
+        passed_on: dict[str, Any] = {}
+        for name in changes(before, self._fingerprint(hook, a[2:])):
+            value = vars(module).get(name, module)
+            if type(value) is list and not value:
+                passed_on[
+                    name
+                ] = []  # Lightning's manual has callbacks read outputs and clear them.
+            elif value is module or name == "training" or training_reads(module, name):
+                changed.append(name)
+            elif isinstance(value, bool | int | float | str):
+                passed_on[name] = value
         if changed:
             name = type(callback).__name__
             self._on_change(
                 f"{name}.{hook} changed {changed[0]} for the main model alone. Pass "
                 f"mirror=[{name}], so that each shadow runs its own copy of that callback."
             )
-        self._traces[id(callback), hook].append((self._streams.capture(), emptied))
+        self._traces[id(callback), hook].append((self._streams.capture(), passed_on))
         return result
 
     def _replay(self, callback: int, hook: str, trainer: Any, module: Any, *_: Any) -> None:
         traces = self._traces[callback, hook]
         unplayed = self._unplayed.setdefault((id(trainer), callback, hook), deque(traces))
         if unplayed:  # A shadow's line search can call a hook more often than the main model's.
-            state, emptied = unplayed.popleft()
+            state, passed_on = unplayed.popleft()
             self._streams.restore(state)
-            for name in emptied:
-                getattr(module, name).clear()
+            vars(module).update(copy.deepcopy(passed_on))
 
     def _fingerprint(self, hook: str, arguments: tuple[Any, ...]) -> Fingerprint:
         trainer = self._trainer
@@ -112,6 +120,8 @@ class Bystanders:
         )
         for name in ("accumulate_grad_batches", "gradient_clip_val"):
             summary[f"trainer.{name}"] = getattr(trainer, name)
+        if uses_datamodule(trainer):
+            summary["the data module"] = outline(trainer.datamodule)
         summary["the optimizers"] = [*map(id, trainer.optimizers)]
         summary["the schedulers"] = [id(c.scheduler) for c in trainer.lr_scheduler_configs]
         monitors = tuple(f".{c.monitor}" for c in trainer.lr_scheduler_configs if c.monitor)

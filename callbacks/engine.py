@@ -8,17 +8,19 @@ own copy of the loop does it, from the same random state.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchstab.callbacks import spawn, support
 from torchstab.callbacks.bystanders import Bystanders
+from torchstab.callbacks.ending import Ending
 from torchstab.callbacks.feeding import Feeder, Fetcher
 from torchstab.callbacks.host import TrainerHost
 from torchstab.callbacks.namespaces import both
 from torchstab.callbacks.phases import Phase, Work
 from torchstab.callbacks.shadow_trainer import ShadowTrainer
+from torchstab.callbacks.stand_ins import quietly
 from torchstab.callbacks.validation import ValidationMirror
 from torchstab.fingerprint import changes, fingerprint
 from torchstab.host import Moment
@@ -102,10 +104,9 @@ class Engine:
         if not self._has_ended:
             is_level = phase is None or (phase.is_level and not phase.is_broken)
             self._lockstep.finish(None, is_level or self._main_has_yet_to_step())
-        # Again, after other callbacks' last hooks. Or a resumed run had nothing left to do.
-        has_nothing_left = not (self._has_started or self._trainer.interrupted)
+        was_resumed_at_its_end = not (self._has_started or self._trainer.interrupted)
         for callback in self._callbacks:
-            if self._has_ended or (has_nothing_left and callback.was_loaded):
+            if was_resumed_at_its_end and callback.was_loaded:
                 callback.conclude(self._host.model)
         for shadow in self._lockstep.shadows:
             shadow.move_to_cpu()
@@ -210,7 +211,8 @@ class Engine:
 
     def _after_batch(self, on_advance_end: Method, fetcher: Any) -> None:
         on_advance_end(fetcher)  # Validation, with phases of its own, happens in here.
-        self._mirror(lambda shadow: shadow.epoch_loop.on_advance_end(None))
+        with quietly() if self._trainer.lr_scheduler_configs else nullcontext():
+            self._mirror(lambda shadow: shadow.epoch_loop.on_advance_end(None))
 
     def _epoch_end(self, on_advance_end: Method) -> None:
         moment = self._host.moment(in_step=False, epoch_end=True)
@@ -226,11 +228,13 @@ class Engine:
         self._lockstep.read(moment)
         for callback in self._callbacks:
             callback.seal()
-            callback.conclude(self._host.model)  # For hooks that save the model at the end.
+        ending = Ending(self._trainer, self._callbacks, self._patches)
+        ending.before_train_end()
         with self._in_phase(lambda _, shadow: shadow.fit_loop.on_run_end()):
             on_run_end()
         self._has_ended = True
-        self._lockstep.finish(moment)
+        self._lockstep.finish(moment, conclude=False)
+        ending.after_train_end()
 
     def _count(self, work: Callable[[ShadowTrainer], Any], method: Method) -> None:
         method()

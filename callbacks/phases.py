@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from torchstab.callbacks.shadow_trainer import ShadowTrainer
@@ -67,7 +68,8 @@ class Phase:
                 for shadow in self._lockstep.awake:
                     self._streams.restore(start)
                     # A hook ends an epoch early with StopIteration. The main loop decides that.
-                    with self._lockstep.guard(shadow), quietly(), suppress(StopIteration):
+                    loaders = partial(self._lockstep.loader_for, shadow)
+                    with self._lockstep.guard(shadow), quietly(loaders), suppress(StopIteration):
                         self._advance(shadow, pause)
                     if self.is_step and pause is not None:
                         self._require_same_draws(shadow, main)

@@ -10,15 +10,10 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 
 from torchstab.callbacks.namespaces import both, overrides
 from torchstab.callbacks.stand_ins import quietly, share_bulk, silent_view
+from torchstab.callbacks.support import mentions, uses_datamodule
 from torchstab.errors import UnsupportedSetupError
 from torchstab.forking import Snapshotter
 from torchstab.losses import Scorer
-
-_TRANSFER_HOOKS = (
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
-)
 
 
 def lightning_scorer(
@@ -33,12 +28,15 @@ def lightning_scorer(
         nest: Puts one loader's batch into the structure that the step takes. None if the step
             takes batches of several loaders.
     """
-    view = snapshotter.substitute(module._trainer, silent_view(trainer))
-    datamodule = module._trainer.datamodule
-    if any(datamodule is not None and overrides(datamodule, hook) for hook in _TRANSFER_HOOKS):
-        share_bulk(snapshotter, datamodule)
-        datamodule = snapshotter(datamodule)
-    copy = snapshotter(module)
+    own = module._trainer
+    view = snapshotter.substitute(own, silent_view(trainer))
+    share_bulk(snapshotter, own)
+    if uses_datamodule(own):
+        view.datamodule = snapshotter(own.datamodule)
+    copy, datamodule = snapshotter(module), view.datamodule
+    if mentions([module], "optimizers", "lr_schedulers", "lr_scheduler_configs"):
+        view.strategy.optimizers = snapshotter(own.optimizers)
+        view.strategy.lr_scheduler_configs = snapshotter(own.lr_scheduler_configs)
     for part in copy.modules():
         if isinstance(part, both("LightningModule")):
             vars(part).update(log=_ignore, log_dict=_ignore)

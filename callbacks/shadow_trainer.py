@@ -11,7 +11,7 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from torch import nn
 
 from torchstab.callbacks.namespaces import DualCheckpoint, both
-from torchstab.callbacks.stand_ins import share_bulk, silence
+from torchstab.callbacks.stand_ins import quietly, share_bulk, silence
 from torchstab.forking import Forker
 from torchstab.patches import Patches
 
@@ -90,17 +90,21 @@ class ShadowTrainer:
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint that a run of its own would save."""
-        checkpoint: dict[str, Any] = self.trainer._checkpoint_connector.dump_checkpoint(False)
+        with quietly():
+            checkpoint: dict[str, Any] = self.trainer._checkpoint_connector.dump_checkpoint(False)
+        if "state_dict" not in checkpoint:  # A hook took it out, having saved it some other way.
+            checkpoint["state_dict"] = self.model.state_dict()
         return checkpoint
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load a checkpoint. The loops' progress is the main trainer's already."""
         connector = self.trainer._checkpoint_connector
         connector._loaded_checkpoint = copy.deepcopy(state)  # An optimizer keeps what it is given.
-        connector.restore_model()
-        connector.restore_callbacks()
-        connector.restore_precision_plugin_state()
-        connector.restore_optimizers_and_schedulers()
+        with quietly():
+            connector.restore_model()
+            connector.restore_callbacks()
+            connector.restore_precision_plugin_state()
+            connector.restore_optimizers_and_schedulers()
         connector._loaded_checkpoint = {}
 
     def release(self) -> None:
@@ -182,7 +186,7 @@ def _leave_out(main: Any, forker: Forker, patches: Patches) -> None:
     forker.substitute(main.profiler, PassThroughProfiler())
     forker.substitute(fit_loop._data_fetcher, None)
     forker.substitute(fit_loop._combined_loader, _LoaderView(fit_loop))
-    share_bulk(forker, main.datamodule)
+    share_bulk(forker, main)
     for patched in patches.owners:
         forker.use_attributes(patched, patches.originals(patched))
     if _is_ddp(main):  # The wrapper cannot be copied. The shadow builds its own.

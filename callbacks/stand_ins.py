@@ -12,11 +12,14 @@ from typing import Any
 
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning_utilities.core.rank_zero import rank_zero_only
+from torch import Tensor
 
 from torchstab.callbacks.namespaces import both
+from torchstab.callbacks.support import mentions, training_reads
 from torchstab.forking import Forker
 from torchstab.reachability import BULK
-from torchstab.side_effects import muted
+from torchstab.side_effects import LoaderChoice, muted
+from torchstab.study import Study
 
 
 @cache
@@ -76,25 +79,38 @@ def silence(trainer: Any, main: Any) -> Any:
 
 
 def silent_view(trainer: Any) -> Any:
-    """A silent trainer that reads its progress and settings from `trainer`."""
-    return silence(copy.copy(trainer), trainer)
+    """A silent trainer that reads its progress from `trainer`, and has nothing to step."""
+    view = silence(copy.copy(trainer), trainer)
+    connector = view._accelerator_connector = copy.copy(trainer._accelerator_connector)
+    connector.strategy = object.__new__(type(trainer.strategy))
+    vars(connector.strategy).update(vars(trainer.strategy))
+    connector.strategy._reset_optimizers_and_schedulers()
+    return view
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quietly(choose_loader: LoaderChoice | None = None) -> Iterator[None]:
     """Run a copy's code without its prints, its saves, or what is marked `rank_zero_only`."""
     marker: Any = rank_zero_only
     rank, marker.rank = marker.rank, marker.rank or 1
     try:
-        with muted():
+        with muted(choose_loader):
             yield
     finally:
         marker.rank = rank
 
 
-def share_bulk(forker: Forker, datamodule: Any) -> None:
-    """Keep `forker` from copying a data module's tables, arrays and lists of files."""
-    for value in vars(datamodule).values() if datamodule is not None else ():
+def share_bulk(forker: Forker, trainer: Any) -> None:
+    """Keep `forker` from copying tables, arrays and lists of files that only loading uses."""
+    module, datamodule = trainer.lightning_module, trainer.datamodule
+    others = [callback for callback in trainer.callbacks if not isinstance(callback, Study)]
+    values = list(vars(datamodule).values()) if datamodule is not None else []
+    values += [
+        value
+        for name, value in vars(module).items()
+        if not (isinstance(value, Tensor) or training_reads(module, name) or mentions(others, name))
+    ]
+    for value in values:
         is_sized = hasattr(type(value), "__len__") and getattr(value, "ndim", 1) > 0
         if is_sized and not hasattr(value, "dataset") and len(value) > BULK:
             forker.substitute(value, value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from torchstab.callbacks.namespaces import both, overrides
@@ -25,6 +26,12 @@ _SUPPORTED_STRATEGIES = both("strategies.SingleDeviceStrategy", "strategies.DDPS
 _SHARDED_STRATEGIES = both(
     "strategies.DeepSpeedStrategy", "strategies.SingleDeviceXLAStrategy", "strategies.XLAStrategy"
 )
+_TRANSFER_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
+_SET_UP = ("__init__", "prepare_data", "setup", "train_dataloader", "val_dataloader")
 VALIDATION_HOOKS = tuple(
     f"on_validation_{event}"
     for event in (
@@ -96,10 +103,28 @@ def mirrored_callbacks(trainer: Any, named: Sequence[Any]) -> list[Any]:
     ]
 
 
-def mentions(objects: Sequence[object], *names: str) -> bool:
+def mentions(objects: Sequence[Any], *names: str) -> bool:
     """Whether the methods that users wrote for `objects` use any of `names`."""
-    methods = [inspect.unwrap(method) for item in objects for method in own_methods(type(item))]
-    return any(name in names for method in methods for name in names_in(method.__code__))
+    return any(not _names_used(item.__class__).isdisjoint(names) for item in objects)
+
+
+def training_reads(module: Any, attribute: str) -> bool:
+    """Whether any of the module's methods uses `attribute`, but for those that build and load."""
+    return attribute.startswith("_") or attribute in _names_used(module.__class__, _SET_UP)
+
+
+def uses_datamodule(trainer: Any) -> bool:
+    """Whether a step can depend on the data module's attributes."""
+    return trainer.datamodule is not None and (
+        any(overrides(trainer.datamodule, hook) for hook in _TRANSFER_HOOKS)
+        or training_reads(trainer.lightning_module, "datamodule")
+    )
+
+
+@cache
+def _names_used(cls: type, left_out: tuple[str, ...] = ()) -> frozenset[str]:
+    methods = [inspect.unwrap(m) for m in own_methods(cls) if m.__name__ not in left_out]
+    return frozenset(name for method in methods for name in names_in(method.__code__))
 
 
 def training_reads_validation(trainer: Any, mirrored: Sequence[Any]) -> bool:

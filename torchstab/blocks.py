@@ -87,7 +87,8 @@ class BlockPlan:
         size = len(data.candidates)
         find_labels = self.stratify is None or self.stratify is True
         found = survey(data, plain) if self.deduplicate or find_labels else None
-        relations: list[Sequence[Hashable]] = [found.digests] if found and self.deduplicate else []
+        digests = found.digests if found and self.deduplicate else None
+        relations: list[Sequence[Hashable]] = [digests] if digests else []
         if self.groups is not None:
             relations.append(_aligned("groups", self.groups, data))
         labels: Sequence[Hashable] | None = found.labels if found and find_labels else None

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import dis
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
+
+from torchstab.reachability import own_methods
+from torchstab.side_effects import is_output
 
 Fingerprint = dict[str, Any]
 
 _SCALARS = (bool, int, float, str, type(None))
-# What nn.Module and LightningModule keep for themselves.
+_NOT_ENTERED = (nn.Module, Optimizer, Dataset, DataLoader, type)
+_MAX_ITEMS = 100
+_MAX_ELEMENTS = 2**20
+# What nn.Module and Lightning keep for themselves.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
     "_current_fx_name",
     "_metric_attributes",
     "_trainer",
+    "trainer",
     "_device",
     "_dtype",
 }
@@ -26,7 +36,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
 
 def fingerprint(
     model: nn.Module,
-    optimizers: Sequence[Optimizer],
+    optimizers: Sequence[Optimizer] = (),
     *,
     gradients: bool = False,
     metrics: bool = False,
@@ -42,9 +52,12 @@ def fingerprint(
             continue
         prefix = f"{path}." if path else ""
         for name, value in vars(module).items():
-            # A layer's tensor attributes are caches of its last forward pass.
-            if name not in _BOOKKEEPING and not (path and isinstance(value, Tensor)):
-                summary[prefix + name] = _shallow(value)
+            if name in _BOOKKEEPING or (isinstance(value, Tensor) and _is_cache(module, name)):
+                continue
+            if isinstance(value, Tensor) and value.numel() <= _MAX_ELEMENTS:
+                tensors[prefix + name] = value
+            else:
+                summary[prefix + name] = outline(value)
         summary[f"{prefix}hooks"] = (len(module._forward_pre_hooks), len(module._forward_hooks))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and not is_lazy(tensor):
@@ -53,9 +66,10 @@ def fingerprint(
                 if gradients and tensor.grad is not None:
                     tensors[f"{prefix}{name}.grad"] = tensor.grad
     for number, optimizer in enumerate(optimizers):
+        summary[f"optimizers[{number}].state"] = [outline(s) for s in optimizer.state.values()]
         for group_number, group in enumerate(optimizer.param_groups):
             for name, value in group.items():
-                setting = float(value) if name == "lr" else _shallow(value)
+                setting = float(value) if name == "lr" else outline(value, depth=1)
                 summary[f"optimizers[{number}].param_groups[{group_number}].{name}"] = setting
     return summary | dict(zip(tensors, _norms(tensors.values()), strict=True))
 
@@ -67,15 +81,35 @@ def changes(before: Fingerprint, after: Fingerprint) -> list[str]:
     return [name for name in after | before if repr(before.get(name)) != repr(after.get(name))]
 
 
-def _shallow(value: Any) -> Any:
+def outline(value: Any, depth: int = 3) -> Any:
+    """Something that changes when a setting in `value` does: a configuration, a short list."""
     if isinstance(value, _SCALARS):
         return value
     if isinstance(value, Tensor):
-        return id(value), value._version
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return len(value), [v for v in items if isinstance(v, _SCALARS)] if len(value) < 100 else []
-    return id(value)
+        # Parameters are followed by their values, which may be swapped out and back.
+        is_followed = isinstance(value, nn.Parameter) or value.is_inference()
+        return id(value), None if is_followed else value._version
+    if isinstance(value, list | tuple | Mapping):
+        items = value.values() if isinstance(value, Mapping) else value
+        is_entered = depth > 0 and len(value) < _MAX_ITEMS
+        return len(value), [outline(item, depth - 1) for item in items] if is_entered else []
+    if depth == 0 or callable(value) or isinstance(value, _NOT_ENTERED) or is_output(value):
+        return id(value)
+    attributes = getattr(value, "__dict__", {}).items()
+    return id(value), [outline(v, depth - 1) for name, v in attributes if name not in _BOOKKEEPING]
+
+
+def _is_cache(module: nn.Module, name: str) -> bool:
+    """Whether every forward pass writes this tensor attribute anew."""
+    cls: type = type(module)
+    return bool(module._forward_pre_hooks) or name in _stored_by_forward(cls)
+
+
+@cache
+def _stored_by_forward(cls: type) -> frozenset[str]:
+    methods = [method for method in own_methods(cls) if method.__name__ == "forward"]
+    steps = [step for method in methods for step in dis.get_instructions(method)]
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
 @torch.no_grad()

@@ -12,20 +12,25 @@ import enum
 import inspect
 import logging
 import pathlib
+import queue
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Iterable
+from concurrent.futures import Executor
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from torchstab.errors import UnsupportedSetupError
+from torchstab.side_effects import Sink, is_output
 from torchstab.weights import copy_on_write
 
 T = TypeVar("T")
@@ -45,6 +50,11 @@ _SHARED = (
     Dataset,
     DataLoader,
     Sampler,
+    Sink,
+    # A copy would have nobody at its other end.
+    Executor,
+    queue.Queue,
+    threading.Thread,
 )
 _LARGE = 2**16
 
@@ -52,7 +62,7 @@ _LARGE = 2**16
 class Forker:
     """Deep copies that share one memo, so that references between them are kept.
 
-    Datasets, loaders and handles to the outside (files, locks) are shared, not copied. Frozen
+    Datasets, loaders, locks and threads are shared, not copied, and writers become sinks. Frozen
     weights and large constant tensors share memory until either side writes to them.
 
     Args:
@@ -113,6 +123,8 @@ class Forker:
             return self._by_attributes(item)
         if isinstance(item, types.GeneratorType | _BaseDataLoaderIter):
             return self._iterator(item)
+        if is_output(item):
+            return Sink()
         if _is_shared(item):
             return item
         if hasattr(cls, "__deepcopy__"):
@@ -125,7 +137,10 @@ class Forker:
         return target
 
     def _by_attributes(self, item: object) -> Any:
-        new = self.substitute(item, object.__new__(type(item)))
+        cls = type(item)
+        if isinstance(item, nn.Module) and parametrize.is_parametrized(item):
+            cls = type(cls.__name__, cls.__bases__, dict(vars(cls)))  # Made for it, and edited.
+        new: Any = self.substitute(item, object.__new__(cls))
         self._fill(vars(new), self._attributes.get(id(item), vars(item)))
         return new
 

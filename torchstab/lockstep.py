@@ -6,25 +6,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-from torch.nn.parameter import is_lazy
+from torch import nn
 from torch.utils.data import DataLoader
 
 from torchstab.agreement import Agreement
 from torchstab.dashboard.board import Board
+from torchstab.data.fetching import Attributes
+from torchstab.data.samplers import index_sampler
 from torchstab.data.samples import Sample
+from torchstab.data.swapped import private_loader
 from torchstab.data.tap import Tap, require_tappable
 from torchstab.data.training import TrainingData
 from torchstab.data.variants import Variant
 from torchstab.errors import UnsupportedSetupError, describe, warn
 from torchstab.host import Host, Moment
 from torchstab.losses import LossMeter
-from torchstab.shadow import Shadow
+from torchstab.shadow import Shadow, Twin
 from torchstab.study import Run, Study
-from torchstab.weights import nudge, share_frozen
+from torchstab.weights import can_be_nudged, nudge, share_frozen
 
 TRIAL_STEPS = 3
-"""For this many steps one shadow trains even before its swap is met, to show that it agrees."""
+"""For this many steps a twin trains on the unswapped data, to show that a copy agrees."""
 
 
 class Lockstep:
@@ -39,7 +41,7 @@ class Lockstep:
         self._agreement = Agreement()
         self.board = Board()
         self._steps = 0
-        self._witness: Shadow | None = None
+        self._twin = Twin()
         self._trouble: str | None = None
         for study in studies:
             study.companions = studies
@@ -61,22 +63,26 @@ class Lockstep:
             self.data = TrainingData(
                 loader, example_key, named=named, batches=batches, gather=self.host.gather
             )
+            self.data.require_distinct()
             for study in self.studies:
                 study.plan(self.data)
                 for swap in study.swaps:
                     self.data.validate(swap)
             lanes = [shadow for study in self.studies for shadow in study.lanes]
-            # The tap numbers its variants by swap, so the shadow without one comes last.
-            self.shadows = sorted(lanes, key=lambda shadow: shadow.swap is None)
+            # The tap numbers its variants by swap, so the shadows without one come last.
+            self.shadows = sorted([*lanes, self._twin], key=lambda shadow: shadow.swap is None)
+        self._dataset = loader.dataset
         return Tap(loader, [s.swap for s in self.shadows if s.swap is not None], self.data)
 
     def start(self, moment: Moment) -> None:
         """Prepare the studies and wake the first shadows, before any step."""
         assert self.data is not None
-        keys = self.data.candidates
-        spread = [keys[i] for i in np.linspace(0, len(keys) - 1, min(len(keys), 8)).astype(int)]
+        # A hook may iterate the loader, or set a dataset's level, and each shadow will do so again.
+        loader = self.data.loader
+        self.host.streams.include(loader.dataset, loader.generator, index_sampler(loader))
+        self.host.streams.add(Attributes(loader.dataset, skip=(nn.Module,)))
         meter = LossMeter(self.host.scorer, self.host.streams)
-        meter.calibrate(self.host.model, Sample(self.data, self.data.examples, spread))
+        meter.calibrate(self.host.model, Sample(self.data, self.data.examples, self.data.spread(8)))
         for study in self.studies:
             study.begin(Run(self.host, self.data, meter), moment)
         for shadow in self.shadows:
@@ -84,8 +90,10 @@ class Lockstep:
                 continue
             if not self.host.can_fork_late or shadow.swap.is_null:
                 shadow.replica = self.host.fork()
-            elif self._witness is None:
-                self._witness, shadow.replica = shadow, self.host.fork()
+        if any(shadow.swap is not None and shadow.swap.is_null for shadow in self.awake):
+            self._twin.end()
+        else:
+            self._twin.replica = self.host.fork()
 
     def deal(self, variants: Mapping[int, Sequence[Variant]]) -> None:
         """Count a batch's hits, and wake the shadows that it parts from the main model."""
@@ -102,6 +110,14 @@ class Lockstep:
         for shadow in self.shadows:
             if shadow.replica is None and not shadow.ended:
                 self._wake_if_needed(shadow)
+        if self._steps >= TRIAL_STEPS and len(self.awake) > 1:
+            self._twin.end()  # It stayed to measure noise, but must not add to the cost.
+
+    def loader_for(self, shadow: Shadow, loader: DataLoader[Any]) -> DataLoader[Any]:
+        """What `shadow`'s own code gets when it iterates `loader`."""
+        assert self.data is not None
+        swap = shadow.swap if loader.dataset is self._dataset else None
+        return private_loader(loader, swap, self.data)
 
     def before_update(self) -> None:
         """The main model's optimizer is about to step."""
@@ -167,8 +183,9 @@ class Lockstep:
                 ) from error
             shadow.fail(f"raised {describe(error).rstrip('.')}.")
 
-    def finish(self, moment: Moment | None, in_step: bool = True) -> None:
+    def finish(self, moment: Moment | None, in_step: bool = True, conclude: bool = True) -> None:
         """End the studies. `moment` is None if training broke off."""
+        self._twin.end()
         if moment is not None:
             for shadow in self.shadows:
                 if shadow.swap is not None and not shadow.hits and not shadow.ended:
@@ -178,7 +195,8 @@ class Lockstep:
         for study in running:
             study.finish(in_step)
         for study in running:
-            study.conclude(self.host.model)
+            if conclude:
+                study.conclude(self.host.model)
         self.board.close(self.studies[0].report, None if moment is None else moment.step)
 
     def _agree(self, value: Any) -> list[Any]:
@@ -200,7 +218,7 @@ class Lockstep:
         twins = [
             shadow.model
             for shadow in self.awake
-            if shadow.swap is not None and (not shadow.hits or shadow.swap.is_null)
+            if shadow is self._twin or (shadow.swap and (not shadow.hits or shadow.swap.is_null))
         ]
         noise, cause = self._agreement.check(self.host.model, twins[0]) if twins else (0.0, None)
         if cause is not None:
@@ -208,16 +226,15 @@ class Lockstep:
         return noise
 
     def _end_trial(self) -> None:
-        witness = self._witness
-        if witness is None or witness.hits or witness.ended or self._agreement.is_noisy:
-            return
-        witness.sleep()
-        self.host.fork().release()  # If the run can no longer be copied, refuse it now.
+        if not self._agreement.is_noisy:
+            self._twin.end()
+        if any(shadow.replica is None and not shadow.ended for shadow in self.shadows):
+            self.host.fork().release()  # If the run can no longer be copied, refuse it now.
 
     def _wake_if_needed(self, shadow: Shadow) -> None:
         with self.guard(shadow):
             if shadow.hits:
                 shadow.replica = self.host.fork()
-            elif shadow.swap is None and not any(map(is_lazy, self.host.model.parameters())):
+            elif shadow.swap is None and can_be_nudged(self.host.model):
                 shadow.replica = self.host.fork()
                 nudge(shadow.model, seed=0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -15,9 +16,10 @@ from torchstab.errors import UnsupportedSetupError, require_count
 from torchstab.fingerprint import Fingerprint, changes, fingerprint
 from torchstab.forking import copy_batch
 from torchstab.host import Moment
-from torchstab.lockstep import TRIAL_STEPS, Lockstep
+from torchstab.lockstep import Lockstep
 from torchstab.loop_host import LoopHost, LoopReplica
 from torchstab.monitor import Monitor
+from torchstab.outer_objects import OuterObjects
 from torchstab.randomness import RandomStreams
 from torchstab.shadow import Shadow
 from torchstab.side_effects import muted
@@ -102,7 +104,7 @@ class StabilityLoop:
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
-        self._known_functions: set[Any] = set()
+        self._outer_objects: dict[Any, OuterObjects] = {}
         self._left_as = self._fingerprint()
         return self
 
@@ -205,32 +207,25 @@ class StabilityLoop:
     ) -> T:
         lockstep, host = self._running(), self._host
         code = getattr(function, "__code__", function)
-        is_new = code not in self._known_functions
-        if is_new:  # It may draw from a generator of its own.
-            self._known_functions.add(code)
-            host.streams.include(function)
+        if code not in self._outer_objects:
+            host.streams.include(function)  # It may draw from a generator of its own.
+            self._outer_objects[code] = OuterObjects(function)
+        outer = self._outer_objects[code]
         before = host.streams.capture() if lockstep.awake else None
         self._in_step = False
         result = function(*host.objects, *arguments)
         if before is not None:
-            watched = is_new or self._progress["updates"] < TRIAL_STEPS
-            main = self._fingerprint() if watched else None
-            with host.streams.preserved(), muted():
+            with outer.unchanged(), host.streams.preserved():
                 for shadow in lockstep.awake:
                     assert isinstance(shadow.replica, LoopReplica)
                     host.streams.restore(before)
-                    with lockstep.guard(shadow):
+                    with lockstep.guard(shadow), muted(partial(lockstep.loader_for, shadow)):
                         function(*shadow.replica.objects, *arguments_of(shadow))
-            if main is not None and (changed := changes(main, self._fingerprint())):
-                raise UnsupportedSetupError(
-                    f"The function changed the main model's {changed[0]} while it trained a "
-                    f"shadow. Use the model and optimizer that it is handed, not outer variables."
-                )
         self._in_step = True
         return result
 
     def _fingerprint(self) -> Fingerprint:
-        return fingerprint(self._host.model, self._host.optimizers)
+        return fingerprint(self._host.model, self._host.optimizers, gradients=True)
 
     def _notice_outside_changes(self) -> None:
         """Pass on `train()` and `eval()`, and refuse any other change that bypassed shadows."""
@@ -270,6 +265,13 @@ class StabilityLoop:
 def _require_objects(host: LoopHost) -> None:
     if not host.optimizers:
         raise ValueError("StabilityLoop needs the optimizer: pass it after the model.")
+    own = set(host.model.parameters())
+    groups = [group for optimizer in host.optimizers for group in optimizer.param_groups]
+    if any(parameter not in own for group in groups for parameter in group["params"]):
+        raise ValueError(
+            "The optimizer trains parameters outside the model, which would be neither measured "
+            "nor restored. Pass one model that holds them all, such as an nn.ModuleDict."
+        )
     for item in host.objects:
         if not hasattr(item, "state_dict"):
             raise TypeError(

@@ -17,17 +17,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
+_SYMMETRIC = (F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss)
 _SIGNATURES: dict[Any, inspect.Signature] = {
     function: inspect.signature(function)
     for function in (
         *_BINARY,
+        *_SYMMETRIC,
         F.cross_entropy,
-        F.huber_loss,
-        F.l1_loss,
-        F.mse_loss,
         F.nll_loss,
         F.poisson_nll_loss,
-        F.smooth_l1_loss,
         F.soft_margin_loss,
     )
 }
@@ -46,6 +44,16 @@ class LossCall:
     def is_weighted(self) -> bool:
         """Whether class weights, which cancel in a batch of one, were given."""
         return self.arguments.get("weight") is not None
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the loss is the same with predictions and targets in either order."""
+        return self.function in _SYMMETRIC
+
+    @property
+    def has_target_first(self) -> bool:
+        """Whether only the second argument comes from the model. Call it with gradients on."""
+        return self.arguments["target"].requires_grad and not self.arguments["input"].requires_grad
 
     @property
     def predictions_and_targets(self) -> tuple[Tensor, Tensor]:

@@ -68,6 +68,7 @@ class LossMeter:
         self._streams = streams
         self.problem: str | None = None
         self._captures = self.sums = self._needs_grad = self._is_vector = False
+        self._target_first = False
         self._copies = 1  # Of an example, in the batch that gives its own loss.
 
     def calibrate(self, model: nn.Module, sample: Sample) -> None:
@@ -172,8 +173,17 @@ class LossMeter:
             )
         split = call and call.per_example(together, size)
         if call and split:
-            by_row = len(call.terms) == size and (is_random or call.is_weighted)
-            self._captures = by_row or torch.allclose(split[0], alone, rtol=0.02, atol=slack / 20)
+            # At the start all losses are nearly equal, so judge the match by their spread: terms
+            # in time-major order would pass any test of size.
+            error, spread = float((split[0] - alone).abs().max()), float(alone.std())
+            one_each = call.terms.shape == (size,) or (len(call.terms) == size and is_random)
+            self._captures = error < 0.05 * spread or (
+                one_each and (is_random or call.is_weighted or error <= slack)
+            )
+        if call and call.is_symmetric:
+            with torch.enable_grad():
+                _, call = _capture(scorer, scorer.prepare(sample.batch(range(size))))
+            self._target_first = call is not None and call.has_target_first
         return None
 
     def _batch_limit(self, sample: Sample, each: bool) -> int:
@@ -208,7 +218,9 @@ class LossMeter:
                 split = ((loss.mean() / (size if self.sums else 1)).expand(size), 1.0)
             parts.append(split)
             if outputs:
-                predictions.append(_pair(call) if call else _forward(scorer, batch))
+                predictions.append(
+                    _pair(call, self._target_first) if call else _forward(scorer, batch)
+                )
         sizes = torch.tensor([len(values) for values, _ in parts])
         weights = torch.tensor([weight for _, weight in parts], dtype=torch.float64)
         return Losses(
@@ -238,8 +250,8 @@ def _capture(scorer: Scorer, batch: Any) -> tuple[Tensor, LossCall | None]:
     return loss.detach(), capture.calls[0] if len(capture.calls) == 1 else None
 
 
-def _pair(call: LossCall) -> tuple[Tensor, Tensor]:
-    predictions, targets = call.predictions_and_targets
+def _pair(call: LossCall, target_first: bool) -> tuple[Tensor, Tensor]:
+    predictions, targets = call.predictions_and_targets[:: -1 if target_first else 1]
     return predictions.detach().cpu(), targets.detach().cpu()
 
 

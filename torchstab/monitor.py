@@ -8,7 +8,6 @@ from functools import partial
 from statistics import fmean
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from torchstab.bounds.live import LiveBound
@@ -215,8 +214,7 @@ class Monitor(Study):
 
     def _begin_bound(self, bound: LiveBound, run: Run) -> None:
         keys = run.data.candidates
-        places = np.linspace(0, len(keys) - 1, min(len(keys), 64)).astype(int)
-        sample = Sample(run.data, run.data.examples, [keys[i] for i in places])
+        sample = Sample(run.data, run.data.examples, run.data.spread(64))
         losses = partial(run.meter.differentiable, run.host.model, sample)
         summed = "the training loss is a sum over the batch" if run.meter.sums else None
         with run.host.streams.preserved(seed=0):

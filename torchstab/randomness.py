@@ -46,6 +46,10 @@ class RandomStreams:
                 self.generators.append(found)
                 self._streams.append(kind(found))
 
+    def add(self, stream: _Stream) -> None:
+        """Save and restore anything else along with the random state."""
+        self._streams.append(stream)
+
     def capture(self) -> RandomState:
         """The state of every stream."""
         return [stream.get() for stream in self._streams]

@@ -40,15 +40,18 @@ def own_methods(cls: type) -> Iterator[FunctionType]:
     """The methods of `cls` that do not come from torch, Lightning or the like."""
     for base in cls.__mro__:
         if not _is_library(base.__module__):
-            yield from (member for member in vars(base).values() if type(member) is FunctionType)
+            members = (m.fget if isinstance(m, property) else m for m in vars(base).values())
+            yield from (member for member in members if type(member) is FunctionType)
 
 
 def names_in(code: CodeType) -> Iterator[str]:
-    """The global and attribute names that `code` and the functions nested in it use."""
+    """The names and strings that `code` and the functions nested in it use."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
 
 
 def _is_library(module: str | None) -> bool:

@@ -13,6 +13,7 @@ from torch import nn
 from torchstab.errors import UnsupportedSetupError, warn
 from torchstab.host import Host, Replica
 from torchstab.swaps import Swap
+from torchstab.weights import load_weights
 
 
 class Shadow:
@@ -122,4 +123,25 @@ class Shadow:
             if host.is_resumed:
                 self.replica.load_state_dict({**state["replica"], "state_dict": weights})
             else:
-                self.replica.model.load_state_dict(weights)
+                load_weights(self.replica.model, weights)
+
+
+class Twin(Shadow):
+    """Trains on the main model's own data for a while, to show that a copy stays equal to it."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    @property
+    def is_readable(self) -> bool:
+        """It has no readings."""
+        return False
+
+    def end(self) -> None:
+        """Keep nothing."""
+        self.sleep()
+        self.ended = True
+
+    def fail(self, cause: str) -> None:
+        """The shadows that the user asked for report their own failures."""
+        self.end()

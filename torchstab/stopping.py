@@ -244,9 +244,7 @@ class Stopping(Study):
         outcome.last_position = moment.epoch + moment.epoch_fraction
         outcome.last_epoch = moment.epoch
         sound = math.isfinite(readings.get(criteria.DISTANCE, math.nan))
-        if not math.isfinite(readings.get(criteria.OPTIMIZATION_ERROR, 0.0)) or not (
-            sound or is_finite(host.model)
-        ):
+        if not (sound or is_finite(host.model)):
             outcome.diverged = True
         elif readings and not sound:
             self._lose(f"went NaN or infinite by step {moment.step}.")
@@ -269,12 +267,13 @@ class Stopping(Study):
         self._criterion = None
         super().finish(in_step)
 
-    def conclude(self, model: nn.Module) -> None:
+    def conclude(self, model: nn.Module) -> bool:
         """Restore the best weights, unless the shadow was lost and later ones went unjudged."""
         judged = self._outcome.lost is None or self._outcome.restored or not is_finite(model)
         if self.restore_best and self._best_weights is not None and judged:
             self.restore(model)
             self._outcome.restored = self._outcome.ended = True
+        return self._outcome.restored
 
     def _scored(self, data: TrainingData) -> Any:
         return data.examples if self.eval_dataset is None else self.eval_dataset

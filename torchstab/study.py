@@ -211,8 +211,9 @@ class Study:
             shadow.end()
         self._run = None
 
-    def conclude(self, model: nn.Module) -> None:
-        """Have the last word on the user's model. May be called more than once."""
+    def conclude(self, model: nn.Module) -> bool:
+        """Set the user's final weights, if this study does. May be called more than once."""
+        return False
 
     # What subclasses fill in, and help for them.
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from torchstab.errors import warn
+
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that takes memory only once it, or the original, is written to."""
@@ -49,6 +51,12 @@ def is_finite(model: nn.Module) -> bool:
     return all(bool(p.isfinite().all()) for p in model.parameters() if not is_lazy(p))
 
 
+def can_be_nudged(model: nn.Module) -> bool:
+    """Whether the weights exist yet, and some are not 0, which has no rounding error."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return not any(map(is_lazy, trainable)) and any(bool(p.any()) for p in trainable)
+
+
 @torch.no_grad()
 def nudge(model: nn.Module, seed: int) -> None:
     """Move each trainable weight up or down by one rounding error."""
@@ -63,14 +71,15 @@ def nudge(model: nn.Module, seed: int) -> None:
 
 def copy_weights(model: nn.Module) -> dict[str, Any]:
     """The model's weights and buffers, copied to the CPU."""
+    trainable = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
     return {
         name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
-        for name, value in model.state_dict().items()
+        for name, value in (trainable | model.state_dict()).items()
     }
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    """Load `weights`, even if pruning has renamed some of them since they were copied."""
+    """Load `weights`, even if pruning has renamed some, or a buffer has grown, since."""
     weights = dict(weights)
     for name in model.state_dict().keys() - weights.keys():
         if f"{name}_orig" in weights:
@@ -78,4 +87,11 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
         elif name.endswith("_orig") and (plain := name.removesuffix("_orig")) in weights:
             weights[name] = weights.pop(plain)
             weights[f"{plain}_mask"] = torch.ones_like(weights[name])
-    model.load_state_dict(weights, strict=getattr(model, "strict_loading", True))
+    for name, buffer in list(model.named_buffers()):
+        if name in weights and weights[name].shape != buffer.shape:
+            path, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(path), own_name, buffer.new_empty(weights[name].shape))
+    missing, unused = nn.Module.load_state_dict(model, weights, strict=False)
+    trainable = {name for name, p in model.named_parameters() if p.requires_grad}
+    if unused and (renamed := trainable.intersection(missing)):
+        warn(f"{min(renamed)} keeps its present value: the stored weights have no such name.")

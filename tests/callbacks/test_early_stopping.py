@@ -142,6 +142,25 @@ def test_the_best_weights_win_over_what_other_callbacks_do_at_the_end(other):
     assert_same_weights(trainer.lightning_module, plain_weights(8)[stopping.best_epoch])
 
 
+def test_the_modules_last_hook_works_on_the_best_weights_and_is_kept():
+    class Calibrates(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("epochs", torch.zeros(0))
+
+        def on_train_epoch_end(self):
+            self.epochs = torch.cat([self.epochs, torch.ones(1)])
+
+        def on_train_end(self):
+            self.register_buffer("threshold", self.net[0].weight.detach().norm())
+
+    stopping = StabilityEarlyStopping(patience=2)
+    module = fit(stopping, Overwrites(), module=Calibrates, max_epochs=30).lightning_module
+    best = plain_weights(stopping.best_epoch + 1)[-1]
+    assert module.threshold == best["net.0.weight"].norm() == module.net[0].weight.norm()
+    assert len(module.epochs) == stopping.best_epoch + 1
+
+
 def test_the_best_weights_are_restored_into_a_pruned_model():
     def pruning(**options):
         return Project(
@@ -218,14 +237,18 @@ def test_a_default_stop_lets_a_schedule_finish():
     def cosine(module, optimizer):
         return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40)
 
-    constant, annealed, impatient = (StabilityEarlyStopping(patience=p) for p in (None, None, 10))
-    fit(constant, module=optimized(sgd), max_epochs=40)
-    fit(annealed, module=optimized(sgd, cosine), max_epochs=36)
-    fit(impatient, module=optimized(sgd, cosine), max_epochs=36)
-    assert constant.stopped_epoch < 35
-    assert impatient.stopped_epoch < 35
-    assert annealed.stopped_epoch is None
-    assert "schedule" in annealed.reason
+    waiting, impatient = (
+        StabilityEarlyStopping(smooth=False, train_to_end=end) for end in (None, False)
+    )
+    for stopping in (waiting, impatient):
+        fit(stopping, module=optimized(sgd, cosine), max_epochs=30)
+    assert impatient.stopped_epoch < 29
+    assert waiting.stopped_epoch is None
+    assert "schedule" in waiting.reason
+    # The rate of epoch 38 is the first below 1% of the peak.
+    longer = StabilityEarlyStopping(smooth=False)
+    fit(longer, module=optimized(sgd, cosine), max_epochs=40)
+    assert longer.stopped_epoch == 38
 
 
 def test_a_plateau_scheduler_can_follow_the_heldout_loss():
@@ -281,6 +304,19 @@ def test_a_metric_takes_the_place_of_the_loss(options, expected, best):
     logits = stopping.shadows[0].eval()(X[:10]).detach()
     assert scores[-1] == pytest.approx(expected(logits, Y[:10]).item(), rel=1e-5)
     assert stopping.best_epoch == scores.index(best(scores))
+
+
+def test_a_metric_gets_predictions_first_however_the_loss_is_written():
+    class Regresses(Linear):
+        def loss(self, batch):
+            return F.mse_loss(batch[1].float(), self(batch[0])[:, 0])
+
+    stopping = StabilityEarlyStopping(block=range(10), metric=torchmetrics.R2Score())
+    fit(stopping, module=Regresses)
+    expected = torchmetrics.functional.r2_score(stopping.shadows[0](X[:10])[:, 0], Y[:10]).item()
+    assert values(stopping, "early_stopping/heldout_metric")[-1] == pytest.approx(
+        expected, rel=1e-4
+    )
 
 
 def test_a_metric_serves_a_module_that_gives_no_loss():

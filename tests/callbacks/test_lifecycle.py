@@ -17,13 +17,17 @@ import torch
 from lightning.pytorch import callbacks as cb
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import TensorDataset
+from torch.utils.tensorboard import SummaryWriter
 
 from tests.callbacks.projects import (
     QUIET,
+    Augmented,
     Linear,
     Net,
     Points,
+    Project,
     Validated,
     X,
     Y,
@@ -152,15 +156,50 @@ def test_a_replacement_that_cannot_be_read_does_not_end_the_run():
 
 def test_what_a_module_prints_and_saves_is_the_main_models(tmp_path, capsys):
     class Saves(Net):
+        def __init__(self, writer):
+            super().__init__()
+            self.writer = writer
+
         def on_train_epoch_end(self):
             print("epoch done")
-            torch.save(self.state_dict(), tmp_path / "weights.pt")
+            (tmp_path / "weights.pt").unlink(missing_ok=True)
+            torch.save(self.state_dict(), tmp_path / "partial")
+            os.replace(tmp_path / "partial", tmp_path / "weights.pt")
+            (tmp_path / "bias.txt").write_text(str(self.net[0].bias.tolist()))
             self.trainer.save_checkpoint(tmp_path / "own.ckpt")
 
-    main = fit(StabilityMonitor(), module=Saves).lightning_module
+        def on_save_checkpoint(self, checkpoint):
+            torch.save(checkpoint.pop("state_dict"), tmp_path / "export.pt")
+            checkpoint["weights"] = self.state_dict()
+
+        def on_train_batch_end(self, outputs, *args):
+            self.writer.add_scalar("loss", outputs["loss"], self.global_step)
+
+    with SummaryWriter(str(tmp_path / "own")) as writer:
+        main = fit(StabilityMonitor(), module=lambda: Saves(writer)).lightning_module
+    steps = [event.step for event in EventAccumulator(writer.log_dir).Reload().Scalars("loss")]
+    assert steps == list(range(1, 19))
+    assert (tmp_path / "bias.txt").read_text() == str(main.net[0].bias.tolist())
+    assert_same_weights(main, torch.load(tmp_path / "export.pt"))
     assert capsys.readouterr().out.count("epoch done") == 3
     assert_same_weights(main, torch.load(tmp_path / "weights.pt"))
-    assert_same_weights(main, torch.load(tmp_path / "own.ckpt")["state_dict"])
+    assert_same_weights(main, torch.load(tmp_path / "own.ckpt")["weights"])
+
+
+def test_a_dataset_that_caches_is_not_filled_by_reading_ahead():
+    class Caches(Augmented):
+        def __init__(self, rows):
+            super().__init__(rows)
+            self.cache = {}
+
+        def __getitem__(self, index):
+            if index not in self.cache:
+                self.cache[index] = super().__getitem__(index)
+            return self.cache[index]
+
+    project = Project(dataset=Caches)
+    monitored = project.fit(StabilityMonitor(), StabilityEarlyStopping(restore_best=False))
+    assert_same_weights(monitored.lightning_module, project.fit().lightning_module)
 
 
 class Collects(Net):
@@ -191,13 +230,14 @@ def test_datasets_and_frozen_weights_are_not_copied(tmp_path):
     class Holds(Net):
         def __init__(self):
             super().__init__()
-            self.data, self.table = Points(), torch.zeros(2**16)
+            self.data, self.table, self.array = Points(), torch.zeros(2**16), X.repeat(9, 1).numpy()
             self.net[0].requires_grad_(False)
 
     monitor, saver = StabilityMonitor(2), cb.ModelCheckpoint(tmp_path)
     main = fit(monitor, saver, module=Holds, enable_checkpointing=True).lightning_module
     for shadow in monitor.shadows:
         assert shadow.data is main.data
+        assert shadow.array is main.array
         assert same_memory(shadow.table, main.table)
         assert same_memory(shadow.net[0].weight, main.net[0].weight)
     saved = torch.load(saver.best_model_path)["callbacks"]["StabilityMonitor"]["shadows"][0]

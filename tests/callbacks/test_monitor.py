@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from tests.callbacks.projects import (
     SIZE,
@@ -126,6 +126,28 @@ def test_class_weights_count_as_they_do_in_training():
     assert last(stopping, "early_stopping/heldout_loss") == pytest.approx(heldout, rel=1e-5)
 
 
+@pytest.mark.parametrize("time_major", [True, False])
+def test_a_language_models_losses_are_split_by_sequence(time_major):
+    tokens = torch.randint(2000, (32, 13), generator=torch.Generator().manual_seed(0))
+
+    class Predicts(Net):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Embedding(2000, 4), nn.Linear(4, 2000))
+
+        def loss(self, batch):
+            inputs, targets = (
+                t.T if time_major else t for t in (batch[0][:, :-1], batch[0][:, 1:])
+            )
+            return F.cross_entropy(self(inputs % 2).flatten(0, 1), targets.flatten())
+
+    monitor = StabilityMonitor(Swap(17, 5), probe=TensorDataset(tokens[16:]))
+    main = Project(Predicts, lambda _: TensorDataset(tokens[:24])).fit(monitor).lightning_module
+    changes = [main.loss([row]) - monitor.shadows[0].loss([row]) for row in tokens[16:].split(1)]
+    expected = torch.stack(changes).abs().max().item()
+    assert last(monitor, "stability/max_loss_change") == pytest.approx(expected, rel=1e-3)
+
+
 def test_an_augmented_probe_still_takes_one_batched_pass():
     sizes = []
 
@@ -177,9 +199,17 @@ def test_several_shadows_give_mean_min_and_max():
     assert found == pytest.approx([sum(each) / 3, min(each), max(each)], rel=1e-5)
 
 
-def test_chaos_floor_of_a_convex_problem_stays_at_rounding_size():
+def from_zero():
+    module = Linear()
+    for parameter in module.parameters():
+        nn.init.zeros_(parameter)
+    return module
+
+
+@pytest.mark.parametrize("module", [Linear, from_zero])
+def test_chaos_floor_of_a_convex_problem_stays_at_rounding_size(module):
     monitor = StabilityMonitor(chaos_floor=True)
-    fit(monitor, module=Linear)
+    fit(monitor, module=module)
     assert 0 < last(monitor, "stability/chaos_floor") < 1e-5
     assert len(monitor.shadows) == len(monitor.swaps) == 1
     assert "above the chaos floor" in monitor.summary()

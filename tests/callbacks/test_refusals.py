@@ -1,6 +1,7 @@
 """What cannot be measured is refused before the first step, with the cause and the remedy."""
 
 import itertools
+import types
 
 import lightning as L
 import pytest
@@ -8,7 +9,7 @@ import torch
 from lightning.pytorch.strategies import FSDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.callbacks.data_setups import Stream, position
+from tests.callbacks.data_setups import Reloading, Stream, position
 from tests.callbacks.projects import SIZE, Net, Points, Project, X, shuffled
 from tests.callbacks.training_setups import Shrinks, optimized, plateau, sgd
 from torchstab import StabilityWarning, Swap, UnsupportedSetupError
@@ -99,6 +100,11 @@ def already_started(data):
     return loader
 
 
+class RandomPatches(Points):
+    def __getitem__(self, index):
+        return self.example(int(torch.randint(100, ())))
+
+
 class OneShot(Stream):
     def __init__(self, rows):
         super().__init__(rows)
@@ -114,6 +120,7 @@ class OneShot(Stream):
         (Project(NeverSteps, loaders=lambda d: Rewraps(d, 4)), "Rewraps.*collate_fn"),
         (Project(NeverSteps, loaders=already_started), "persistent workers"),
         (Project(NeverSteps, loaders=LoadsEarly), "estimated_stepping_batches"),
+        (Project(NeverSteps, RandomPatches), "same example for every index"),
         (Project(TakesIterator), "dataloader_iter"),
         (Project(HoldsIterator), "running iterator.*on_train_start"),
     ],
@@ -130,14 +137,24 @@ def test_sharded_strategies_are_refused():
         require_supported_trainer(trainer, "StabilityMonitor")
 
 
+class CountsOnItsClass(Net):
+    calls = 0
+
+    def on_before_optimizer_step(self, optimizer):
+        CountsOnItsClass.calls += 1
+        self.net[4].bias.grad *= CountsOnItsClass.calls
+
+
+def test_data_that_only_workers_can_read_is_refused_by_early_stopping():
+    class OpenedInWorker(Points):
+        def example(self, row):
+            return self.file[row]
+
+    with pytest.raises(UnsupportedSetupError, match="outside the loader's workers"):
+        Project(dataset=OpenedInWorker).fit(Stopping())
+
+
 def test_state_outside_the_model_is_caught_by_the_free_check():
-    class CountsOnItsClass(Net):
-        calls = 0
-
-        def on_before_optimizer_step(self, optimizer):
-            CountsOnItsClass.calls += 1
-            self.net[4].bias.grad *= CountsOnItsClass.calls
-
     project = Project(CountsOnItsClass, loaders=lambda data: shuffled(data, shuffle=False))
     with pytest.raises(UnsupportedSetupError, match=r"After 1 step.*'net\.4\.bias'"):
         project.fit(Monitor(Swap(20, 0)))
@@ -162,6 +179,38 @@ def test_a_scheduler_that_follows_a_callbacks_metric_needs_the_callback_mirrored
     module = optimized(sgd, plateau, monitor="score", strict=False)
     with pytest.warns(StabilityWarning, match=r"scheduler's metric.*mirror=\[Scores\]"):
         Project(module, callbacks=lambda: [Scores()]).fit(Monitor())
+
+
+@pytest.mark.parametrize("callback", [Stopping, lambda: Monitor(Swap(range(8), range(8, 16)))])
+def test_the_free_check_runs_even_if_the_first_batch_meets_the_swap(callback):
+    with pytest.raises(UnsupportedSetupError, match="After 1 step"):
+        Project(CountsOnItsClass, loaders=lambda d: shuffled(d, batch_size=SIZE)).fit(callback())
+
+
+class Configured(Net):
+    def __init__(self):
+        super().__init__()
+        self.config = types.SimpleNamespace(scale=1.0)
+        self.net.scale = torch.tensor(1.0)
+
+    def loss(self, batch):
+        noise = getattr(self.trainer.datamodule, "noise", 0.0)
+        return super().loss(batch) * self.config.scale * self.net.scale + noise
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda trainer, module: setattr(module.config, "scale", 0.5),
+        lambda trainer, module: setattr(module.net, "scale", torch.tensor(0.5)),
+        lambda trainer, module: setattr(trainer.datamodule, "noise", 0.5),
+        lambda trainer, module: trainer.optimizers[0].state.clear(),
+    ],
+)
+def test_a_callbacks_change_is_noticed_wherever_it_is(change):
+    changer = L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=change)
+    with pytest.warns(StabilityWarning, match="mirror="):
+        Project(Configured, loaders=Reloading).fit(Monitor(), changer)
 
 
 CHANGES = {

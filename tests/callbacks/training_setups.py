@@ -190,6 +190,56 @@ class Sparse(Net):
         assert self.trainer.checkpoint_callback is None
 
 
+class StepsItsScheduler(Net):
+    def training_step(self, batch, batch_idx):
+        self.lr_schedulers().step()
+        return self.loss(batch)
+
+
+class Centres(Net):
+    """Reads the whole training set in a hook, and moves its curriculum on."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(6))
+
+    def forward(self, x):
+        return self.net(x - self.centre)
+
+    def on_train_epoch_end(self):
+        loader = self.trainer.train_dataloader
+        loader.dataset.level += 1
+        self.centre = torch.cat([x for x, _ in loader]).mean(0)
+
+
+class Levelled(Points):
+    level = 1
+
+    def example(self, row):
+        return X[row] * self.level, Y[row]
+
+
+class Exports(Net):
+    def __init__(self):
+        super().__init__()
+        nn.utils.parametrizations.weight_norm(self.net[0])
+
+    def on_train_end(self):
+        nn.utils.parametrize.remove_parametrizations(self.net[0], "weight")
+
+
+class KeepsNotes(Net):
+    def __init__(self):
+        super().__init__()
+        self.notes = []
+
+
+class TakesNotes(L.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        module.notes.append(trainer.callback_metrics["train_loss"])
+        module.last_epoch = trainer.current_epoch
+
+
 class ConfiguredLate(Net):
     def __init__(self):
         L.LightningModule.__init__(self)
@@ -390,6 +440,16 @@ MODULES = {
     "scripted_layer": Project(set_layer(0, lambda: torch.jit.script(nn.Linear(6, 8)))),
     "recurrent_and_tied": Project(Recurrent),
     "sparse": Project(Sparse, callbacks=lambda: [Draws()]),
+    "step_that_steps_a_scheduler": Project(
+        optimized(sgd, lambda m, o: lr_scheduler.ExponentialLR(o, 0.95), StepsItsScheduler)
+    ),
+    "hook_that_reads_the_training_set": Project(
+        Centres,
+        Levelled,
+        lambda data: shuffled(data, generator=torch.Generator().manual_seed(1)),
+        has_source=False,
+    ),
+    "parametrization_removed_at_the_end": Project(Exports),
     "configure_model": Project(ConfiguredLate),
     "unfrozen_later": Project(Unfreezes),
     "reads_the_trainer_and_skips": Project(ReadsTheTrainer),
@@ -409,5 +469,6 @@ CALLBACKS = {
     "accumulation_schedule": mirrored(lambda: cb.GradientAccumulationScheduler({0: 3, 2: 2})),
     "unmirrored_that_draws": mirrored(Draws, module=LearnsFromValidation, loaders=with_validation),
     "unmirrored_before_training": mirrored(InitializesAtStart),
+    "unmirrored_that_takes_notes": mirrored(TakesNotes, module=KeepsNotes),
     "users_mirrored": mirrored(Shrinks, options={"mirror": [Shrinks]}),
 }

@@ -60,6 +60,15 @@ def test_a_gap_surrounds_a_contiguous_block_and_is_not_scored(seed, gap):
     assert list(block.swap.indices) == list(range(max(start - gap, 0), min(start + 20 + gap, 100)))
 
 
+@given(seeds)
+def test_rows_of_a_few_categories_are_separate_draws_and_not_duplicates(seed):
+    categories = torch.randint(12, (300,), generator=torch.Generator().manual_seed(seed))
+    (block,) = draw(torch.eye(12)[categories], (categories % 2).tolist(), seed=seed)
+    kept = set(range(300)) - set(block.swap.indices)
+    assert len(block.swap.indices) == 100
+    assert len({int(categories[index]) for index in kept}) == 12
+
+
 def test_duplicates_of_a_named_block_go_out_unscored():
     (block,) = draw([*range(20), 3], block=[3, 4])
     assert (block.scored, block.swap.indices) == ([3, 4], (3, 4, 20))

@@ -39,14 +39,16 @@ def test_a_scheduled_optimizer_steps_its_own_copy_with_its_gradients():
     assert copied_optimizer.note == ["kept"]
 
 
-def test_views_stay_views_and_handles_are_shared(tmp_path):
+def test_views_stay_views_locks_are_shared_and_files_are_not_written(tmp_path):
     base = torch.zeros(4)
     with open(tmp_path / "log", "w") as file:
         original = {"base": base, "view": base[2:], "file": file, "lock": threading.Lock()}
         copy = Forker()(original)
+        copy["file"].write("from the copy")
     copy["view"] += 1
     assert (copy["base"].tolist(), base.tolist()) == ([0, 0, 1, 1], [0] * 4)
-    assert (copy["file"], copy["lock"]) == (file, original["lock"])
+    assert copy["lock"] is original["lock"]
+    assert (tmp_path / "log").read_text() == ""
 
 
 def test_frozen_weights_are_shared_through_training_until_written():

@@ -145,6 +145,33 @@ def test_a_step_that_uses_outer_variables_is_refused():
         run.step(lambda *own: train_step(*objects, own[-1]), next(iter(loader)))
 
 
+def test_a_step_that_updates_an_outer_average_is_refused():
+    objects, loader = build()
+    average = torch.optim.swa_utils.AveragedModel(objects[0])
+    run = StabilityLoop(*objects, loader=loader, loss=loss)
+    with pytest.raises(UnsupportedSetupError, match="outer AveragedModel"), run:
+        run.step(lambda model, *_: average.update_parameters(model), next(iter(loader)))
+
+
+def test_clearing_gradients_outside_the_step_is_refused():
+    objects, loader = build()
+
+    def steps(run):
+        for batch in loader:
+            objects[1].zero_grad()
+            run.step(lambda model, *rest: loss(model, rest[-1]).backward(), batch)
+
+    run = StabilityLoop(*objects, loader=loader, loss=loss, studies=Stopping())
+    with pytest.raises(UnsupportedSetupError, match=r"grad changed outside"), run:
+        steps(run)
+
+
+def test_parameters_outside_the_model_are_refused():
+    (model, optimizer, _), loader = build()
+    with pytest.raises(ValueError, match="ModuleDict"):
+        StabilityLoop(model.net[0], model.net[4], optimizer, loader=loader)
+
+
 def test_a_change_that_bypasses_the_shadows_ends_their_readings():
     objects, loader = build()
     with StabilityLoop(*objects, loader=loader, loss=loss, studies=Monitor(Swap(3, 3))) as run:

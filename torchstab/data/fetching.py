@@ -9,14 +9,46 @@ from typing import Any
 
 from torch.utils.data import Dataset, Subset
 
-from torchstab.randomness import RandomStreams
+from torchstab.randomness import RandomState, RandomStreams
 from torchstab.reachability import reachable
 
-_Saved = tuple[list[Any], list[dict[str, Any]]]
+_Saved = tuple[RandomState, list[int]]
+
+
+class Attributes:
+    """The attributes of datasets and transforms, as one more stream to save and restore.
+
+    Args:
+        owners: The datasets and the collate function.
+        skip: Types to leave out.
+    """
+
+    def __init__(self, *owners: object, skip: tuple[type, ...] = ()) -> None:
+        # Not everything that they reach: rewinding a connection or a file would break it.
+        self.dictionaries = [
+            vars(found)
+            for found in reachable(*owners, skip=skip)
+            if (isinstance(found, Dataset) or callable(found) or any(found is o for o in owners))
+            and not isinstance(found, FunctionType | MethodType)
+            and type(getattr(found, "__dict__", None)) is dict
+        ]
+
+    def get(self) -> list[dict[str, Any]]:
+        return [dict(attributes) for attributes in self.dictionaries]
+
+    def set(self, state: list[dict[str, Any]]) -> None:
+        for attributes, before in zip(self.dictionaries, state, strict=True):
+            attributes.update(before)
+            if len(attributes) > len(before):
+                for name in attributes.keys() - before.keys():
+                    del attributes[name]
+
+    def seed(self, seed: int) -> None:
+        pass
 
 
 class DataState:
-    """All that reading an example can advance: random streams, and counters on the owners.
+    """All that reading an example can advance: random streams, counters and caches.
 
     Args:
         owners: The datasets and the collate function.
@@ -24,27 +56,21 @@ class DataState:
 
     def __init__(self, *owners: object) -> None:
         self.streams = RandomStreams(*owners)
-        # Only datasets and transforms: rewinding a connection or a file would break it.
-        self._attributes = [
-            vars(found)
-            for found in reachable(*owners)
-            if (isinstance(found, Dataset) or callable(found) or any(found is o for o in owners))
-            and not isinstance(found, FunctionType | MethodType)
-            and type(getattr(found, "__dict__", None)) is dict
-        ]
+        attributes = Attributes(*owners)
+        self.streams.add(attributes)
+        values = (value for own in attributes.dictionaries for value in own.values())
+        self._caches = [value for value in values if type(value) in (dict, list)]
 
     def capture(self) -> _Saved:
         """The state as it is now."""
-        return self.streams.capture(), [dict(attributes) for attributes in self._attributes]
+        return self.streams.capture(), list(map(len, self._caches))
 
     def restore(self, saved: _Saved) -> None:
-        """Go back to a state from `capture`."""
+        """Go back to an earlier state from `capture`."""
         self.streams.restore(saved[0])
-        for attributes, before in zip(self._attributes, saved[1], strict=True):
-            attributes.update(before)
-            if len(attributes) > len(before):
-                for name in attributes.keys() - before.keys():
-                    del attributes[name]
+        for cache, length in zip(self._caches, saved[1], strict=True):
+            while len(cache) > length:
+                cache.popitem() if isinstance(cache, dict) else cache.pop()
 
     @contextmanager
     def preserved(self, seed: int | None = None) -> Iterator[None]:

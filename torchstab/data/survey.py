@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
-import io
 import numbers
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -16,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from torchstab.data.digests import digest, repeats_by_chance
 from torchstab.data.fetching import DataState
 from torchstab.data.training import TrainingData
-from torchstab.errors import UnsupportedSetupError
+from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.swaps import Key
 
 MAX_SURVEYED = 1_000_000
@@ -32,8 +29,8 @@ _LABEL_FIELDS = ("label", "labels", "target", "y")
 class Survey:
     """What one pass found, in the order of the keys."""
 
-    digests: list[bytes]
-    """Equal for examples that are equal, given the same random draws."""
+    digests: list[bytes] | None
+    """Equal for examples that are copies of one another. None if there are no such copies."""
     labels: list[int] | None
     """Class labels, if every example has one in a usual place."""
 
@@ -59,11 +56,20 @@ def survey(data: TrainingData, dataset: Any) -> Survey:
             generator=torch.Generator(),
         )
     else:
-        parts = [reader[keys]]
-    digests, labels = zip(*(row for part in parts for row in part), strict=True)
+        parts = map(reader.__getitem__, [keys])
+    try:
+        digests, labels = zip(*(row for part in parts for row in part), strict=True)
+    except Exception as error:
+        raise UnsupportedSetupError(
+            f"Early stopping reads examples outside the loader's workers, and that failed with "
+            f"{describe(error)}. If a worker_init_fn opens the data, open it on first use too."
+        ) from error
+    has_copies = len(set(digests)) < len(keys) and not repeats_by_chance(
+        digests, data.spread_examples(dataset, 256)
+    )
     classes = set(labels)
     is_classes = None not in classes and len(classes) <= min(MAX_CLASSES, len(keys) // 2)
-    return Survey(list(digests), list(labels) if is_classes else None)
+    return Survey(list(digests) if has_copies else None, list(labels) if is_classes else None)
 
 
 @dataclass
@@ -78,24 +84,8 @@ class _Reader:
             for key in keys:
                 state.restore(same_draws)
                 example = self.dataset[key]
-                rows.append((_digest(example), _label(example)))
+                rows.append((digest(example), _label(example)))
         return rows
-
-
-class _ContentPickler(pickle.Pickler):
-    def persistent_id(self, value: Any) -> Any:
-        # A pickled tensor holds its whole storage and that storage's address.
-        if isinstance(value, Tensor):
-            dense = value.detach().to_dense().cpu()
-            dense = dense.float() if dense.dtype is torch.bfloat16 else dense
-            return dense.numpy().tobytes()
-        return value.__qualname__ if isinstance(value, type | FunctionType) else None
-
-
-def _digest(example: Any) -> bytes:
-    contents = io.BytesIO()
-    _ContentPickler(contents).dump(example)
-    return hashlib.sha1(contents.getbuffer(), usedforsecurity=False).digest()
 
 
 def _label(example: Any) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 from typing import Any, cast
 
+import numpy as np
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -16,6 +17,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
+from torchstab.data.digests import digest
 from torchstab.data.fetching import DataState, reads_in_batches
 from torchstab.data.samplers import index_sampler, possible_indices
 from torchstab.errors import UnsupportedSetupError, describe
@@ -87,6 +89,33 @@ class TrainingData:
         uniform = (RandomSampler, SequentialSampler, SubsetRandomSampler, DistributedSampler)
         is_uniform = type(getattr(sampler, "sampler", None)) in uniform
         return None if is_uniform else "examples may not be drawn equally often"
+
+    def spread(self, count: int) -> list[Key]:
+        """Up to `count` candidates, from all over the training set."""
+        size = len(self.candidates)
+        return [self.candidates[int(i)] for i in np.linspace(0, size - 1, min(size, count))]
+
+    def spread_examples(self, dataset: Any, count: int) -> list[Any]:
+        """The examples at `spread(count)`, each read with the same random draws."""
+        state = DataState(dataset)
+        examples = []
+        for key in self.spread(count):
+            with state.preserved(seed=0):
+                examples.append(dataset[key])
+        return examples
+
+    def require_distinct(self) -> None:
+        """Raise if the dataset ignores its index, so that any swap would read 0."""
+        try:
+            digests = [digest(example) for example in self.spread_examples(self.examples, 16)]
+        except Exception:  # It may need a worker's set-up.
+            return
+        if len(digests) > 3 and len(set(digests)) == 1:
+            raise UnsupportedSetupError(
+                "This dataset gives the same example for every index, given the same random "
+                "draws, so no swap would change it. If it samples patches or windows at random, "
+                "let the index choose the image or the position."
+            )
 
     def validate(self, swap: Swap) -> None:
         """Raise if `swap` names an example that does not exist, or that cannot be put in."""

@@ -78,9 +78,9 @@ def peak_megabytes(device: str, work: Callable[[], object]) -> float:
 def measure(case: Case, device: str, repeats: int, advance: Callable[[], None]) -> Cost:
     """Time plain and monitored fits in turn, with the swaps spread evenly over an epoch."""
     # Peak memory is reached within a few steps. These fits also warm everything up.
-    short = dataclasses.replace(case, examples=6 * BATCH_SIZE, epochs=min(case.epochs, 2))
+    short = dataclasses.replace(case, examples=8 * BATCH_SIZE, epochs=min(case.epochs, 2))
     plain_peak = peak_megabytes(device, lambda: fit(short, device))
-    peak = peak_megabytes(device, lambda: fit(short, device, short.callback(0.0)))
+    peak = peak_megabytes(device, lambda: fit(short, device, short.callback(0.6)))
     trainable = sum(parameter.nbytes for parameter in MODELS[case.model]().parameters()) / 1e6
     plain, monitored, shares = [], [], []
     for repeat in range(repeats):
