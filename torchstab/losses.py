@@ -232,8 +232,9 @@ class LossMeter:
 
 
 def _batch_size(sample: Sample) -> int:
-    # Without gradients, twice the training batch needs less memory than training does.
-    return 1 if sample.data.items_are_batches else max(2 * sample.data.batch_size, 4)
+    # Without gradients twice the training batch fits in memory, but past 64 it outgrows the cache.
+    size = sample.data.batch_size
+    return 1 if sample.data.items_are_batches else max(size, min(2 * size, 64), 4)
 
 
 def _loss(scorer: Scorer, batch: Any) -> Tensor:

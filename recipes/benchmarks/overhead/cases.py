@@ -110,6 +110,7 @@ class Case:
     augmented: bool = False
     examples: int = 4096
     epochs: int = 4
+    repeats: int = 4
 
     def build(self) -> tuple[Classifier, DataLoader[Any]]:
         """The same module and loader each time. In order, so that swaps can be placed."""
@@ -128,12 +129,13 @@ class Case:
 CASES = (
     Case("augmented", "small CNN", 1.5, augmented=True),
     Case("cnn", "large CNN", 2.0),
-    Case("resnet", "ResNet-18", 2.0),
+    Case("resnet", "ResNet-18", 2.0, repeats=2),
     Case("transformer", "transformer", None),
-    Case("mlp", "MLP", 2.2, epochs=40),
+    Case("mlp", "MLP", 2.2, epochs=20),
     Case("one-epoch", "large CNN", 1.6, examples=16384, epochs=1),
     Case("eight", "small CNN", 8.0, shadows=8),
-    Case("stopping", "large CNN", 2.15, stopping=True),
-    Case("mlp-10x-data", "MLP", None, examples=40960, epochs=4),
-    Case("mlp-10x-length", "MLP", None, epochs=400),
+    Case("stopping", "large CNN", 2.15, stopping=True, repeats=2),
+    Case("stopping-8-epochs", "large CNN", 2.15, stopping=True, epochs=8, repeats=2),
+    Case("mlp-10x-data", "MLP", None, examples=40960, epochs=2),
+    Case("mlp-10x-length", "MLP", None, epochs=200, repeats=1),
 )

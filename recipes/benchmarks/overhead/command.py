@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +22,9 @@ _NAMES = ", ".join(case.name for case in CASES)
 def overhead(
     logdir: Annotated[Path, typer.Option(help="Folder for the results.")] = Path("runs"),
     case: Annotated[list[str] | None, typer.Option(help=f"Only these of: {_NAMES}.")] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Pairs of fits for each case.")] = 3,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, help="Pairs of fits; by default up to 4.")
+    ] = None,
     quick: Annotated[bool, typer.Option(help="Tiny fits, to try the command.")] = False,
 ) -> None:
     """Time whole fits with and without the callbacks, on the CPU and on CUDA if present."""
@@ -30,17 +33,19 @@ def overhead(
     cases = [known for known in CASES if not case or known.name in case]
     if quick:
         cases = [dataclasses.replace(one, examples=4 * BATCH_SIZE, epochs=1) for one in cases]
+    cases = [dataclasses.replace(one, repeats=repeats or one.repeats) for one in cases]
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the memory profiler prints its progress.
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     folder = logdir / "benchmark-overhead"
     folder.mkdir(parents=True, exist_ok=True)
     costs: list[Cost] = []
     # A bar that redraws itself would take time from the fits.
     with Progress(auto_refresh=False) as progress:
-        task = progress.add_task("Timing", total=len(devices) * len(cases) * repeats)
+        task = progress.add_task("Timing", total=len(devices) * sum(one.repeats for one in cases))
         advance = partial(progress.update, task, advance=1, refresh=True)
         for device in devices:
             for one in cases:
-                costs.append(measure(one, device, repeats, advance))
+                costs.append(measure(one, device, advance))
                 rows = [dataclasses.asdict(cost) for cost in costs]
                 results = {"torch": torch.__version__, "threads": torch.get_num_threads()}
                 (folder / "results.json").write_text(json.dumps(results | {"costs": rows}))

@@ -75,7 +75,7 @@ def peak_megabytes(device: str, work: Callable[[], object]) -> float:
     return float(max(itertools.accumulate(changes))) / 1e6
 
 
-def measure(case: Case, device: str, repeats: int, advance: Callable[[], None]) -> Cost:
+def measure(case: Case, device: str, advance: Callable[[], None]) -> Cost:
     """Time plain and monitored fits in turn, with the swaps spread evenly over an epoch."""
     # Peak memory is reached within a few steps. These fits also warm everything up.
     short = dataclasses.replace(case, examples=8 * BATCH_SIZE, epochs=min(case.epochs, 2))
@@ -83,14 +83,14 @@ def measure(case: Case, device: str, repeats: int, advance: Callable[[], None]) 
     peak = peak_megabytes(device, lambda: fit(short, device, short.callback(0.6)))
     trainable = sum(parameter.nbytes for parameter in MODELS[case.model]().parameters()) / 1e6
     plain, monitored, shares = [], [], []
-    for repeat in range(repeats):
+    for repeat in range(case.repeats):
         for is_plain in (True, False) if repeat % 2 else (False, True):
             if is_plain:
                 seconds, of_model = fit(case, device)
                 plain.append(seconds)
                 shares.append(of_model / seconds)
             else:
-                monitored.append(fit(case, device, case.callback((repeat + 0.5) / repeats))[0])
+                monitored.append(fit(case, device, case.callback((repeat + 0.5) / case.repeats))[0])
         advance()
     return Cost(
         case,
