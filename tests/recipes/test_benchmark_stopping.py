@@ -201,3 +201,10 @@ def test_a_target_is_judged_against_the_stronger_baseline():
     rows = [row.split(" | ") for row in report.targets_table(Summary(trials)).splitlines()[2:]]
     found = [(float(row[1].split()[0]), row[2].split()[0]) for row in rows]
     assert found == [(0.8, "no"), (3.0, "no"), (-3.0, "yes"), (2.0, "yes")]
+
+
+@pytest.mark.parametrize(("gap", "most"), [(None, 30), (12, 45)])
+def test_the_default_block_is_a_third_and_leaves_room_for_its_gaps(tmp_path, gap, most):
+    draw, stopper = TINY.draw(0, tmp_path), StabilityEarlyStopping(gap=gap)
+    fit(TINY, draw.train, draw.outputs, 0, [stopper])
+    assert 30 <= len(stopper.swaps[0].indices) <= most

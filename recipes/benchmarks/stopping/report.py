@@ -77,9 +77,9 @@ def plot(summary: Summary) -> Figure:
             panel.hlines(row, found.low, found.high, color=style["color"])
             panel.plot(found.value, row, **style)
     labels = (
-        "excess test loss, % (lower is better)",
-        f"accuracy against the {split}, points",
-        "compute, in plain fits to the last epoch",
+        "excess test loss, %\n(lower is better; log scale above 10)",
+        f"accuracy over the {split},\npercentage points",
+        "compute,\nin plain fits to the last epoch",
     )
     references = summary.excess[split].mean(), 0, summary.compute[split].mean()
     for panel, label, reference in zip(panels, labels, references, strict=True):
@@ -87,7 +87,8 @@ def plot(summary: Summary) -> Figure:
         panel.set_xlabel(label)
         panel.grid(color="0.92")
     panels[0].set_xscale("symlog", linthresh=10, linscale=1.5)
-    panels[0].set_xticks([0, 5, 10, 20, 50], ["0", "5", "10", "20", "50"])
+    panels[0].set_xticks(ticks := [0, 5, 10, 20, 50, 100], map(str, ticks))
+    panels[0].set_xlim(left=min(0, min(values.mean() for values in summary.excess.values())))
     panels[0].set_yticks(range(len(summary.methods)), summary.methods)
     panels[0].invert_yaxis()
     panels[2].set_xlim(left=0)
