@@ -8,7 +8,7 @@ own copy of the loop does it, from the same random state.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -72,7 +72,11 @@ class Engine:
         wrap(epoch_loop, "on_advance_end", self._after_batch)
         wrap(fit_loop, "on_advance_end", self._epoch_end)
         wrap(fit_loop, "on_run_end", self._train_end)
-        wrap(epoch_loop, "reset", partial(self._count, lambda s: s.epoch_loop.reset()))
+        wrap(
+            epoch_loop,
+            "reset",
+            partial(self._count, lambda s: s.run(lambda _: s.epoch_loop.reset())),
+        )
         for loop, name in ((fit_loop, "fit_loop"), (epoch_loop, "epoch_loop")):
             wrap(loop, "on_iteration_done", partial(self._count, partial(_iteration_done, name)))
         self._lockstep.board.open(self._host.writer, self._host.optimizers)
@@ -80,6 +84,8 @@ class Engine:
     def catch_up(self) -> bool:
         """A checkpoint is being saved. Return whether the shadows are level with the main model."""
         phase = self._phase
+        if self._lockstep.has_trouble:
+            return False
         if phase is None or self._main_has_yet_to_step():
             return True
         # After an exception the other processes may be gone, and a shadow's step would hang.
@@ -211,8 +217,11 @@ class Engine:
 
     def _after_batch(self, on_advance_end: Method, fetcher: Any) -> None:
         on_advance_end(fetcher)  # Validation, with phases of its own, happens in here.
-        with quietly() if self._trainer.lr_scheduler_configs else nullcontext():
-            self._mirror(lambda shadow: shadow.epoch_loop.on_advance_end(None))
+        if any(config.reduce_on_plateau for config in self._trainer.lr_scheduler_configs):
+            with quietly():
+                self._mirror(lambda shadow: shadow.run(_after_batch))
+        else:
+            self._mirror(_after_batch)
 
     def _epoch_end(self, on_advance_end: Method) -> None:
         moment = self._host.moment(in_step=False, epoch_end=True)
@@ -246,7 +255,7 @@ class Engine:
         for shadow in self._lockstep.awake:
             assert isinstance(shadow.replica, ShadowTrainer)
             with self._lockstep.guard(shadow):
-                shadow.replica.run(work)
+                work(shadow.replica)
 
     def _step_moment(self) -> Moment | None:
         if self._trainer.fit_loop._should_accumulate():
@@ -288,6 +297,10 @@ class Engine:
             self._lockstep.report_trouble(cause)
         else:
             self._must_refork = True
+
+
+def _after_batch(shadow: ShadowTrainer) -> None:
+    shadow.epoch_loop.on_advance_end(None)
 
 
 def _iteration_done(loop: str, shadow: ShadowTrainer) -> None:

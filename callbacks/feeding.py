@@ -68,7 +68,7 @@ class Feeder:
                     self._variants.setdefault(position, {})[place] = variant
         self._lockstep.deal({at: list(own.values()) for at, own in self._variants.items()})
         # Hooks and steps may change a batch in place.
-        self._pristine = copy_batch(parts) if self._lockstep.awake else []
+        self._pristine = list(map(copy_batch, parts)) if self._lockstep.awake else []
 
     def fetcher(self, shadow: Shadow) -> Fetcher:
         """What gives `shadow`'s loop its version of the batch."""

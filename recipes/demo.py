@@ -57,12 +57,12 @@ class Classifier(L.LightningModule):
         return loss
 
     def configure_optimizers(self) -> HeavyBall:
-        return HeavyBall(self.parameters(), lr=0.02, momentum=0.9)
+        return HeavyBall(self.parameters(), lr=0.03, momentum=0.9)
 
 
 def demo(
     logdir: Annotated[Path, typer.Option(help="Where TensorBoard's files go.")] = Path("runs"),
-    epochs: Annotated[int, typer.Option(min=1, help="The most epochs to train.")] = 40,
+    epochs: Annotated[int, typer.Option(min=1, help="The most epochs to train.")] = 25,
     seed: Annotated[int, typer.Option(min=0)] = 0,
 ) -> None:
     """Train a small CNN on 2,000 images, with both callbacks."""
@@ -71,7 +71,7 @@ def demo(
     images, labels = load_fashion_mnist("train")
     loader = DataLoader(Clothes(images, labels, augment=True), batch_size=64, shuffle=True)
     monitor = StabilityMonitor(chaos_floor=True, seed=seed)
-    stopping = StabilityEarlyStopping(seed=seed)
+    stopping = StabilityEarlyStopping(patience=4, seed=seed)
     logger = TensorBoardLogger(logdir, name="demo")
     model = Classifier()
     L.Trainer(

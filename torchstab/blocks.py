@@ -132,17 +132,18 @@ class BlockPlan:
         unit_labels[units[by_rarity]] = labels[by_rarity]
         unit_sizes = np.bincount(units)
         block_of = np.full(len(unit_sizes), -1)
-        current = filled = 0
+        current = filled = total = 0
         for unit in _balanced_order(unit_labels, rng):
-            # Each example taken out needs a replacement from those left.
-            if 2 * (filled + unit_sizes[unit]) > len(units) and unit_sizes[unit] > 1:
-                continue
-            block_of[unit] = current
-            filled += int(unit_sizes[unit])
-            if filled >= size:
+            members = int(unit_sizes[unit])
+            # Cut where the running total comes nearest, or early blocks would starve the last.
+            if filled and total + members / 2 > size * (current + 1):
                 current, filled = current + 1, 0
             if current == self.blocks:
                 break
+            # Each example taken out needs a replacement from those left.
+            if members == 1 or 2 * (filled + members) <= len(units):
+                block_of[unit] = current
+                filled, total = filled + members, total + members
         scored = [np.flatnonzero(block_of[units] == i) for i in range(self.blocks)]
         if not all(map(len, scored)):
             raise ValueError(

@@ -265,12 +265,19 @@ class Snapshotter(Forker):
 
 class _BatchCopier(Forker):
     def _tensor(self, tensor: Tensor) -> Tensor:
-        # A batch can be a view of the whole dataset, so copy its elements and not its storage.
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return _copy_elements(tensor)
+
+
+def _copy_elements(tensor: Tensor) -> Tensor:
+    # A batch can be a view of the whole dataset, so copy its elements and not its storage.
+    return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
 
 
 def copy_batch(batch: T) -> T:
     """A copy of a batch of any type, safe from changes made in place to the original."""
+    parts: Any = batch
+    if type(batch) is list and all(type(part) is Tensor for part in parts):  # Nearly every batch.
+        return cast(T, [_copy_elements(part) for part in parts])
     return _BatchCopier()(batch)
 
 

@@ -51,6 +51,11 @@ class Lockstep:
         """The shadows that have to be trained."""
         return [shadow for shadow in self.shadows if shadow.replica is not None]
 
+    @property
+    def has_trouble(self) -> bool:
+        """Whether a fault was reported that has not ended the shadows yet."""
+        return self._trouble is not None
+
     def tap(self, loader: DataLoader[Any], batches: int | None = None) -> Tap:
         """Tap a training loader. The first one is where the studies choose their swaps."""
         keys = {study.example_key for study in self.studies} - {None}
@@ -193,7 +198,7 @@ class Lockstep:
         # A study that never began may still hold the results of an earlier run.
         running = [study for study in self.studies if study.is_running]
         for study in running:
-            study.finish(in_step)
+            study.finish(in_step and not self.has_trouble)
         for study in running:
             if conclude:
                 study.conclude(self.host.model)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchstab.errors import UnsupportedSetupError, warn
+from torchstab.errors import UnsupportedSetupError, describe, warn
 from torchstab.host import Host, Replica
 from torchstab.swaps import Swap
 from torchstab.weights import load_weights
@@ -96,8 +96,13 @@ class Shadow:
         """The shadow's state, less the frozen weights that it has in common with `main`."""
         state: dict[str, Any] = {"hits": self.hits, "failure": self.failure, "ended": self.ended}
         if self.replica is not None:
-            replica = state["replica"] = self.replica.state_dict()
-            weights = replica["state_dict"]
+            try:
+                state["replica"] = self.replica.state_dict()
+            except Exception as error:  # The user's own checkpoint must still be saved.
+                failure = f"{self} could not be saved ({describe(error)})."
+                warn(f"{failure} A resumed run will have no readings from it.")
+                return state | {"failure": failure, "ended": True}
+            weights = state["replica"]["state_dict"]
             state["as_in_main"] = [
                 name
                 for name, own in main.named_parameters()

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -66,6 +67,7 @@ _originals: list[Function] = []
 _copies: dict[int, _Copy] = {}
 
 
+@lru_cache(maxsize=2 * len(_DIVERSIONS))
 def _diverted(function: Function, diversion: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if (copy := _copies.get(threading.get_ident())) is None:

@@ -270,7 +270,7 @@ class Study:
         if saved["swaps"] != self._swap_records():
             return "the saved shadows were trained with other swaps"
         if saved["checksum"] is None:
-            return "the run broke off in the middle of a step, ahead of its shadows"
+            return "the shadows were out of step with the model when they were saved"
         now = checksum(host.model)
         # Another device adds up in another order. A NaN model has a NaN checksum.
         if abs(now - saved["checksum"]) > 1e-12 * now or math.isnan(now - saved["checksum"]):

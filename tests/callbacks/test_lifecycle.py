@@ -127,7 +127,7 @@ def test_a_checkpoint_saved_with_shadows_behind_says_so_on_resume(tmp_path):
     saver = cb.OnExceptionCheckpoint(tmp_path)
     with pytest.raises(SystemExit):
         fit(StabilityMonitor(SWAP), saver, module=InterruptsTwice, enable_checkpointing=True)
-    with pytest.warns(StabilityWarning, match="broke off"):
+    with pytest.warns(StabilityWarning, match="out of step"):
         fit(StabilityMonitor(SWAP), ckpt_path=saver.ckpt_path)
 
 
@@ -146,6 +146,17 @@ def test_a_failing_shadow_is_reported_and_the_others_go_on(example, message):
     assert_same_weights(monitor.shadows[1], fit(rows=swapped_rows(SWAP)).lightning_module)
     assert all(math.isfinite(value) for points in monitor.history.values() for _, value in points)
     assert message in monitor.summary()
+
+
+def test_a_shadow_that_cannot_be_saved_leaves_the_checkpoint_whole(tmp_path):
+    class Particular(Net):
+        def on_save_checkpoint(self, checkpoint):
+            assert self.trainer.is_global_zero
+
+    saver = cb.ModelCheckpoint(tmp_path)
+    with pytest.warns(StabilityWarning, match="could not be saved"):
+        trainer = fit(StabilityMonitor(), saver, module=Particular, enable_checkpointing=True)
+    assert_same_weights(trainer.lightning_module, torch.load(saver.best_model_path)["state_dict"])
 
 
 def test_a_replacement_that_cannot_be_read_does_not_end_the_run():

@@ -69,6 +69,12 @@ def test_rows_of_a_few_categories_are_separate_draws_and_not_duplicates(seed):
     assert len({int(categories[index]) for index in kept}) == 12
 
 
+@pytest.mark.parametrize(("groups", "sizes"), [(3, [1, 1, 1]), (4, [1, 2, 1]), (7, [2, 3, 2])])
+def test_a_few_large_groups_are_shared_out_over_the_blocks(groups, sizes):
+    blocks = draw(range(12 * groups), groups=list(range(groups)) * 12, blocks=3)
+    assert [len(block.scored) / 12 for block in blocks] == sizes
+
+
 def test_duplicates_of_a_named_block_go_out_unscored():
     (block,) = draw([*range(20), 3], block=[3, 4])
     assert (block.scored, block.swap.indices) == ([3, 4], (3, 4, 20))

@@ -131,7 +131,7 @@ CASES = (
     Case("cnn", "large CNN", 2.0),
     Case("resnet", "ResNet-18", 2.0, repeats=2),
     Case("transformer", "transformer", None),
-    Case("mlp", "MLP", 2.2, epochs=20),
+    Case("mlp", "MLP", 2.2, epochs=20, repeats=10),
     Case("one-epoch", "large CNN", 1.6, examples=16384, epochs=1),
     Case("eight", "small CNN", 8.0, shadows=8),
     Case("stopping", "large CNN", 2.15, stopping=True, repeats=2),

@@ -22,9 +22,7 @@ _NAMES = ", ".join(case.name for case in CASES)
 def overhead(
     logdir: Annotated[Path, typer.Option(help="Folder for the results.")] = Path("runs"),
     case: Annotated[list[str] | None, typer.Option(help=f"Only these of: {_NAMES}.")] = None,
-    repeats: Annotated[
-        int | None, typer.Option(min=1, help="Pairs of fits; by default up to 4.")
-    ] = None,
+    repeats: Annotated[int | None, typer.Option(min=1, help="Pairs of fits for each case.")] = None,
     quick: Annotated[bool, typer.Option(help="Tiny fits, to try the command.")] = False,
 ) -> None:
     """Time whole fits with and without the callbacks, on the CPU and on CUDA if present."""
