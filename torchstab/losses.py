@@ -189,8 +189,10 @@ class LossMeter:
     def _batch_limit(self, sample: Sample, each: bool) -> int:
         if self._captures or self._is_vector:
             return _batch_size(sample)
-        # The spread of batch means gives a standard error only if there are enough batches.
-        return 1 if each else min(_batch_size(sample), max(len(sample) // _MIN_BATCHES, 1))
+        # The spread of batch means gives a standard error only if there are enough batches. But a
+        # step that fails on one example needs a limit of 3, which leaves no example on its own.
+        smallest = 1 if self._copies == 1 else 3
+        return 1 if each else min(_batch_size(sample), max(len(sample) // _MIN_BATCHES, smallest))
 
     def _measure(self, scorer: Scorer, sample: Sample, each: bool, outputs: bool) -> Losses:
         parts: list[tuple[Tensor, float]] = []
@@ -198,9 +200,8 @@ class LossMeter:
         averaged = False
         for size, batch in sample.batches(self._batch_limit(sample, each)):
             if size < self._copies:
-                size, batch = 1, sample.batch([sum(len(part) for part, _ in parts)] * self._copies)
-                loss = _loss(scorer, scorer.prepare(batch)).detach().mean()
-                parts.append((loss.view(1) / (self._copies if self.sums else 1), 1.0))
+                place = sum(len(part) for part, _ in parts)
+                parts.append((self._alone(scorer, sample, place).detach().view(1), 1.0))
                 continue
             batch = scorer.prepare(batch)
             if self._captures or outputs:

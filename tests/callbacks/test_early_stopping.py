@@ -319,6 +319,17 @@ def test_a_metric_gets_predictions_first_however_the_loss_is_written():
     )
 
 
+@pytest.mark.parametrize("size", [5, 21])
+def test_a_metric_sees_the_whole_block_when_the_step_fails_on_one_example(size):
+    class Squeezes(Linear):
+        def loss(self, batch):
+            return -self(batch[0]).squeeze().log_softmax(1).gather(1, batch[1][:, None]).mean()
+
+    stopping = StabilityEarlyStopping(block=size, metric=lambda p, _: len(p), mode="max")
+    fit(stopping, module=Squeezes, rows=range(48))
+    assert set(values(stopping, "early_stopping/heldout_metric")) == {size}
+
+
 def test_a_metric_serves_a_module_that_gives_no_loss():
     class Classifies(Gan):
         def forward(self, x):
