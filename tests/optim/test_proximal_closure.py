@@ -8,6 +8,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.loops.optimization.automatic import Closure
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.testing import assert_close
@@ -178,6 +179,7 @@ def test_a_batch_that_training_step_skips_is_skipped():
             return None if batch_idx else super().training_step(batch, batch_idx)
 
     skipping, single = Skips(build), Regressor(build)
+    Closure.warning_cache.clear()  # Lightning gives this warning once in a process.
     with pytest.warns(UserWarning, match="returned `None`"):
         fit(skipping)
     fit(single, max_steps=1)
