@@ -46,7 +46,7 @@ class ShadowCallback(Study, DualCallback):
             self._engine.after_exception_hooks(self._close)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Take every patch off, and have the last word on the weights."""
+        """Take every patch off."""
         self._close()
 
     def state_dict(self) -> dict[str, Any]:

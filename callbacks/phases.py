@@ -67,8 +67,8 @@ class Phase:
             try:
                 for shadow in self._lockstep.awake:
                     self._streams.restore(start)
-                    # A hook ends an epoch early with StopIteration. The main loop decides that.
                     loaders = partial(self._lockstep.loader_for, shadow)
+                    # A hook ends an epoch early with StopIteration. The main loop decides that.
                     with self._lockstep.guard(shadow), quietly(loaders), suppress(StopIteration):
                         self._advance(shadow, pause)
                     if self.is_step and pause is not None:

@@ -46,7 +46,7 @@ class ShadowTrainer:
             forker(c) if any(c is m for m in mirrored) else echo(c) for c in main.callbacks
         ]
         trainer.callbacks = [*filter(None, callbacks), self._pause]
-        if trainer.strategy.model is trainer.lightning_module and _is_ddp(main):
+        if _is_ddp(main):
             trainer.strategy.configure_ddp()
         for part in self.model.modules():
             if isinstance(part, both("LightningModule")):

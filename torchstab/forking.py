@@ -120,7 +120,7 @@ class Forker:
         if isinstance(item, torch.jit.ScriptModule):
             return self._scripted(item)
         if isinstance(item, nn.Module | Optimizer):
-            return self._by_attributes(item)
+            return self.by_attributes(item)
         if isinstance(item, types.GeneratorType | _BaseDataLoaderIter):
             return self._iterator(item)
         if is_output(item):
@@ -129,14 +129,15 @@ class Forker:
             return item
         if hasattr(cls, "__deepcopy__"):
             return copy.deepcopy(item, self._memo)
-        return self._by_attributes(item) if _is_plain(cls) else self._by_reduction(item)
+        return self.by_attributes(item) if _is_plain(cls) else self._by_reduction(item)
 
     def _fill(self, target: Any, source: dict[Any, Any]) -> Any:
         for key, value in list(source.items()):
             target[self(key)] = self(value)
         return target
 
-    def _by_attributes(self, item: object) -> Any:
+    def by_attributes(self, item: object) -> Any:
+        """Copy `item` itself, even if it is of a kind that is shared, such as a sampler."""
         cls = type(item)
         if isinstance(item, nn.Module) and parametrize.is_parametrized(item):
             cls = type(cls.__name__, cls.__bases__, dict(vars(cls)))  # Made for it, and edited.

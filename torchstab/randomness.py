@@ -173,3 +173,4 @@ _OWNED: dict[type, Any] = {
     np.random.RandomState: _LegacyNumpy,
     np.random.Generator: _Numpy,
 }
+GENERATOR_TYPES = tuple(_OWNED)

@@ -140,11 +140,8 @@ class Stopping(Study):
     @property
     def reason(self) -> str:
         """What happened and why, in words, also when the rule never fired."""
-        if self.rule == "crossing":
-            best = "stability and optimization error"
-        else:
-            loss = "smoothed held-out loss" if self.smooth else "held-out loss"
-            best = loss if self.metric is None else "held-out metric"
+        loss = "smoothed held-out loss" if self.smooth else "held-out loss"
+        best = loss if self.metric is None else "held-out metric"
         return " ".join(filter(None, [self._outcome.explain(self.rule, best), self._leak_note()]))
 
     def restore(self, model: nn.Module) -> None:

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from tests.optim import lightning_harness
+
 SIZE = 24
 _generator = torch.Generator().manual_seed(0)
 X = torch.randn(400, 6, generator=_generator)
@@ -96,15 +98,7 @@ def with_validation(data):
     return shuffled(data), DataLoader(Augmented(range(200, 208)), batch_size=4, shuffle=True)
 
 
-QUIET = {
-    "accelerator": "cpu",
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-    "max_epochs": 3,
-    "log_every_n_steps": 2,
-}
+QUIET = lightning_harness.QUIET | {"max_epochs": 3, "log_every_n_steps": 2}
 
 
 def seed_all(seed=0):

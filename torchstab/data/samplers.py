@@ -42,11 +42,8 @@ def possible_indices(sampler: Any, size: int, batches: int | None = None) -> Seq
 
 def _one_pass(sampler: Any, size: int) -> list[int]:
     streams = RandomStreams(sampler)
-    if isinstance(sampler, data.Sampler):  # The forker would share it.
-        original, sampler = sampler, object.__new__(type(sampler))
-        vars(sampler).update(Forker(streams.generators)(vars(original)))
-    else:
-        sampler = Forker(streams.generators)(sampler)
+    fork = Forker(streams.generators)
+    sampler = fork.by_attributes(sampler) if isinstance(sampler, data.Sampler) else fork(sampler)
     seen: set[int] = set()
     count = 0
     with streams.preserved(seed=0):

@@ -172,9 +172,8 @@ def _require_indices(keys: Sequence[Key], size: int, subject: str, where: str) -
 def _read_head(stream: Any, example_key: ExampleKey, named: set[Key]) -> dict[Key, Any]:
     state = DataState(stream)
     # Read from a copy, in case the stream keeps its place or a buffer between passes.
-    reader = object.__new__(type(stream))
     try:
-        vars(reader).update(Forker(state.streams.generators)(vars(stream)))
+        reader = Forker(state.streams.generators).by_attributes(stream)
     except UnsupportedSetupError as error:
         raise UnsupportedSetupError(
             "This IterableDataset wraps a running iterator, so reading ahead would use up its "

@@ -4,21 +4,21 @@ A global forward hook would see them too, but not inside `torch.compile`, which 
 """
 
 import gc
-import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 
-import numpy as np
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
+
+from torchstab.randomness import GENERATOR_TYPES
+from torchstab.reachability import names_in
 
 _MAX_OBJECTS = 50_000
 # A frozen backbone with BatchNorm may lie a little further off than the trained head.
 _SPARE_LEVELS = 2
 _LONG_CONTAINER = 100
-_GENERATORS = (Generator, random.Random, np.random.Generator, np.random.RandomState)
 _DEAD_ENDS = (type, ModuleType, Optimizer, Dataset, DataLoader, str, bytes, int, float, CodeType)
 
 
@@ -55,7 +55,7 @@ def reach(roots: Iterable[object], parameters: Iterable[Tensor]) -> Reached:
         level = [item for holder in holders for item in _references(holder)]
     attributes = (value for module in reached.modules.values() for value in vars(module).values())
     found = (*seen.values(), *attributes)
-    reached.generators = [each for each in found if issubclass(type(each), _GENERATORS)]
+    reached.generators = [each for each in found if issubclass(type(each), GENERATOR_TYPES)]
     return reached
 
 
@@ -76,11 +76,6 @@ def _references(holder: object) -> list[object]:
             *gc.get_referents(*holder.__closure__ or ()),
             *(holder.__defaults__ or ()),
             *(holder.__kwdefaults__ or {}).values(),
-            *(scope[name] for name in _global_names(holder.__code__) if name in scope),
+            *(scope[name] for name in names_in(holder.__code__) if name in scope),
         ]
     return gc.get_referents(holder)
-
-
-def _global_names(code: CodeType) -> list[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [*code.co_names, *(name for nested in inner for name in _global_names(nested))]
