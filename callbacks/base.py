@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torchstab.callbacks import spawn
-from torchstab.callbacks.engine import Engine
-from torchstab.callbacks.namespaces import DualCallback
+from torchstab.callbacks.lightning import spawn
+from torchstab.callbacks.lightning.engine import Engine
+from torchstab.callbacks.lightning.namespaces import DualCallback
 from torchstab.errors import require_count
-from torchstab.study import Study
+from torchstab.studies.study import Study
 
 Mirrored = Sequence[Any]
 

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from torch.utils.data import Dataset
 
 from torchstab.callbacks.base import Mirrored, ShadowCallback
-from torchstab.criteria import Score
 from torchstab.data.training import ExampleKey
-from torchstab.stopping import Stopping
+from torchstab.studies.stopping.criteria import Score
+from torchstab.studies.stopping.study import Stopping
 from torchstab.swaps import Swap
 
 

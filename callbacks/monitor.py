@@ -7,7 +7,7 @@ from torch.utils.data import Dataset
 
 from torchstab.callbacks.base import Mirrored, ShadowCallback
 from torchstab.data.training import ExampleKey
-from torchstab.monitor import Monitor
+from torchstab.studies.monitor import Monitor
 from torchstab.swaps import Swap
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from torchstab.callbacks.namespaces import DualCallback
+from torchstab.callbacks.lightning.namespaces import DualCallback
+from torchstab.isolation.patches import Patches
 from torchstab.optim import SolutionOptimizer
-from torchstab.patches import Patches
 
 
 class UseSolution(DualCallback):

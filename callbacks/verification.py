@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchstab.callbacks.base import Mirrored
+from torchstab.callbacks.lightning.namespaces import DualCallback
 from torchstab.callbacks.monitor import StabilityMonitor
-from torchstab.callbacks.namespaces import DualCallback
 from torchstab.data.swapped import swap_loader
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import UnsupportedSetupError
-from torchstab.patches import Patches
-from torchstab.randomness import RandomStreams
-from torchstab.shadow import Shadow
+from torchstab.isolation.patches import Patches
+from torchstab.isolation.randomness import RandomStreams
+from torchstab.shadows.shadow import Shadow
 from torchstab.swaps import Swap
 
 _Trace = list[tuple[int, dict[str, Any]]]

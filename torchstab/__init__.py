@@ -8,9 +8,9 @@ from torchstab.errors import StabilityWarning, UnsupportedSetupError
 from torchstab.swaps import Swap
 
 if TYPE_CHECKING:
-    from torchstab.loop import StabilityLoop
-    from torchstab.monitor import Monitor
-    from torchstab.stopping import Stopping
+    from torchstab.loop.stability_loop import StabilityLoop
+    from torchstab.studies.monitor import Monitor
+    from torchstab.studies.stopping.study import Stopping
 
 # In a checkout this folder hides the installed package, which also holds callbacks and recipes.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -25,7 +25,11 @@ __all__ = [
 ]
 
 # These need torchmetrics, which takes seconds to import. The optimizers and loader workers do not.
-_IMPORTED_ON_USE = {"Monitor": "monitor", "StabilityLoop": "loop", "Stopping": "stopping"}
+_IMPORTED_ON_USE = {
+    "Monitor": "studies.monitor",
+    "StabilityLoop": "loop",
+    "Stopping": "studies.stopping",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -39,7 +39,7 @@ from tests.callbacks.projects import (
 )
 from torchstab import Monitor, StabilityWarning, Stopping, Swap
 from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
-from torchstab.weights import same_memory
+from torchstab.isolation.weights import same_memory
 
 SWAP = Swap(17, 5)
 

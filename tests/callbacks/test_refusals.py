@@ -15,7 +15,7 @@ from tests.callbacks.training_setups import Shrinks, optimized, plateau, sgd
 from torchstab import StabilityWarning, Swap, UnsupportedSetupError
 from torchstab.callbacks import StabilityEarlyStopping as Stopping
 from torchstab.callbacks import StabilityMonitor as Monitor
-from torchstab.callbacks.support import require_supported_trainer
+from torchstab.callbacks.lightning.support import require_supported_trainer
 
 
 class NeverSteps(Net):

@@ -15,7 +15,7 @@ from torchstab.dashboard.hparams import ColumnAdder, final_readings, session_sta
 from torchstab.dashboard.report import Report
 from torchstab.dashboard.summary import sentences
 from torchstab.errors import describe, warn
-from torchstab.patches import Patches
+from torchstab.isolation.patches import Patches
 
 FIRST_REFRESH_SECONDS = 60.0
 """Figures are drawn after this long, then each time the run's age doubles, and at the end."""

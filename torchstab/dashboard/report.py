@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchstab.reachability import reachable
+from torchstab.isolation.walk import reachable
 from torchstab.swaps import Key
 
 LAYER_PREFIX = "stability_layers/"

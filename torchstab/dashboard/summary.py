@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from torchstab.dashboard.report import Report
-from torchstab.measures import late_growth
+from torchstab.measures.distances import late_growth
 
 CLEAR_OF_FLOOR = 3.0
 """A distance must be this many times a floor to count as more than noise."""

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import Dataset, Subset
 
-from torchstab.randomness import RandomState, RandomStreams
-from torchstab.reachability import reachable
+from torchstab.isolation.randomness import RandomState, RandomStreams
+from torchstab.isolation.walk import reachable
 
 _Saved = tuple[RandomState, list[int]]
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from torchstab.forking import Forker
-from torchstab.randomness import RandomStreams
+from torchstab.isolation.copying import Forker
+from torchstab.isolation.randomness import RandomStreams
 
 
 def index_sampler(loader: data.DataLoader[Any]) -> Any:

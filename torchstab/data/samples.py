@@ -11,8 +11,8 @@ from torch.utils.data import default_collate
 
 from torchstab.data.fetching import DataState, fetch, reads_in_batches
 from torchstab.data.training import TrainingData
-from torchstab.forking import copy_batch
-from torchstab.reachability import reachable
+from torchstab.isolation.copying import copy_batch
+from torchstab.isolation.walk import reachable
 from torchstab.swaps import Key
 
 CACHE_BYTES = 2**27

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from torchstab.data.fetching import fetch
 from torchstab.data.tap import start_worker
 from torchstab.data.training import TrainingData, key_of
-from torchstab.patches import Patches
+from torchstab.isolation.patches import Patches
 from torchstab.swaps import Swap
 
 

@@ -18,7 +18,7 @@ from torch.utils.data.dataloader import (
 from torchstab.data.training import TrainingData
 from torchstab.data.variants import Bundle, SwappingCollate, SwappingDataset, Variant
 from torchstab.errors import UnsupportedSetupError
-from torchstab.patches import Patches
+from torchstab.isolation.patches import Patches
 from torchstab.swaps import Swap
 
 

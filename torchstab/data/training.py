@@ -21,7 +21,7 @@ from torchstab.data.digests import digest
 from torchstab.data.fetching import DataState, reads_in_batches
 from torchstab.data.samplers import index_sampler, possible_indices
 from torchstab.errors import UnsupportedSetupError, describe
-from torchstab.forking import Forker, copy_batch
+from torchstab.isolation.copying import Forker, copy_batch
 from torchstab.swaps import Key, Swap
 
 ExampleKey = Callable[[Any], Any]

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate, get_worker_info
 from torchstab.data.fetching import DataState, fetch, reads_in_batches
 from torchstab.data.training import ExampleKey, key_of
 from torchstab.errors import describe
-from torchstab.forking import copy_batch
+from torchstab.isolation.copying import copy_batch
 from torchstab.swaps import Key, Swap
 
 

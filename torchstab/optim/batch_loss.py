@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from torchstab.isolation.randomness import RandomStreams
 from torchstab.optim.base import Closure, dense_gradient
 from torchstab.optim.discovery import reach
 from torchstab.optim.gradient_audit import GradientAudit
 from torchstab.optim.quasi_newton import Evaluation
 from torchstab.optim.replay import Snapshot, unreported
-from torchstab.randomness import RandomStreams
 
 
 class BatchLoss:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from torchstab.randomness import GENERATOR_TYPES
-from torchstab.reachability import names_in
+from torchstab.isolation.randomness import GENERATOR_TYPES
+from torchstab.isolation.walk import names_in
 
 _MAX_OBJECTS = 50_000
 # A frozen backbone with BatchNorm may lie a little further off than the trained head.

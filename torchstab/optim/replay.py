@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from torchstab.isolation.randomness import RandomStreams
 from torchstab.optim.base import Closure
-from torchstab.randomness import RandomStreams
 
 
 class Snapshot:

@@ -14,12 +14,13 @@ from rich.console import Console
 from rich.markdown import Markdown
 from rich.progress import track
 
-from torchstab import blocks, criteria, rules
-from torchstab import stopping as stopper
+from torchstab.data import blocks
 from torchstab.recipes.benchmarks.stopping import report
 from torchstab.recipes.benchmarks.stopping.summary import Summary
 from torchstab.recipes.benchmarks.stopping.tasks import DEVELOPMENT, EVALUATION, QUICK, Task
 from torchstab.recipes.benchmarks.stopping.trial import Trial, run_trial
+from torchstab.studies.stopping import criteria, rules
+from torchstab.studies.stopping import study as stopper
 
 FIRST_EVALUATION_SEED = 1000
 

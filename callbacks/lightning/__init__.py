@@ -1,0 +1,1 @@
+"""The engine that trains shadows beside a Lightning Trainer."""

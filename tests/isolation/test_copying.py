@@ -1,0 +1,96 @@
+import collections
+import dataclasses
+import functools
+import threading
+
+import numpy as np
+import torch
+from torch import nn
+
+from torchstab.isolation.copying import Forker, Snapshotter, copy_batch
+from torchstab.isolation.weights import same_memory
+
+
+def test_closures_and_partials_follow_the_copy():
+    model = nn.Linear(1, 1)
+    model.through_closure = lambda: model.weight
+    model.through_default = lambda layer=model: layer.weight
+    model.through_partial = functools.partial(getattr, model, "weight")
+    copy = Forker()(model)
+    assert copy.weight is not model.weight
+    for name in ("through_closure", "through_default", "through_partial"):
+        assert getattr(copy, name)() is copy.weight
+
+
+def test_a_librarys_functions_keep_their_identity():
+    functions = [torch.nn.functional.relu, torch.nn.functional.max_pool2d, torch.mean]
+    assert Forker()(functions) == functions
+
+
+def test_a_scheduled_optimizer_steps_its_own_copy_with_its_gradients():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    optimizer.note = ["kept"]
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    model(torch.ones(1)).backward()
+    copy, copied_optimizer, _ = Forker()((model, optimizer, scheduler))
+    copied_optimizer.step()
+    assert copy.bias == model.bias - 1
+    assert copied_optimizer.note == ["kept"]
+
+
+def test_views_stay_views_locks_are_shared_and_files_are_not_written(tmp_path):
+    base = torch.zeros(4)
+    with open(tmp_path / "log", "w") as file:
+        original = {"base": base, "view": base[2:], "file": file, "lock": threading.Lock()}
+        copy = Forker()(original)
+        copy["file"].write("from the copy")
+    copy["view"] += 1
+    assert (copy["base"].tolist(), base.tolist()) == ([0, 0, 1, 1], [0] * 4)
+    assert copy["lock"] is original["lock"]
+    assert (tmp_path / "log").read_text() == ""
+
+
+def test_frozen_weights_are_shared_through_training_until_written():
+    model = nn.Conv2d(3, 3, 3).requires_grad_(False)
+    copy = Forker()(model)
+    copy(torch.ones(2, 3, 8, 8, requires_grad=True)).sum().backward()
+    assert same_memory(copy.weight, model.weight)
+    copy.weight.data.zero_()
+    assert model.weight.abs().sum() > 0
+
+
+def test_memory_that_numpy_sees_stays_with_its_array():
+    array = np.zeros(2**16)
+    tensor = torch.from_numpy(array)
+    copy = Forker()(tensor)
+    tensor += 1
+    assert (array[0], copy[0]) == (1, 0)
+
+
+def test_a_released_snapshot_leaves_the_model_its_memory():
+    model = nn.Linear(256, 256)
+    address = model.weight.data_ptr()
+    snapshotter = Snapshotter()
+    snapshot = snapshotter(model)
+    assert same_memory(snapshot.weight, model.weight)
+    snapshotter.release()
+    assert model.weight.data_ptr() == address
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    x: torch.Tensor
+
+
+Pair = collections.namedtuple("Pair", "x names")
+
+
+def test_batches_of_any_type_are_copied_without_the_data_behind_them():
+    data = torch.zeros(1000)
+    batch = collections.UserDict(a=Slotted(data[:2]), b=Pair(data[2:4], ["p"]), c=np.zeros(2))
+    copy = copy_batch(batch)
+    data += 1
+    batch["c"] += 1
+    assert copy["a"].x.tolist() == copy["b"].x.tolist() == copy["c"].tolist() == [0, 0]
+    assert copy["a"].x.untyped_storage().nbytes() == 8

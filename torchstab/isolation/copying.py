@@ -1,0 +1,318 @@
+"""Copying a live training set-up, so that the copy trains on its own exactly as the original would.
+
+`copy.deepcopy` cannot: it leaves closures and compiled functions bound to the original, drops
+gradients, tensor hooks and optimizers' attributes, fails on locks and on tensors inside a graph,
+and duplicates datasets.
+"""
+
+from __future__ import annotations
+
+import copy
+import enum
+import inspect
+import logging
+import pathlib
+import queue
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import Executor
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from torchstab.errors import UnsupportedSetupError
+from torchstab.isolation.muting import Sink, is_output
+from torchstab.isolation.weights import copy_on_write
+
+T = TypeVar("T")
+
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, object, range, slice})
+_SHARED = (
+    type,
+    types.ModuleType,
+    types.CodeType,
+    enum.Enum,
+    inspect.Signature,
+    logging.Logger,
+    pathlib.PurePath,
+    torch.dtype,
+    torch.device,
+    torch.Size,
+    Dataset,
+    DataLoader,
+    Sampler,
+    Sink,
+    # A copy would have nobody at its other end.
+    Executor,
+    queue.Queue,
+    threading.Thread,
+)
+_LARGE = 2**16
+
+
+class Forker:
+    """Deep copies that share one memo, so that references between them are kept.
+
+    Datasets, loaders, locks and threads are shared, not copied, and writers become sinks. Frozen
+    weights and large constant tensors share memory until either side writes to them.
+
+    Args:
+        shared: More objects that the copies refer to as they are.
+    """
+
+    def __init__(self, shared: Iterable[object] = ()) -> None:
+        self._memo: dict[int, Any] = {}
+        self._originals: list[object] = []  # An id is unique only while its object lives.
+        self._attributes: dict[int, dict[str, Any]] = {}
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        self._tensors: list[Tensor] = []
+        self.weakly_held: list[object] = []
+        """Copies that may have only weak references. Keep this list as long as the copies."""
+        for item in shared:
+            self.substitute(item, item)
+
+    def substitute(self, original: object, stand_in: T) -> T:
+        """Wherever the originals refer to `original`, the copies will refer to `stand_in`."""
+        self._memo[id(original)] = stand_in
+        self._originals.append(original)
+        return stand_in
+
+    def use_attributes(self, original: object, attributes: dict[str, Any]) -> None:
+        """Copy `original` as if it had these attributes in the place of its own."""
+        self._attributes[id(original)] = attributes
+
+    def __call__(self, item: T) -> T:
+        if type(item) in _SCALARS:
+            return item
+        if id(item) not in self._memo:
+            self.substitute(item, self._copy(item))
+        return cast(T, self._memo[id(item)])
+
+    def _copy(self, item: Any) -> Any:
+        cls = type(item)
+        if cls is list:
+            new: list[Any] = self.substitute(item, [])
+            new.extend(map(self, item))
+            return new
+        if cls is dict:
+            return self._fill(self.substitute(item, {}), item)
+        if cls in (tuple, set, frozenset):
+            return cls(map(self, item))
+        if cls in weakref.ProxyTypes:
+            return weakref.proxy(self._weak_target(item.__repr__.__self__))
+        if isinstance(item, Tensor):
+            return self._tensor(item)
+        if cls is types.FunctionType:
+            return self._function(item)
+        if cls is types.MethodType:
+            return cls(self(item.__func__), self(item.__self__))
+        if cls is weakref.ref:
+            return item if item() is None else weakref.ref(self._weak_target(item()))
+        if isinstance(item, torch.jit.ScriptModule):
+            return self._scripted(item)
+        if isinstance(item, nn.Module | Optimizer):
+            return self.by_attributes(item)
+        if isinstance(item, types.GeneratorType | _BaseDataLoaderIter):
+            return self._iterator(item)
+        if is_output(item):
+            return Sink()
+        if _is_shared(item):
+            return item
+        if hasattr(cls, "__deepcopy__"):
+            return copy.deepcopy(item, self._memo)
+        return self.by_attributes(item) if _is_plain(cls) else self._by_reduction(item)
+
+    def _fill(self, target: Any, source: dict[Any, Any]) -> Any:
+        for key, value in list(source.items()):
+            target[self(key)] = self(value)
+        return target
+
+    def by_attributes(self, item: object) -> Any:
+        """Copy `item` itself, even if it is of a kind that is shared, such as a sampler."""
+        cls = type(item)
+        if isinstance(item, nn.Module) and parametrize.is_parametrized(item):
+            cls = type(cls.__name__, cls.__bases__, dict(vars(cls)))  # Made for it, and edited.
+        new: Any = self.substitute(item, object.__new__(cls))
+        self._fill(vars(new), self._attributes.get(id(item), vars(item)))
+        return new
+
+    def _by_reduction(self, item: Any) -> Any:
+        try:
+            reduced = item.__reduce_ex__(4)
+        except (TypeError, RuntimeError):  # A lock, a file, a process group.
+            return item
+        if isinstance(reduced, str):
+            return item
+        build, arguments, *rest = reduced
+        state, items, entries = (*rest, None, None, None)[:3]
+        new = self.substitute(item, build(*map(self, arguments)))
+        if state is not None and hasattr(new, "__setstate__"):
+            new.__setstate__(self(state))
+        elif state is not None:
+            attributes, slots = state if isinstance(state, tuple) else (state, {})
+            for name, value in {**(attributes or {}), **slots}.items():
+                object.__setattr__(new, name, self(value))
+        for value in items or ():
+            new.append(self(value))
+        for key, value in entries or ():
+            new[self(key)] = self(value)
+        return new
+
+    def _scripted(self, module: nn.Module) -> nn.Module:
+        new = copy.deepcopy(module)
+        for own, copied in zip(module.modules(), new.modules(), strict=True):
+            self.substitute(own, copied)
+            for name, tensor in (*own._parameters.items(), *own._buffers.items()):
+                setattr(copied, name, self(tensor))
+        return new
+
+    def _iterator(self, iterator: object) -> None:
+        raise UnsupportedSetupError(
+            f"The model holds a running iterator ({type(iterator).__name__}), which cannot be "
+            f"copied: a shadow would take its items. Create it in on_train_start, or pass the "
+            f"data behind it as a training loader."
+        )
+
+    def _weak_target(self, target: object) -> Any:
+        self.weakly_held.append(self(target))
+        return self.weakly_held[-1]
+
+    def _function(self, function: types.FunctionType) -> types.FunctionType:
+        if _is_stateless(function):
+            return function
+        cells = function.__closure__ or ()
+        # Functions of one scope share cells, and a cell can lead back to this function.
+        unseen = [cell for cell in cells if id(cell) not in self._memo]
+        for cell in unseen:
+            self.substitute(cell, types.CellType())
+        closure = tuple(map(self, cells))
+        new = types.FunctionType(function.__code__, function.__globals__, None, None, closure)
+        self.substitute(function, new)
+        new.__defaults__ = self(function.__defaults__)
+        new.__kwdefaults__ = self(function.__kwdefaults__)
+        self._fill(vars(new), vars(function))
+        for cell in unseen:
+            if _is_assigned(cell):
+                self(cell).cell_contents = self(cell.cell_contents)
+        return new
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        if is_lazy(tensor):
+            lazy: Any = type(tensor)
+            return cast(Tensor, lazy(tensor.requires_grad, tensor.device, tensor.dtype))
+        if type(tensor) not in (Tensor, nn.Parameter):
+            return copy.deepcopy(tensor, self._memo)
+        new = self._values(tensor)
+        if isinstance(tensor, nn.Parameter):
+            new = nn.Parameter(new, tensor.requires_grad)
+        self._tensors.append(self.substitute(tensor, new))
+        self._fill(vars(new), vars(tensor))
+        if tensor.is_leaf and tensor.requires_grad:
+            self._autograd_state(tensor, new.requires_grad_())
+        return new
+
+    def _values(self, tensor: Tensor) -> Tensor:
+        if tensor.grad_fn is not None or tensor.layout is not torch.strided:
+            return tensor.detach().clone()
+        # Views of one storage, such as a flattened RNN's weights, must stay views of one storage.
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._storages:
+            whole = tensor.new_empty(0).set_(storage)
+            copied = copy_on_write(whole) if self._is_constant(tensor) else whole.clone()
+            self._storages[storage._cdata] = copied.untyped_storage()
+        place = (tensor.storage_offset(), tensor.shape, tensor.stride())
+        return tensor.new_empty(0).set_(self._storages[storage._cdata], *place)
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        return not tensor.requires_grad and (
+            isinstance(tensor, nn.Parameter) or tensor.numel() >= _LARGE
+        )
+
+    def _autograd_state(self, tensor: Tensor, new: Tensor) -> None:
+        new.grad = self(tensor.grad)
+        for hook in (tensor._backward_hooks or {}).values():
+            new.register_hook(self(hook))
+        for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+            new.register_post_accumulate_grad_hook(self(hook))
+
+
+class Snapshotter(Forker):
+    """Short-lived copies for evaluation: no gradients, and no memory for what is only read."""
+
+    def release(self) -> None:
+        """End the copies, so that the originals own their memory alone again."""
+        for copied in self._tensors:
+            copied.data = copied.new_empty(0)
+        self._storages.clear()
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        return tensor.numel() >= _LARGE
+
+    def _autograd_state(self, tensor: Tensor, new: Tensor) -> None:
+        pass
+
+    def _iterator(self, iterator: object) -> None:
+        return None  # The loss of given examples should not need it.
+
+
+class _BatchCopier(Forker):
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        return _copy_elements(tensor)
+
+
+def _copy_elements(tensor: Tensor) -> Tensor:
+    # A batch can be a view of the whole dataset, so copy its elements and not its storage.
+    return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
+
+
+def copy_batch(batch: T) -> T:
+    """A copy of a batch of any type, safe from changes made in place to the original."""
+    parts: Any = batch
+    if type(batch) is list and all(type(part) is Tensor for part in parts):  # Nearly every batch.
+        return cast(T, [_copy_elements(part) for part in parts])
+    return _BatchCopier()(batch)
+
+
+def _is_stateless(function: types.FunctionType) -> bool:
+    """Whether `function` holds nothing of one model, and so must keep its identity."""
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    if any(isinstance(value, nn.Module | Tensor | list | dict) for value in defaults):
+        return False
+    module = sys.modules.get(function.__module__)
+    cls = getattr(module, function.__qualname__.partition(".")[0], None)
+    found = (inspect.getattr_static(home, function.__name__, None) for home in (module, cls))
+    return not function.__closure__ or any(member is function for member in found)
+
+
+def _is_assigned(cell: types.CellType) -> bool:
+    return cell != types.CellType()
+
+
+def _is_shared(item: object) -> bool:
+    cls = type(item)
+    return (
+        isinstance(item, _SHARED)
+        or hasattr(cls, "__getitems__")  # A dataset of another library.
+        or hasattr(cls, "__del__")  # The copy's end would close what the original still uses.
+        or cls.__module__.startswith(("torch._dynamo", "torch._inductor"))
+    )
+
+
+def _is_plain(cls: Any) -> bool:
+    """Whether an instance of `cls` is its `__dict__` and nothing else."""
+    return (
+        cls.__new__ is object.__new__
+        and cls.__reduce_ex__ is object.__reduce_ex__
+        and cls.__reduce__ is object.__reduce__
+        and cls.__dictoffset__ != 0
+        and not any(vars(base).get("__slots__") for base in cls.__mro__)
+    )

@@ -1,0 +1,176 @@
+"""Saving and replaying random state, so that a shadow gets the draws that the main model got."""
+
+from __future__ import annotations
+
+import ctypes
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from torchstab.isolation.walk import reachable
+
+RandomState = list[Any]
+
+
+class RandomStreams:
+    """The global streams of torch, NumPy and Python, and the generators that some objects own.
+
+    Args:
+        owners: Objects to search for generators of their own: a model, a dataset, a function.
+        devices: Accelerators whose streams to include, beside the current CUDA device.
+    """
+
+    def __init__(self, *owners: object, devices: Iterable[torch.device] = ()) -> None:
+        self.generators: list[Any] = []
+        accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
+        if torch.cuda.is_initialized():
+            accelerators.add(torch.device("cuda", torch.cuda.current_device()))
+        self._streams: list[_Stream] = [
+            _Torch(torch.default_generator),
+            _Python(random),
+            _GlobalNumpy(),
+            *(_Accelerator(device) for device in accelerators),
+        ]
+        self.include(*owners)
+
+    def include(self, *owners: object) -> None:
+        """Add the generators of more objects. States captured before no longer fit."""
+        for found in reachable(*owners):
+            kind = next((kind for cls, kind in _OWNED.items() if isinstance(found, cls)), None)
+            is_new = kind is not None and not any(found is known for known in self.generators)
+            if kind is not None and is_new and not isinstance(found, random.SystemRandom):
+                self.generators.append(found)
+                self._streams.append(kind(found))
+
+    def add(self, stream: _Stream) -> None:
+        """Save and restore anything else along with the random state."""
+        self._streams.append(stream)
+
+    def capture(self) -> RandomState:
+        """The state of every stream."""
+        return [stream.get() for stream in self._streams]
+
+    def restore(self, state: RandomState) -> None:
+        """Put every stream back to a state from `capture`."""
+        for stream, saved in zip(self._streams, state, strict=True):
+            stream.set(saved)
+
+    def is_at(self, state: RandomState) -> bool:
+        """Whether torch's streams, which dropout draws from, are where they were in `state`."""
+        pairs = zip(self.capture(), state, strict=True)
+        return all(torch.equal(now, then) for now, then in pairs if isinstance(now, torch.Tensor))
+
+    def seed(self, seed: int) -> None:
+        """Seed every stream. Use it inside `preserved`."""
+        for offset, stream in enumerate(self._streams):
+            stream.seed((seed + offset) % 2**32)
+
+    @contextmanager
+    def preserved(self, seed: int | None = None) -> Iterator[None]:
+        """Undo whatever the body draws. With `seed`, the body always gets the same draws."""
+        state = self.capture()
+        try:
+            if seed is not None:
+                self.seed(seed)
+            yield
+        finally:
+            self.restore(state)
+
+
+class _Stream(Protocol):
+    def get(self) -> Any: ...
+    def set(self, state: Any) -> None: ...
+    def seed(self, seed: int) -> Any: ...
+
+
+class _Torch:
+    def __init__(self, generator: torch.Generator) -> None:
+        self.get: Any = generator.get_state
+        self.set: Any = generator.set_state
+        self.seed: Any = generator.manual_seed
+
+
+class _Python:
+    def __init__(self, generator: Any) -> None:
+        self.get, self.set, self.seed = generator.getstate, generator.setstate, generator.seed
+
+
+class _LegacyNumpy:
+    def __init__(self, generator: Any) -> None:
+        self.get: Any = lambda: generator.get_state(legacy=False)
+        self.set, self.seed = generator.set_state, generator.seed
+
+
+class _Numpy:
+    def __init__(self, generator: np.random.Generator) -> None:
+        self._bits: Any = generator.bit_generator
+
+    def get(self) -> Any:
+        return self._bits.state
+
+    def set(self, state: Any) -> None:
+        self._bits.state = state
+
+    def seed(self, seed: int) -> None:
+        self.set(type(self._bits)(seed).state)
+
+
+class _Accelerator:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._backend = torch.get_device_module(device)
+
+    def get(self) -> Any:
+        return self._backend.get_rng_state(self._device)
+
+    def set(self, state: Any) -> None:
+        self._backend.set_rng_state(state, self._device)
+
+    def seed(self, seed: int) -> None:
+        self.set(torch.Generator(self._device).manual_seed(seed).get_state())
+
+
+class _GlobalNumpy:
+    """NumPy takes 0.1 ms to read or write its state, so do neither while nothing draws from it."""
+
+    _TWISTER_BYTES = 624 * 4 + 4
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes | None, Any] = (None, None)
+
+    def get(self) -> Any:
+        if not self._is_current(self._last):
+            self._last = (self._raw(), np.random.get_state(legacy=False))
+        return self._last
+
+    def set(self, state: Any) -> None:
+        if not (state is self._last and self._is_current(state)):
+            np.random.set_state(state[1])
+            self._last = state
+
+    def seed(self, seed: int) -> None:
+        np.random.seed(seed)
+
+    def _is_current(self, state: tuple[bytes | None, Any]) -> bool:
+        raw, full = state
+        # A spare normal deviate is used up without moving the bit generator.
+        return raw is not None and not full["has_gauss"] and raw == self._raw()
+
+    def _raw(self) -> bytes | None:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(bits) is not np.random.MT19937:
+            return None
+        return ctypes.string_at(bits.ctypes.state_address, self._TWISTER_BYTES)
+
+
+_OWNED: dict[type, Any] = {
+    torch.Generator: _Torch,
+    random.Random: _Python,
+    np.random.RandomState: _LegacyNumpy,
+    np.random.Generator: _Numpy,
+}
+GENERATOR_TYPES = tuple(_OWNED)

@@ -1,0 +1,1 @@
+"""Running copies of a model in lockstep with it, and storing their state."""

@@ -1,0 +1,283 @@
+"""Train a small model and many shadows as one batched computation, with `torch.func`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+from torch.optim import Optimizer
+from torch.utils.data import TensorDataset
+
+from torchstab.optim import NAG, SGLD, HeavyBall, ProximalPoint
+from torchstab.swaps import Swap
+
+BatchFunction = Callable[[Any, tuple[Tensor, ...]], Tensor]
+"""Takes the model and a batch, which has one tensor for each of the dataset's."""
+
+# These never mix one entry of a parameter with another, so one optimizer serves all lanes.
+# ProximalPoint's line search does, but the sum of the lanes' problems has each lane's solution.
+_SEPARABLE = (
+    torch.optim.SGD,
+    torch.optim.Adam,
+    torch.optim.AdamW,
+    torch.optim.Adagrad,
+    torch.optim.RMSprop,
+    NAG,
+    HeavyBall,
+    ProximalPoint,
+)
+
+
+class StackedRun:
+    """The main model in lane 0 and a shadow for each swap in the lanes after it, stepped together.
+
+    A small model spends its time in Python, not in arithmetic, so fifty lanes cost little more
+    than a few. Lanes share their start, batch order, dropout masks and SGLD noise, and match
+    separate runs up to rounding (with ProximalPoint, up to its `tol`). Memory grows with the
+    number of lanes, for activations too: use `StabilityMonitor` for large models.
+
+    Args:
+        model: The model at its starting weights. It is copied, and stays as it is.
+        loss: `loss(model, batch)` gives the batch's mean loss, in operations that `vmap` supports.
+        dataset: The training set, on the model's device.
+        swaps: One for each shadow. A `source` must be a `TensorDataset` like `dataset`.
+        optimizer: Builds the optimizer from a list of the trainable parameters, in the model's
+            order: one of torchstab's, or torch's SGD, Adam, AdamW, Adagrad or RMSprop.
+
+    Attributes:
+        optimizer: That optimizer, to attach a scheduler to.
+
+    Example:
+        >>> data = TensorDataset(torch.tensor([[1.0], [-1.0]]))
+        >>> run = StackedRun(
+        ...     nn.Linear(1, 1),
+        ...     lambda model, batch: model(batch[0]).mean(),
+        ...     data,
+        ...     [Swap(0, 1), Swap(0, 0)],
+        ...     lambda parameters: torch.optim.SGD(parameters, lr=0.5),
+        ... )
+        >>> losses = run.step()
+        >>> run.distances()
+        tensor([0.5000, 0.0000])
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: BatchFunction,
+        dataset: TensorDataset,
+        swaps: Sequence[Swap],
+        optimizer: Callable[[list[Tensor]], Optimizer],
+    ) -> None:
+        self.swaps = list(swaps)
+        self._data = _LaneData(dataset, self.swaps)
+        self._caller = _Caller(copy.deepcopy(model))
+        self._loss = loss
+        lanes = len(self.swaps) + 1
+        self._parameters = {
+            name: torch.stack([parameter.detach()] * lanes).requires_grad_()
+            for name, parameter in self._caller.named_parameters()
+            if parameter.requires_grad
+        }
+        self._buffers = {
+            name: torch.stack([buffer] * lanes) for name, buffer in self._caller.named_buffers()
+        }
+        self.optimizer = optimizer(list(self._parameters.values()))
+        stepped = {p for group in self.optimizer.param_groups for p in group["params"]}
+        if not stepped <= set(self._parameters.values()):
+            raise ValueError(
+                "optimizer= must use the parameters that it is given, not the model's own: "
+                "lambda parameters: SGD(parameters, lr=0.1)."
+            )
+        self._main_lane: dict[Tensor, Tensor] = {}
+        if type(self.optimizer) is SGLD:
+            self._main_lane = {stack.detach()[0]: stack for stack in self._parameters.values()}
+            self.optimizer = optimizer(list(self._main_lane))
+        elif type(self.optimizer) not in _SEPARABLE:
+            raise ValueError(
+                f"StackedRun cannot tell that {type(self.optimizer).__name__} keeps the lanes "
+                f"apart. Use SGLD, {', '.join(kind.__name__ for kind in _SEPARABLE)}, or measure "
+                f"with StabilityMonitor, which takes any optimizer."
+            )
+
+    @property
+    def hits(self) -> Tensor:
+        """For each swap, how many times a batch has held one of its examples."""
+        return self._data.hits()
+
+    def step(self, indices: Sequence[int] | Tensor | None = None) -> Tensor:
+        """Take one optimizer step on these examples, by default all of them.
+
+        Returns:
+            Each lane's loss on the batch before the step.
+        """
+        batch = self._data.batch(indices)
+        losses: list[Tensor] = []
+        before = _cloned(self._buffers)
+
+        @torch.enable_grad()
+        def closure() -> Any:
+            for parameter in self._parameters.values():
+                parameter.grad = None
+            # ProximalPoint calls this many times, and only the first may advance the buffers.
+            buffers = _cloned(before) if losses else self._buffers
+            lane_losses = self._map(self._loss, buffers, batch, batch_dim=0)
+            if lane_losses.ndim != 1:
+                raise ValueError("loss must return one number, the mean over the batch.")
+            losses.append(lane_losses.detach())
+            total = lane_losses.sum()
+            total.backward()
+            return total
+
+        if self._main_lane:
+            closure()
+            self._step_with_shared_noise()
+        else:
+            self.optimizer.step(closure)
+        return losses[0]
+
+    @torch.no_grad()
+    def distances(self) -> Tensor:
+        """Each shadow's parameter distance from the main model; NaN until its swap has been met."""
+        flat = torch.cat([p.reshape(len(p), -1) for p in self._parameters.values()], dim=1)
+        distances: Tensor = torch.linalg.vector_norm(flat[1:] - flat[0], dim=1)
+        return distances.masked_fill(self.hits.to(distances.device) == 0, torch.nan)
+
+    @torch.no_grad()
+    def evaluate(self, function: BatchFunction, batch: Sequence[Tensor]) -> Tensor:
+        """Stack `function(model, batch)` over the lanes, in eval mode, with one batch for all."""
+        modes = {module: module.training for module in self._caller.modules()}
+        self._caller.eval()
+        try:
+            return self._map(function, _cloned(self._buffers), tuple(batch), batch_dim=None)
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    @torch.no_grad()
+    def model(self, lane: int = 0) -> nn.Module:
+        """A copy of one lane's model: 0 is the main model, and 1 the first swap's shadow."""
+        caller = copy.deepcopy(self._caller)
+        own = dict(caller.named_parameters()) | dict(caller.named_buffers())
+        for name, stack in (self._parameters | self._buffers).items():
+            own[name].copy_(stack[lane])
+        return caller.model
+
+    def _map(
+        self,
+        function: BatchFunction,
+        buffers: dict[str, Tensor],
+        batch: tuple[Tensor, ...],
+        batch_dim: int | None,
+    ) -> Tensor:
+        def one_lane(state: dict[str, Tensor], batch: tuple[Tensor, ...]) -> Any:
+            lane = dict(state)
+            output = functional_call(self._caller, lane, (function, batch))
+            # A module may rebind a buffer, as in `self.mean = ...`, and not write into it.
+            for name in buffers:
+                if lane[name] is not state[name]:
+                    state[name].copy_(lane[name].detach())
+            return output
+
+        mapped = vmap(one_lane, in_dims=(0, batch_dim), randomness="same")
+        result: Tensor = mapped(self._parameters | buffers, batch)
+        return result
+
+    @torch.no_grad()
+    def _step_with_shared_noise(self) -> None:
+        """SGLD steps the main lane. The noise cancels in a shadow's offset, which follows SGD."""
+        offsets = {}
+        for group in self.optimizer.param_groups:
+            for main in group["params"]:
+                stack = self._main_lane[main]
+                main.grad = None if stack.grad is None else stack.grad[0]
+                if stack.grad is not None:
+                    lr = group["lr"]
+                    pull = (stack.grad[1:] - main.grad) * (-lr if group["maximize"] else lr)
+                    offsets[main] = (stack[1:] - main) * (1 - lr * group["weight_decay"]) - pull
+        self.optimizer.step()
+        for main, offset in offsets.items():
+            self._main_lane[main][1:] = main + offset
+
+
+class _Caller(nn.Module):
+    """Lets `functional_call`, which only calls `forward`, run any function of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: BatchFunction, batch: tuple[Tensor, ...]) -> Tensor:
+        return function(self.model, batch)
+
+
+class _LaneData:
+    """The training set followed by the replacements, and which row each lane reads for an index."""
+
+    def __init__(self, dataset: TensorDataset, swaps: Sequence[Swap]) -> None:
+        if not swaps:
+            raise ValueError("StackedRun needs at least one Swap. draw_swaps() makes them.")
+        _require_tensors(dataset, "dataset")
+        size = len(dataset)
+        self._rows = torch.arange(size).repeat(len(swaps) + 1, 1)
+        self._swapped = torch.zeros(len(swaps), size, dtype=torch.bool)
+        parts, end = [dataset.tensors], size
+        for shadow, swap in enumerate(swaps):
+            source = dataset if swap.source is None else swap.source
+            _require_tensors(source, "a Swap's source")
+            if _layout(source) != _layout(dataset):
+                raise ValueError(
+                    f"The source of {swap} holds {_layout(source)}, but the dataset holds "
+                    f"{_layout(dataset)}. Give both the same shapes and dtypes."
+                )
+            taken = _checked(swap.indices, size, f"{swap}")
+            parts.append(source[_checked(swap.replacements, len(source), f"{swap}")])
+            self._rows[shadow + 1, taken] = torch.arange(end, end + len(taken))
+            self._swapped[shadow, taken] = True
+            end += len(taken)
+        self._pool = [torch.cat(column) for column in zip(*parts, strict=True)]
+        self._full_batch: tuple[Tensor, ...] | None = None
+        self._sizes = self._swapped.sum(dim=1)
+        self._hits = torch.zeros_like(self._sizes)
+
+    def hits(self) -> Tensor:
+        return self._hits.clone()
+
+    def batch(self, indices: Sequence[int] | Tensor | None) -> tuple[Tensor, ...]:
+        if indices is None:
+            self._hits += self._sizes
+            if self._full_batch is None:
+                self._full_batch = tuple(column[self._rows] for column in self._pool)
+            return self._full_batch
+        listed = indices.tolist() if hasattr(indices, "tolist") else indices
+        chosen = _checked(listed, self._rows.shape[1], "A batch")
+        self._hits += self._swapped[:, chosen].sum(dim=1)
+        rows = self._rows[:, chosen]
+        return tuple(column[rows] for column in self._pool)
+
+
+def _cloned(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def _require_tensors(dataset: object, role: str) -> None:
+    if type(dataset) is not TensorDataset:
+        raise ValueError(
+            f"StackedRun needs a TensorDataset as {role}; got {type(dataset).__name__}. Load the "
+            f"examples into tensors, or measure with StabilityMonitor, which takes any Dataset."
+        )
+
+
+def _layout(dataset: TensorDataset) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    return [(tuple(column.shape[1:]), column.dtype) for column in dataset.tensors]
+
+
+def _checked(indices: Sequence[Any], size: int, owner: str) -> Tensor:
+    wrong = [index for index in indices if type(index) is not int or not 0 <= index < size]
+    if wrong or not indices:
+        raise ValueError(f"{owner} needs integer indices from 0 to {size - 1}; got {wrong[:5]}.")
+    return torch.tensor(indices)

@@ -1,0 +1,1 @@
+"""The questions that shadows answer. A study knows no trainer."""

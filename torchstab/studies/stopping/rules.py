@@ -1,0 +1,138 @@
+"""Stopping rules. A rule takes one check's readings at a time and answers; it knows no trainer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torchstab.errors import require_count
+
+MIN_PATIENCE = 10
+
+
+class Rule:
+    """What both rules keep.
+
+    Attributes:
+        checks: How many checks the rule has seen.
+        best_check: The number, from 1, of the check whose weights to keep. 0 before there is one.
+    """
+
+    _COUNTERS: tuple[str, ...] = ("checks", "best_check")
+
+    def __init__(self, patience: int | None = None, warmup: int = 0) -> None:
+        if patience is not None:
+            require_count("patience", patience, 1)
+        require_count("warmup", warmup, 0)
+        self.patience = patience
+        self.warmup = warmup
+        self.checks = 0
+        self.best_check = 0
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether the rule fires on the readings so far."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the rule has seen, without its settings."""
+        return {name: getattr(self, name) for name in self._COUNTERS}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state_dict`."""
+        vars(self).update(state)
+
+
+class MinimumRule(Rule):
+    """Stop once stability plus optimization error has set no new low for `patience` checks.
+
+    The sum is followed twice: as it was read, and with stability averaged over the checks so far.
+    The best check is the last to set a new low of either. The average drops the shadow's noise but
+    keeps the main model's, which its test loss shares. It also lags, which makes up for a shadow
+    that has fewer distinct examples, and so overfits sooner than the main model.
+
+    Args:
+        patience: By default 10 checks, or half the best check's number if that is more.
+        warmup: This many first checks are ignored.
+
+    Attributes:
+        best_value: The least sum, as read.
+        smoothed_value: The latest sum, with stability averaged.
+
+    Example:
+        >>> rule = MinimumRule(patience=2)
+        >>> [rule.update(loss) for loss in (3.0, 1.0, 2.0, 2.5)], rule.should_stop
+        ([True, True, False, False], True)
+    """
+
+    _COUNTERS = (
+        *Rule._COUNTERS,
+        "best_value",
+        "smoothed_value",
+        "best_smoothed_value",
+        "mean_stability",
+        "averaged",
+    )
+    best_value = smoothed_value = best_smoothed_value = math.inf
+    mean_stability = 0.0
+    averaged = 0
+
+    def update(self, value: float, stability: float = 0.0) -> bool:
+        """Take one check's readings. Return whether it is the best.
+
+        Args:
+            value: Stability plus optimization error, or anything else that should be low.
+            stability: The part of `value` to average. Without it, the least value is the best.
+        """
+        self.checks += 1
+        if self.checks > self.warmup and math.isfinite(value + stability):
+            self.smoothed_value = value - stability + self._average(stability)
+            if value < self.best_value or self.smoothed_value < self.best_smoothed_value:
+                self.best_check = self.checks
+            self.best_value = min(value, self.best_value)
+            self.best_smoothed_value = min(self.smoothed_value, self.best_smoothed_value)
+        return self.best_check == self.checks
+
+    def _average(self, stability: float) -> float:
+        # Reading k has weight k (k + 1), so the lag is a quarter of the run at any rate of checks.
+        self.averaged += 1
+        mean = self.mean_stability + 3 / (self.averaged + 2) * (stability - self.mean_stability)
+        # Within a factor of 2 of the reading, or one wild check would outweigh all that follow.
+        low, high = sorted((stability / 2, stability * 2))
+        self.mean_stability = min(max(mean, low), high)
+        return self.mean_stability
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether patience has run out."""
+        patience = self.patience or max(MIN_PATIENCE, self.best_check / 2)
+        return self.best_check > 0 and self.checks - self.best_check >= patience
+
+
+class CrossingRule(Rule):
+    """Stop once stability has reached optimization error.
+
+    Args:
+        patience: For how many checks in a row it must have; by default 1.
+        warmup: This many first checks are ignored.
+    """
+
+    _COUNTERS = (*Rule._COUNTERS, "streak")
+    streak = 0
+
+    def update(self, stability: float, optimization_error: float) -> bool:
+        """Take one check's readings. Return whether its weights are now the ones to keep.
+
+        Those are the latest before a crossing, and then the first of the crossing.
+        """
+        self.checks += 1
+        if self.checks > self.warmup and math.isfinite(stability + optimization_error):
+            self.streak = self.streak + 1 if stability >= optimization_error else 0
+            if self.streak <= 1:
+                self.best_check = self.checks
+        return self.best_check == self.checks
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether the curves have crossed for long enough."""
+        return self.streak >= (self.patience or 1)
