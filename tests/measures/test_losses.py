@@ -1,0 +1,182 @@
+"""How a step's loss is taken, against the same loss written out."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from tests.callbacks.projects import (
+    Augmented,
+    Net,
+    Points,
+    Project,
+    X,
+    Y,
+    fit,
+)
+from tests.callbacks.training_setups import Gan
+from torchstab import StabilityWarning, Swap
+from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
+
+PROBE = range(200, 230)
+
+
+def last(callback, tag):
+    return callback.history[tag][-1][1]
+
+
+def losses(module, rows, **options):
+    with torch.no_grad():
+        return F.cross_entropy(module.eval()(X[rows]), Y[rows], reduction="none", **options)
+
+
+class WrittenOut(Net):
+    def loss(self, batch):
+        return -self(batch[0]).log_softmax(1).gather(1, batch[1][:, None]).mean()
+
+
+class Summed(Net):
+    def loss(self, batch):
+        return F.cross_entropy(self(batch[0]), batch[1], reduction="sum")
+
+
+class SummedByHand(Net):
+    def loss(self, batch):
+        return -self(batch[0]).log_softmax(1).gather(1, batch[1][:, None]).sum()
+
+
+class Squeezes(Net):
+    def loss(self, batch):
+        return -self(batch[0]).squeeze().log_softmax(1).gather(1, batch[1][:, None]).mean()
+
+
+class TakesGradients(Net):
+    def loss(self, batch):
+        x = batch[0].requires_grad_()
+        loss = F.cross_entropy(self(x), batch[1])
+        return loss + 0 * torch.autograd.grad(loss, x, retain_graph=True)[0].sum()
+
+
+class OwnLoss(Net):
+    def per_example_loss(self, batch):
+        return F.cross_entropy(self(batch[0]), batch[1], reduction="none")
+
+
+@pytest.mark.parametrize(
+    "module", [Net, WrittenOut, Summed, SummedByHand, Squeezes, TakesGradients, OwnLoss]
+)
+def test_loss_readings_are_each_examples_loss_in_eval_mode(module):
+    monitor = StabilityMonitor(Swap(3, 7), probe=Points(PROBE))
+    stopping = StabilityEarlyStopping(block=range(10), restore_best=False)
+    main = fit(monitor, stopping, module=module).lightning_module
+    changes = losses(monitor.shadows[0], PROBE) - losses(main, PROBE)
+    own = losses(monitor.shadows[0], [3]) - losses(main, [3])
+    assert last(monitor, "stability/max_loss_change") == pytest.approx(
+        changes.abs().max().item(), rel=1e-3
+    )
+    assert last(monitor, "stability/swapped_example") == pytest.approx(own.item(), rel=1e-3)
+    assert monitor.most_affected[0][0] == changes.abs().argmax()
+    heldout = losses(stopping.shadows[0], range(10)).mean().item()
+    assert last(stopping, "early_stopping/heldout_loss") == pytest.approx(heldout, rel=1e-4)
+
+
+def test_class_weights_count_as_they_do_in_training():
+    weight = torch.tensor([1.0, 5.0, 0.2])
+
+    class Weighted(Net):
+        def loss(self, batch):
+            return F.cross_entropy(self(batch[0]), batch[1], weight=weight)
+
+    monitor = StabilityMonitor(probe=Points(PROBE))
+    stopping = StabilityEarlyStopping(block=range(11), restore_best=False)
+    main = fit(monitor, stopping, module=Weighted).lightning_module
+    changes = losses(monitor.shadows[0], PROBE, weight=weight) - losses(main, PROBE, weight=weight)
+    assert last(monitor, "stability/max_loss_change") == pytest.approx(
+        changes.abs().max().item(), rel=1e-4
+    )
+    heldout = F.cross_entropy(stopping.shadows[0].eval()(X[:11]), Y[:11], weight=weight).item()
+    assert last(stopping, "early_stopping/heldout_loss") == pytest.approx(heldout, rel=1e-5)
+
+
+@pytest.mark.parametrize("time_major", [True, False])
+def test_a_language_models_losses_are_split_by_sequence(time_major):
+    tokens = torch.randint(2000, (32, 13), generator=torch.Generator().manual_seed(0))
+
+    class Predicts(Net):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Embedding(2000, 4), nn.Linear(4, 2000))
+
+        def loss(self, batch):
+            inputs, targets = (
+                t.T if time_major else t for t in (batch[0][:, :-1], batch[0][:, 1:])
+            )
+            return F.cross_entropy(self(inputs % 2).flatten(0, 1), targets.flatten())
+
+    monitor = StabilityMonitor(Swap(17, 5), probe=TensorDataset(tokens[16:]))
+    main = Project(Predicts, lambda _: TensorDataset(tokens[:24])).fit(monitor).lightning_module
+    changes = [main.loss([row]) - monitor.shadows[0].loss([row]) for row in tokens[16:].split(1)]
+    expected = torch.stack(changes).abs().max().item()
+    assert last(monitor, "stability/max_loss_change") == pytest.approx(expected, rel=1e-3)
+
+
+def test_an_augmented_probe_still_takes_one_batched_pass():
+    sizes = []
+
+    class Records(Net):
+        def loss(self, batch):
+            sizes.extend([len(batch[0])] if not self.training and self.global_step else [])
+            return super().loss(batch)
+
+    Project(Records, Augmented).fit(
+        StabilityMonitor(probe=Augmented(range(200, 208))), max_epochs=1
+    )
+    assert sizes == [8, 1, 8, 1]  # The probe and the swapped example, for each model.
+
+
+def test_a_random_loss_gets_the_same_draws_in_both_models():
+    class Noisy(Net):
+        def loss(self, batch):
+            return F.cross_entropy(self(batch[0] + torch.randn_like(batch[0])), batch[1])
+
+    monitor = StabilityMonitor(Swap(3, 3))
+    fit(monitor, module=Noisy)
+    for tag in ("parameter_distance", "max_loss_change", "swapped_example"):
+        assert {value for _, value in monitor.history[f"stability/{tag}"]} == {0.0}
+
+
+class Contrastive(Net):
+    def loss(self, batch):
+        embedded = self(batch[0])
+        return F.cross_entropy(embedded @ self(batch[0].flip(1)).T, torch.arange(len(embedded)))
+
+
+class Detector(Net):
+    def loss(self, batch):
+        output = {"box": Net.loss(self, batch)} if self.training else [{"boxes": batch[0]}]
+        return sum(output.values())
+
+
+class MeanAsPerExample(Net):
+    def per_example_loss(self, batch):
+        return self(batch[0])
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (Contrastive, "contrastive"),
+        (Detector, "eval mode"),
+        (Gan, "manual optimization"),
+        (MeanAsPerExample, "shape"),
+    ],
+)
+def test_without_a_loss_the_monitor_logs_distances_and_stopping_refuses(module, cause):
+    monitor = StabilityMonitor()
+    with pytest.warns(StabilityWarning, match=f"{cause}.*per_example_loss"):
+        fit(monitor, module=module)
+    assert last(monitor, "stability/parameter_distance") > 0
+    assert "stability/max_loss_change" not in monitor.history
+    with pytest.raises(ValueError, match=f"{cause}.*per_example_loss"):
+        fit(StabilityEarlyStopping(), module=module)
