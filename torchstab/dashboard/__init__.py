@@ -1,1 +1,5 @@
-"""Turning readings into a TensorBoard layout, figures and a summary."""
+"""Numbers in; TensorBoard, figures, a summary and a report page out."""
+
+from torchstab.dashboard.folders import run_folder
+
+__all__ = ["run_folder"]

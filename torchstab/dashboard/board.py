@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,16 @@ CHARTS = {
 class Board:
     """Does nothing until it is opened on a writer."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, writer: Any = None, log_dir: Path | None = None, optimizers: Sequence[Optimizer] = ()
+    ) -> None:
+        self._given = (writer, optimizers)
         self._writer: Any = None
         self._patches = Patches()
 
-    def open(self, writer: Any, optimizers: Sequence[Optimizer]) -> None:
+    def open(self, report: Any, first_step: Any) -> None:
         """Write the layout, and start to watch for the user's hyperparameters."""
+        writer, optimizers = self._given if callable(report) else (report, first_step)
         if writer is None:
             return
         self._writer = writer

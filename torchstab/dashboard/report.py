@@ -1,9 +1,11 @@
-"""What a run has found, as plain data for the figures and the summary."""
+"""What a run has found, as plain data. Each study fills in its own part."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import PIL.Image
@@ -11,11 +13,102 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchstab import tags
+from torchstab.dashboard.gallery import Gallery
 from torchstab.isolation.walk import reachable
 from torchstab.swaps import Key
 
-LAYER_PREFIX = "stability_layers/"
+if TYPE_CHECKING:
+    import pandas as pd
+
+SHOWN_EXAMPLES = 12
+"""The dashboard, and the page that is written unasked, show this many of the audit's examples."""
 _THUMBNAIL = 96
+
+History = dict[str, list[tuple[int, float]]]
+
+
+class Ending(Enum):
+    """How training ended."""
+
+    RUNNING = "running"
+    FINISHED = "finished"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+
+
+class Interval(Protocol):
+    """An estimate and the ends of its 95% interval."""
+
+    @property
+    def value(self) -> float: ...  # noqa: D102
+    @property
+    def low(self) -> float: ...  # noqa: D102
+    @property
+    def high(self) -> float: ...  # noqa: D102
+
+
+@dataclass
+class MonitorFindings:
+    """What the monitor knows beyond its history."""
+
+
+@dataclass
+class StopFindings:
+    """Where training stopped, and why.
+
+    Attributes:
+        reason: What happened and why, in whole sentences.
+        kept_step: The step of the check that the rule chose, restored or not.
+        judged: What `tags.SCORE` holds, as a noun: "held-out loss after calibration". Its curve is
+            drawn with `tags.SCORE_MARGIN`, the noise within which a check ties with the best.
+        higher_is_better: Whether the best score is the greatest.
+        best_score: The score at the kept check.
+        margin: The noise margin at the kept check.
+    """
+
+    reason: str
+    rule: str = "minimum"
+    kept_epoch: int | None = None
+    kept_step: int | None = None
+    stopped_epoch: int | None = None
+    stopped_step: int | None = None
+    judged: str = "held-out loss"
+    higher_is_better: bool = False
+    best_score: float | None = None
+    margin: float | None = None
+    temperature: float = 1.0
+    best_model_path: str | None = None
+
+
+@dataclass
+class AuditFindings:
+    """What the folds say of the weights that the user ends with.
+
+    Attributes:
+        estimates: By name: "loss", "gap", and "accuracy" or "metric" where there is one.
+        examples: The audit's table, indexed by key. Any column may be missing.
+        class_names: The name of each class, where `label` and `predicted` are class indices.
+        flagged: How many labels are probably wrong, or None if labels were not judged.
+        stacked: Whether the folds trained as one stack, if that is known.
+    """
+
+    folds: int
+    estimates: Mapping[str, Interval]
+    examples: pd.DataFrame
+    gallery: Gallery = field(default_factory=Gallery)
+    class_names: Sequence[str] | None = None
+    flagged: int | None = None
+    stacked: bool | None = None
+
+    def most_suspect(self, count: int = SHOWN_EXAMPLES) -> pd.DataFrame:
+        """The flagged rows, then those of least `label_score`; or else the most memorized."""
+        table = self.examples
+        if "label_score" in table and table["label_score"].notna().any():
+            doubt = 1 - table["label_score"] + table.get("is_label_issue", 0)
+        else:
+            doubt = table["memorization"]
+        return table.iloc[np.argsort(-doubt.to_numpy(float), kind="stable")[:count]]
 
 
 @dataclass
@@ -30,11 +123,26 @@ class Example:
 
 @dataclass
 class Report:
-    """The findings of a run's monitor and early stopping together."""
+    """The findings of all the studies of one run.
 
-    history: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
-    examples: list[Example] = field(default_factory=list)
+    Attributes:
+        history: Every reading, as `{tag: [(step, value), ...]}`.
+        notes: Whole sentences on whatever limits the findings.
+        kept_step: The step whose weights the user ends with. None means the last.
+        error: What broke training off, on one line.
+        show_data: Whether examples' pictures, text and names may be shown.
+    """
+
+    history: History = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    kept_step: int | None = None
+    ending: Ending = Ending.RUNNING
+    error: str | None = None
+    show_data: bool = True
+    monitor: MonitorFindings | None = None
+    stop: StopFindings | None = None
+    audit: AuditFindings | None = None
+    examples: list[Example] = field(default_factory=list)
     reason: str | None = None
     best_step: int | None = None
 
@@ -43,12 +151,12 @@ class Report:
         return self.history[tag][-1][1] if self.history.get(tag) else None
 
     @property
-    def layers(self) -> dict[str, list[tuple[int, float]]]:
+    def layers(self) -> History:
         """The history of each layer, by its name."""
         return {
-            tag.removeprefix(LAYER_PREFIX): points
+            tag.removeprefix(tags.LAYERS): points
             for tag, points in self.history.items()
-            if tag.startswith(LAYER_PREFIX)
+            if tag.startswith(tags.LAYERS)
         }
 
 

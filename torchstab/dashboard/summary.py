@@ -10,9 +10,20 @@ CLEAR_OF_FLOOR = 3.0
 """A distance must be this many times a floor to count as more than noise."""
 
 
+def summary_text(report: Report) -> str:
+    """The findings in plain words."""
+    return "\n".join(sentences(report))
+
+
+def as_dict(report: Report) -> dict[str, object]:
+    """The findings as plain JSON values."""
+    return {"summary": summary_text(report)}
+
+
 def sentences(report: Report) -> list[str]:
     """One short paragraph for each finding."""
-    found = [*([report.reason] if report.reason else []), *_findings(report), *report.notes]
+    reason = report.reason if report.stop is None else report.stop.reason
+    found = [*([reason] if reason else []), *_findings(report), *report.notes]
     return found or ["There are no readings yet."]
 
 
