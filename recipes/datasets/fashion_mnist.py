@@ -7,6 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+CLASSES = (
+    *("T-shirt", "trouser", "pullover", "dress", "coat"),
+    *("sandal", "shirt", "sneaker", "bag", "ankle boot"),
+)
+"""The name of each label."""
+
 
 def load_fashion_mnist(split: Literal["train", "test"]) -> tuple[Tensor, Tensor]:
     """Return images (2000 x 1 x 28 x 28, uint8) and their labels (int64)."""
