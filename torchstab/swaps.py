@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+
+from torchstab.errors import plain
 
 Key = int | str
 """An index into a map-style dataset, or what `example_key` returns for an example of a stream."""
@@ -32,8 +33,8 @@ class Swap:
         replacement: Key | Iterable[Key],
         source: Any = None,
     ) -> None:
-        self.indices = _keys(index)
-        self.replacements = _keys(replacement)
+        self.indices = as_keys(index)
+        self.replacements = as_keys(replacement)
         self.source = source
         if not self.indices or len(self.indices) != len(self.replacements):
             raise ValueError(
@@ -105,13 +106,15 @@ def draw_swaps(
     return [Swap(old, candidates[new]) for old, new in zip(taken, shifted, strict=True)]
 
 
-def _keys(value: Any) -> tuple[Key, ...]:
+def as_keys(value: Any) -> tuple[Key, ...]:
+    """One key or several, of Python, NumPy or torch, as plain values."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     keys = []
     for key in values:
-        if isinstance(key, bool) or not (isinstance(key, str) or hasattr(key, "__index__")):
-            raise TypeError(f"A Swap takes integer indices or lists of them; got {key!r}.")
-        keys.append(key if isinstance(key, str) else operator.index(key))
+        key = key if type(key) is int else plain(key)
+        if isinstance(key, bool) or not isinstance(key, int | str):
+            raise TypeError(f"Examples are named by integer indices or lists of them; got {key!r}.")
+        keys.append(key)
     return tuple(keys)

@@ -8,33 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from torchstab.data.survey import survey
+from torchstab.data.relations import Block, Plan, Relations, members_by_value
 from torchstab.data.training import TrainingData
 from torchstab.errors import require_count
-from torchstab.swaps import Key, Swap
+from torchstab.swaps import Key, Swap, as_keys
+
+__all__ = ["Block", "BlockPlan"]
 
 DEFAULT_SHARE = 1 / 3
 DEFAULT_LIMIT = 5000
 
 
 @dataclass
-class Block:
-    """What one shadow leaves out.
+class BlockPlan(Plan):
+    """How to choose blocks. The fields are `Stopping`'s arguments of the same names.
 
-    Attributes:
-        swap: Takes out the scored examples, and those that would give them away.
-        scored: The examples whose loss counts.
-        units: For each scored example, a number that it shares with related examples.
+    By default a block is a third of the data and at most 5,000 examples, but three or more blocks
+    divide all of it between them.
     """
-
-    swap: Swap
-    scored: list[Key]
-    units: list[int]
-
-
-@dataclass
-class BlockPlan:
-    """How to choose blocks. The fields are `Stopping`'s arguments of the same names."""
 
     block: float | int | Sequence[Key] | Swap | None = None
     blocks: int = 1
@@ -46,70 +37,71 @@ class BlockPlan:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require_count("blocks", self.blocks, 1)
-        if self.gap is not None:
-            require_count("gap", self.gap, 0)
-        if hasattr(self.block, "tolist"):
-            self.block = self.block.tolist()  # type: ignore[union-attr]
+        super().__post_init__()
+        self.blocks = require_count("blocks", self.blocks, 1)
+        if self.block is not None and hasattr(self.block, "tolist"):
+            self.block = self.block.tolist()
+        if isinstance(self.block, Iterable):
+            self.block = list(dict.fromkeys(as_keys(self.block)))
+            if not self.block:
+                raise ValueError("block= is empty. Give it indices, a share or a count.")
         if isinstance(self.block, float) and not 0 < self.block < 1:
             raise ValueError(f"block as a share must lie between 0 and 1; got {self.block}.")
         if isinstance(self.block, int):
             require_count("block", self.block, 1)
         if self.named and self.blocks > 1:
             raise ValueError("block= names one block. With blocks=, give it a share or a count.")
-        if isinstance(self.block, Iterable) and not self.named:
-            raise ValueError("block= is empty. Give it indices, a share or a count.")
 
     @property
     def named(self) -> list[Key]:
         """The examples that the user named as the block, if any."""
         if isinstance(self.block, Swap):
             return list(self.block.indices)
-        return list(dict.fromkeys(self.block)) if isinstance(self.block, Iterable) else []
+        return list(self.block) if isinstance(self.block, Iterable) else []
 
     def draw(self, data: TrainingData, plain: Any) -> list[Block]:
         """Choose the blocks. `plain` is the training set, without augmentation if there is one."""
-        keys = data.candidates
+        data.require_several()
         rng = np.random.default_rng(self.seed)
-        units, labels = self._units_and_labels(data, plain)
+        relations = Relations(self, data, plain)
         if self.named:
             data.require(self.named, "block= names")
-            scored = [np.flatnonzero(np.isin(keys, self.named))]
+            scored = [relations.places(self.named)]
             if not len(scored[0]):
                 raise ValueError("The sampler yields no example of block=. Choose others.")
         elif self.gap is not None:
-            scored = self._contiguous(len(keys), rng)
+            scored = self._contiguous(len(relations.keys), rng)
         else:
-            scored = self._scattered(units, labels, rng)
-        return [self._block(keys, places, units, labels, rng) for places in scored]
+            scored = self._scattered(relations.units, relations.labels, rng)
+        is_uniform = data.draws.is_uniform
+        return [relations.block(self._swap(relations, own, is_uniform, rng), own) for own in scored]
 
-    def _units_and_labels(self, data: TrainingData, plain: Any) -> tuple[np.ndarray, np.ndarray]:
-        size = len(data.candidates)
-        find_labels = self.stratify is None or self.stratify is True
-        found = survey(data, plain) if self.deduplicate or find_labels else None
-        digests = found.digests if found and self.deduplicate else None
-        relations: list[Sequence[Hashable]] = [digests] if digests else []
-        if self.groups is not None:
-            relations.append(_aligned("groups", self.groups, data))
-        labels: Sequence[Hashable] | None = found.labels if found and find_labels else None
-        if self.stratify is True and labels is None:
-            raise ValueError(
-                "stratify=True found no class labels in the examples. Pass the labels themselves."
-            )
-        if self.stratify is not None and not isinstance(self.stratify, bool):
-            labels = _aligned("stratify", self.stratify, data)
-        return _components(size, relations), _numbered(labels or [0] * size)
+    def around(self, swaps: Sequence[Swap], data: TrainingData, plain: Any) -> list[Block]:
+        """The blocks of `swaps`, which a plan with these arguments drew in an earlier run."""
+        relations = Relations(self, data, plain)
+        return [relations.block(swap, self._inside(relations, swap)) for swap in swaps]
 
-    def _size(self, examples: int) -> int:
+    def _inside(self, relations: Relations, swap: Swap) -> np.ndarray:
+        taken = relations.places(self.named or swap.indices)
+        if self.named or not self.gap:
+            return taken
+        examples = len(relations.keys)
+        inner = np.flatnonzero(~relations.near(np.setdiff1d(np.arange(examples), taken)))
+        # At either end of the data, the gap may have been cut short.
+        size = int(np.ceil(self._size(examples)))
+        return inner[-size:] if 0 in inner else inner[:size]
+
+    def _size(self, examples: int) -> float:
         if isinstance(self.block, int):
             size = self.block
         elif isinstance(self.block, float):
             size = max(round(self.block * examples), 1)
         else:
-            default = min(round(DEFAULT_SHARE * examples), DEFAULT_LIMIT, examples // self.blocks)
-            if self.gap:  # The gaps are taken out too, and at most half the data can be.
-                default = min(default, max(examples // 2 - 2 * self.gap, examples // 10))
-            size = max(default, 1)
+            # The gaps are taken out too, and at most half the data can be.
+            most = max(examples // 2 - 2 * self.gap, examples // 10) if self.gap else examples
+            if self.blocks * DEFAULT_SHARE >= 1 and 1 <= examples / self.blocks <= most:
+                return examples / self.blocks
+            size = max(min(round(DEFAULT_SHARE * examples), DEFAULT_LIMIT, most), 1)
         if size * self.blocks > examples:
             raise ValueError(
                 f"{self.blocks} block(s) of {size} leave too little data: training has only "
@@ -119,8 +111,10 @@ class BlockPlan:
 
     def _contiguous(self, examples: int, rng: np.random.Generator) -> list[np.ndarray]:
         size, stride = self._size(examples), examples // self.blocks
-        start = int(rng.integers(stride - size + 1))
-        return [start + i * stride + np.arange(size) for i in range(self.blocks)]
+        if size > stride:
+            return np.array_split(np.arange(examples), self.blocks)
+        start = int(rng.integers(stride - int(size) + 1))
+        return [start + i * stride + np.arange(int(size)) for i in range(self.blocks)]
 
     def _scattered(
         self, units: np.ndarray, labels: np.ndarray, rng: np.random.Generator
@@ -130,11 +124,11 @@ class BlockPlan:
         by_rarity = np.argsort(-np.bincount(labels)[labels], kind="stable")
         unit_labels = np.zeros(units.max() + 1, dtype=int)
         unit_labels[units[by_rarity]] = labels[by_rarity]
-        unit_sizes = np.bincount(units)
+        unit_sizes = np.bincount(units).tolist()
         block_of = np.full(len(unit_sizes), -1)
         current = filled = total = 0
-        for unit in _balanced_order(unit_labels, rng):
-            members = int(unit_sizes[unit])
+        for unit in _balanced_order(unit_labels, rng).tolist():
+            members = unit_sizes[unit]
             # Cut where the running total comes nearest, or early blocks would starve the last.
             if filled and total + members / 2 > size * (current + 1):
                 current, filled = current + 1, 0
@@ -153,83 +147,40 @@ class BlockPlan:
             )
         return scored
 
-    def _block(
-        self,
-        keys: Sequence[Key],
-        scored: np.ndarray,
-        units: np.ndarray,
-        labels: np.ndarray,
-        rng: np.random.Generator,
-    ) -> Block:
-        out = np.isin(units, units[scored])
-        scored_units = units[scored]
-        if self.gap:
-            near = np.zeros(len(keys))
-            near[scored] = 1
-            window = np.ones(2 * self.gap + 1)
-            out |= np.convolve(near, window)[self.gap : -self.gap] > 0
-            scored_units = scored // self.gap  # Neighbours overlap, so they are not independent.
-        taken = [keys[i] for i in np.flatnonzero(out).tolist()]
-        kept = np.flatnonzero(~out)
+    def _swap(
+        self, relations: Relations, scored: np.ndarray, is_uniform: bool, rng: np.random.Generator
+    ) -> Swap:
+        out, kept = relations.split(scored)
+        taken = relations.named(out)
         if isinstance(self.block, Swap):
-            swap = self.block
-            if leaking := set(taken) - set(swap.indices):
+            if leaking := set(taken) - set(self.block.indices):
                 raise ValueError(
                     f"block= leaves in example {min(leaking)!r}, which is a duplicate, group mate "
                     f"or neighbour of one that it takes out. Add it, or pass block= as indices."
                 )
-        elif self.replacements is not None:
+            return self.block
+        if self.replacements is not None:
             if len(taken) > len(self.replacements):
                 raise ValueError(
                     f"A block of {len(taken)} needs as many replacements, but replacements= holds "
                     f"{len(self.replacements)}. Pass more, or use a smaller block."
                 )
             fresh = rng.choice(len(self.replacements), len(taken), replace=False)
-            swap = Swap(taken, fresh, self.replacements)
-        elif len(taken) > len(kept):
+            return Swap(taken, fresh, self.replacements)
+        if len(taken) > len(kept):
             raise ValueError(
-                f"A block that takes out {len(taken)} of {len(keys)} examples leaves too little "
-                f"data: each needs its own replacement among the rest. Use at most half."
+                f"A block that takes out {len(taken)} of {len(relations.keys)} examples leaves too "
+                f"little data: each needs its own replacement among the rest. Use at most half."
             )
-        else:
-            fill = kept[_balanced_order(labels[kept], rng)[: len(taken)]]
-            swap = Swap(taken, [keys[i] for i in rng.permutation(fill)])
-        return Block(swap, [keys[i] for i in scored], scored_units.tolist())
-
-
-def _aligned(name: str, values: Any, data: TrainingData) -> list[Hashable]:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    if not data.is_stream and len(values) != len(data.examples):
-        raise ValueError(
-            f"{name}= has {len(values)} entries, but the training set has {len(data.examples)} "
-            f"examples. Give one entry for each, in the dataset's order."
-        )
-    return [values[key] for key in data.candidates]
-
-
-def _numbered(values: Iterable[Hashable]) -> np.ndarray:
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(value, len(numbers)) for value in values])
-
-
-def _components(size: int, relations: list[Sequence[Hashable]]) -> np.ndarray:
-    """Number the examples so that those linked by any chain of equal values share a number."""
-    classes = [_numbered(relation) for relation in relations]
-    units = np.arange(size)
-    while True:
-        before = units
-        for members in classes:
-            lowest = np.full(size, size)
-            np.minimum.at(lowest, members, units)
-            units = lowest[members]
-        if np.array_equal(before, units):
-            return np.unique(units, return_inverse=True)[1]
+        if not is_uniform:
+            return Swap(taken, relations.named(relations.alike(out, kept, rng)))
+        fill = kept[_balanced_order(relations.labels[kept], rng)[: len(taken)]]
+        return Swap(taken, relations.named(rng.permutation(fill)))
 
 
 def _balanced_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A random order in which every stretch holds the classes in their overall proportions."""
     ranks = np.empty(len(labels))
-    for label in np.unique(labels):
-        members = np.flatnonzero(labels == label)
+    for members in members_by_value(labels).values():
         ranks[members] = (rng.permutation(len(members)) + rng.random()) / len(members)
     return np.argsort(ranks)

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch.utils.data import Dataset, Subset
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, TensorDataset
+from tqdm.auto import tqdm
 
 from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.walk import reachable
@@ -83,6 +89,14 @@ class DataState:
         finally:
             self.restore(saved)
 
+    def read_alike(self, dataset: Any, keys: Sequence[Any]) -> Iterator[Any]:
+        """Yield the examples at `keys`, each read with the same random draws."""
+        with self.preserved(seed=0):
+            same_draws = self.capture()
+            for key in keys:
+                self.restore(same_draws)
+                yield dataset[key]
+
 
 def reads_in_batches(dataset: Any) -> bool:
     """Whether the dataset has a `__getitems__` that does more than loop over `__getitem__`."""
@@ -96,3 +110,37 @@ def fetch(dataset: Any, keys: Sequence[Any]) -> Any:
     if getattr(dataset, "__getitems__", None):
         return dataset.__getitems__(list(keys))
     return [dataset[key] for key in keys]
+
+
+def tensors_of(dataset: Any, keys: Sequence[Any]) -> list[Tensor] | None:
+    """The examples at `keys`, stacked field by field, if `dataset` is no more than its tensors."""
+    while type(dataset) is Subset:
+        dataset, keys = dataset.dataset, [int(dataset.indices[key]) for key in keys]
+    if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
+        return None
+    rows = torch.as_tensor(keys, device="cpu")
+    return [tensor[rows] for tensor in dataset.tensors]
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
+
+
+def bytes_of(value: Any) -> int:
+    """About how much memory an example or a batch takes."""
+    if isinstance(value, Tensor):
+        return value.numel() * value.element_size()
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if isinstance(value, Image):
+        return value.width * value.height * len(value.getbands())
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(bytes_of, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, str | bytes | int | float):
+        return sys.getsizeof(value)
+    return sum(bytes_of(part) for part in reachable(value) if isinstance(part, Tensor | np.ndarray))
+
+
+def progress(task: str, total: int | None = None) -> tqdm[Any]:
+    """A bar for a pass over the examples, which shows only if the pass is slow."""
+    return tqdm(desc=task, total=total, unit=" examples", delay=2, leave=False)

@@ -1,6 +1,7 @@
 """Which indices a loader's sampler can yield."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,42 @@ from torch.utils import data
 
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.randomness import RandomStreams
+
+
+@dataclass
+class Draws:
+    """How a sampler treats the candidates, in their order.
+
+    Attributes:
+        is_uniform: Whether all are known to be drawn equally often, whatever they hold.
+        weights: How often each is drawn, if the sampler says so.
+        traits: A number by which the sampler tells them apart: a weight, or a length.
+    """
+
+    is_uniform: bool = True
+    weights: np.ndarray | None = None
+    traits: np.ndarray | None = None
+
+
+def draws_of(sampler: Any, size: int, candidates: Sequence[Any]) -> Draws:
+    """How `sampler`, on a dataset of `size` examples, treats `candidates`."""
+    sampler = getattr(sampler, "sampler", sampler)
+    if type(sampler).__name__ == "DistributedSamplerWrapper":
+        sampler = sampler.dataset._sampler
+    uniform = (
+        data.RandomSampler,
+        data.SequentialSampler,
+        data.SubsetRandomSampler,
+        data.DistributedSampler,
+    )
+    found = {
+        name: np.array(values.tolist() if hasattr(values, "tolist") else values, dtype=float)[
+            candidates
+        ]
+        for name in ("weights", "lengths")
+        if isinstance(values := getattr(sampler, name, None), Sized) and len(values) == size
+    }
+    return Draws(type(sampler) in uniform, found.get("weights"), next(iter(found.values()), None))
 
 
 def index_sampler(loader: data.DataLoader[Any]) -> Any:

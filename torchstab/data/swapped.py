@@ -14,8 +14,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchstab.data.fetching import fetch
+from torchstab.data.streams import key_of
 from torchstab.data.tap import start_worker
-from torchstab.data.training import TrainingData, key_of
+from torchstab.data.training import TrainingData
 from torchstab.isolation.patches import Patches
 from torchstab.swaps import Swap
 

@@ -3,39 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from itertools import islice
 from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    DistributedSampler,
     IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    SubsetRandomSampler,
 )
 
 from torchstab.data.digests import digest
 from torchstab.data.fetching import DataState, reads_in_batches
-from torchstab.data.samplers import index_sampler, possible_indices
+from torchstab.data.names import name_of
+from torchstab.data.samplers import Draws, draws_of, index_sampler, possible_indices
+from torchstab.data.streams import STREAM_SEARCH, ExampleKey, read_all, read_head
 from torchstab.errors import UnsupportedSetupError, describe
-from torchstab.isolation.copying import Forker, copy_batch
+from torchstab.isolation.copying import copy_batch
 from torchstab.swaps import Key, Swap
 
-ExampleKey = Callable[[Any], Any]
-
-STREAM_HEAD = 2048
-"""Swaps, blocks and probes of a stream are drawn from this many of its first examples."""
-STREAM_SEARCH = 100_000
-"""How far into a stream to look for an example that a `Swap` names."""
+__all__ = ["ExampleKey", "TrainingData", "dataset_of"]
 
 
-def key_of(example_key: ExampleKey, example: Any) -> Key:
-    """The example's key as a plain value: tensors hash by identity, and would never match."""
-    key = example_key(example)
-    return key.item() if hasattr(key, "item") else key  # type: ignore[no-any-return]
+def dataset_of(loader: Any) -> Any:
+    """The data set behind `loader`, or None."""
+    return getattr(loader, "dataset", None)
 
 
 class TrainingData:
@@ -63,6 +54,11 @@ class TrainingData:
         gather: Callable[[Any], list[Any]] = lambda value: [value],
     ) -> None:
         self.loader = loader
+        self.dataset = dataset_of(loader)
+        self.surveys: dict[int, Any] = {}
+        self._gather = gather
+        self._is_whole = False
+        self.draws = Draws()
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.example_key = example_key if self.is_stream else None
         self.examples: Any = cast(Any, loader.dataset)
@@ -73,7 +69,7 @@ class TrainingData:
         self.batch_size: int = getattr(sampler, "batch_size", None) or 8
         if self.is_stream:
             assert example_key is not None
-            heads = gather(_read_head(loader.dataset, example_key, set(named)))
+            heads = gather(read_head(loader.dataset, example_key, set(named)))
             self.examples = {key: example for head in heads for key, example in head.items()}
             self.candidates = list(self.examples)
         else:
@@ -81,13 +77,36 @@ class TrainingData:
             everyone = gather(own)
             agree = all(other == own for other in everyone)
             self.candidates = own if agree else sorted(set().union(*everyone))
+            self.draws = draws_of(sampler, len(self.examples), self.candidates)
+
+    def read_whole_stream(self) -> None:
+        """Make `examples` and `candidates` cover all of a stream, and not just its head."""
+        if self.example_key is not None and not self._is_whole:
+            parts = self._gather(read_all(self.dataset, self.example_key))
+            whole = {key: example for part in parts for key, example in part.items()}
+            self.examples.update(whole | self.examples)
+            self.candidates = list(self.examples)
+            self.surveys.clear()
+            self._is_whole = True
+
+    def name_of(self, key: Key) -> str | None:
+        """The file or name that the data set has for an example, if it lists any."""
+        return name_of(self.dataset, key) if isinstance(key, int) and not self.is_stream else None
+
+    def require_several(self) -> None:
+        """Raise if there is no other example to put in the place of one."""
+        if len(self.candidates) < 2:
+            raise UnsupportedSetupError(
+                f"The training set ({type(self.dataset).__name__}) has only one example, so none "
+                f"can be swapped or held out. If that example is a whole series or graph, from "
+                f"which the model cuts its own windows, train on several series, or use a data "
+                f"set with one window for each index, and pass gap=."
+            )
 
     @property
     def sampling_obstacle(self) -> str | None:
         """A clause for the bounds, unless every example is known to be drawn equally often."""
-        sampler = index_sampler(self.loader)
-        uniform = (RandomSampler, SequentialSampler, SubsetRandomSampler, DistributedSampler)
-        is_uniform = type(getattr(sampler, "sampler", None)) in uniform
+        is_uniform = self.draws.is_uniform and not self.is_stream
         return None if is_uniform else "examples may not be drawn equally often"
 
     def spread(self, count: int) -> list[Key]:
@@ -167,29 +186,3 @@ def _require_indices(keys: Sequence[Key], size: int, subject: str, where: str) -
                 f"{subject} example {key!r}, which is out of range: {where} has {size} examples. "
                 f"Use indices from 0 to {size - 1}."
             )
-
-
-def _read_head(stream: Any, example_key: ExampleKey, named: set[Key]) -> dict[Key, Any]:
-    state = DataState(stream)
-    # Read from a copy, in case the stream keeps its place or a buffer between passes.
-    try:
-        reader = Forker(state.streams.generators).by_attributes(stream)
-    except UnsupportedSetupError as error:
-        raise UnsupportedSetupError(
-            "This IterableDataset wraps a running iterator, so reading ahead would use up its "
-            "examples. Start the iterator inside __iter__."
-        ) from error
-    head: dict[Key, Any] = {}
-    with state.preserved(seed=0):
-        for position, example in enumerate(islice(reader, STREAM_SEARCH)):
-            key = key_of(example_key, example)
-            if not isinstance(key, int | str):
-                raise ValueError(f"example_key must return an int or a str; it gave {key!r}.")
-            if position < STREAM_HEAD or key in named:
-                head.setdefault(key, example)
-            named.discard(key)
-            if position >= STREAM_HEAD and not named:
-                break
-    if not head:
-        raise ValueError("The training stream is empty. Pass a dataset that yields examples.")
-    return head

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate, get_worker_info
 
 from torchstab.data.fetching import DataState, fetch, reads_in_batches
-from torchstab.data.training import ExampleKey, key_of
+from torchstab.data.streams import ExampleKey, key_of
 from torchstab.errors import describe
 from torchstab.isolation.copying import copy_batch
 from torchstab.swaps import Key, Swap
