@@ -24,6 +24,7 @@ class Divergence:
     names: list[str]
     squared_distances: np.ndarray
     squared_norms: np.ndarray
+    main_squared_norm: float
 
     @property
     def distance(self) -> float:
@@ -34,6 +35,11 @@ class Divergence:
     def normalized(self) -> float:
         """The distance over `sqrt(norm(main)^2 + norm(shadow)^2)`."""
         return _normalize(self.squared_distances.sum(), self.squared_norms.sum())
+
+    @property
+    def relative(self) -> float:
+        """The distance over `norm(main)`."""
+        return _normalize(self.squared_distances.sum(), self.main_squared_norm)
 
     def by_layer(self, layer_of: Callable[[str], str]) -> dict[str, float]:
         """The normalized distance of each group of parameters."""
@@ -63,7 +69,7 @@ def divergence(main: nn.Module, shadow: nn.Module) -> Divergence:
             apart = F.mse_loss(first, second, reduction="sum")
             rows += [apart, _squared_norm(first), _squared_norm(second)]
     table = torch.stack([row.to(rows[0].device) for row in rows]).cpu().double().view(-1, 3).numpy()
-    return Divergence(list(ours), table[:, 0], table[:, 1] + table[:, 2])
+    return Divergence(list(ours), table[:, 0], table[:, 1] + table[:, 2], table[:, 1].sum())
 
 
 def parameter_distance(main: nn.Module, shadow: nn.Module) -> float:

@@ -29,7 +29,7 @@ class Scorer:
     """Takes a batch from the loader to where the step expects it."""
     loss: Callable[[Any], Any]
     """A prepared batch's loss: one number, or one for each example."""
-    release: Callable[[], None]
+    release: Callable[[], None] = lambda: None
     """Frees the copy."""
 
 
@@ -63,9 +63,18 @@ class LossMeter:
         sums: Whether a batch's loss is the sum of its examples' losses, and not their mean.
     """
 
-    def __init__(self, scorer: Callable[[nn.Module], Scorer], streams: RandomStreams) -> None:
-        self._scorer = scorer
-        self._streams = streams
+    def __init__(self, scorer: Any, streams: RandomStreams | None = None) -> None:
+        @contextmanager
+        def seeded(model: nn.Module, seed: int) -> Iterator[Scorer]:
+            assert streams is not None
+            with streams.preserved(seed=seed):
+                made = scorer(model)
+                try:
+                    yield made
+                finally:
+                    made.release()
+
+        self._scorer = scorer if streams is None else seeded
         self.problem: str | None = None
         self._captures = self.sums = self._needs_grad = self._is_vector = False
         self._target_first = False
@@ -112,30 +121,23 @@ class LossMeter:
         self, model: nn.Module, sample: Sample
     ) -> Iterator[tuple[Tensor, list[Tensor]]]:
         """Yield each example's loss with its graph, and the parameters of the copy that gave it."""
-        scorer = self._scorer(model)
-        parameters: list[Tensor] = [p for p in scorer.model.parameters() if p.requires_grad]
-        for place in range(len(sample)):
-            with (
-                self._streams.preserved(seed=place),
-                torch.enable_grad(),
-                torch.compiler.set_stance("force_eager"),
-            ):
-                loss = self._alone(scorer, sample, place)
-            yield loss, parameters
+        with self._session(model) as scorer, torch.enable_grad():
+            parameters: list[Tensor] = [p for p in scorer.model.parameters() if p.requires_grad]
+            for place in range(len(sample)):
+                yield self._alone(scorer, sample, place), parameters
+            values = [parameter.detach().clone() for parameter in parameters]
+        for parameter, value in zip(parameters, values, strict=True):
+            parameter.data = value  # The session's end has freed the copy.
 
     @contextmanager
-    def _session(self, model: nn.Module) -> Iterator[Scorer]:
+    def _session(self, model: nn.Module, seed: int = 0) -> Iterator[Scorer]:
         with (
-            self._streams.preserved(seed=0),
             torch.set_grad_enabled(self._needs_grad),
             # New shapes would make the user's compiled code recompile, and change its results.
             torch.compiler.set_stance("force_eager"),
+            self._scorer(model, seed) as scorer,
         ):
-            scorer = self._scorer(model)
-            try:
-                yield scorer
-            finally:
-                scorer.release()
+            yield scorer
 
     def _alone(self, scorer: Scorer, sample: Sample, place: int) -> Tensor:
         loss = _loss(scorer, scorer.prepare(sample.batch([place] * self._copies))).mean()

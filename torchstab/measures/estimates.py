@@ -1,0 +1,90 @@
+"""Weighted means of per-example numbers, with errors that allow for related examples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from scipy.special import stdtrit
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval and standard error, which are NaN for a single unit."""
+
+    value: float
+    low: float
+    high: float
+    error: float = math.nan
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One number for each example: its loss, its accuracy, or its part in a metric.
+
+    Attributes:
+        values: The numbers. Those with no weight do not count, and may be NaN.
+        weights: How much each counts in the mean.
+        units: Related examples share a unit, and units are taken to be independent.
+
+    Example:
+        >>> scores = Scores(torch.tensor([1.0, 2.0, 6.0]), torch.ones(3), torch.arange(3))
+        >>> scores.mean, round(scores.estimate().error, 3)
+        (3.0, 1.528)
+    """
+
+    values: Tensor
+    weights: Tensor
+    units: Tensor
+
+    @property
+    def mean(self) -> float:
+        """The weighted mean, or NaN if no example counts."""
+        return _centred(self.values, self.weights)[0]
+
+    def estimate(self) -> Estimate:
+        """The mean, with a cluster-robust error and Student's interval."""
+        return _interval(*_centred(self.values, self.weights), self.units, self.weights > 0)
+
+    def minus(self, other: Scores) -> Estimate:
+        """This mean less `other`'s, paired over the examples that count in both."""
+        if len(self.values) != len(other.values):
+            raise ValueError(
+                f"Scores of {len(self.values)} and {len(other.values)} examples cannot be paired."
+            )
+        both = (self.weights > 0) & (other.weights > 0)
+        first, first_parts = _centred(self.values, self.weights * both)
+        second, second_parts = _centred(other.values, other.weights * both)
+        # One side may know only its batches' means, and then batches are the units of the pair.
+        units = min(self.units, other.units, key=lambda units: len(units.unique()))
+        return _interval(first - second, first_parts - second_parts, units, both)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Plain tensors, for a checkpoint."""
+        return dict(vars(self))
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor]) -> Scores:
+        """The scores that gave `state`."""
+        return cls(**{name: tensor.cpu() for name, tensor in state.items()})
+
+
+def _centred(values: Tensor, weights: Tensor) -> tuple[float, Tensor]:
+    """The weighted mean, and each example's first-order part in its error."""
+    shares = weights.double() / weights.double().sum()
+    values = values.double().where(weights > 0, 0.0)
+    mean = float(shares @ values) if len(values) else math.nan
+    return mean, shares * (values - mean)
+
+
+def _interval(value: float, parts: Tensor, units: Tensor, counted: Tensor) -> Estimate:
+    totals = units[counted].unique(return_inverse=True)[1].bincount(parts[counted])
+    count = len(totals)
+    if count < 2:
+        return Estimate(value, math.nan, math.nan)
+    error = math.sqrt(float(totals.square().sum()) * count / (count - 1))
+    reach = float(stdtrit(count - 1, 0.975)) * error
+    return Estimate(value, value - reach, value + reach, error)

@@ -1,0 +1,170 @@
+"""The keyed table of losses and outputs that every study reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, Flag, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchstab.measures.estimates import Scores
+from torchstab.swaps import Key
+
+OUTPUT_LIMIT = 2**28
+"""A table keeps outputs of at most this many numbers (1 GiB): examples times classes."""
+TEMPERATURES = tuple(2 ** (half / 2) for half in range(7, -5, -1))
+"""Where outputs are not kept, losses are taken at these temperatures: 11.3 down to 0.25."""
+
+
+class Task(Enum):
+    """What the step's loss says that the model is for."""
+
+    MULTI_CLASS = "multi-class"
+    BINARY = "binary"
+    MULTI_LABEL = "multi-label"
+    TOKENS = "tokens"
+    """A class for each token or pixel: language models, tagging, segmentation."""
+    REGRESSION = "regression"
+    OTHER = "other"
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the outputs are logits, which a temperature can calibrate."""
+        return self not in (Task.REGRESSION, Task.OTHER)
+
+
+class Detail(Flag):
+    """What a table must hold besides the mean loss. Each has its price."""
+
+    NONE = 0
+    OWN_LOSSES = auto()
+    """Each example's own loss, if it has one, even where that takes a pass for each example."""
+    CLASSES = auto()
+    """For a classifier: what temperatures, accuracy and probabilities are worked out from."""
+    OUTPUTS = auto()
+    """Outputs and targets of any task, for a metric."""
+
+
+@dataclass
+class ClassLoss:
+    """The arguments of a classifier's cross-entropy, to take it again at another temperature."""
+
+    weight: Tensor | None = None
+    pos_weight: Tensor | None = None
+    label_smoothing: float = 0.0
+    ignore_index: int = -100
+    of_probabilities: bool = False
+    """Whether the step's outputs were probabilities, which the table holds as logits."""
+
+
+@dataclass
+class LossTable:
+    """One row for each scored example. Every tensor is on the CPU.
+
+    Attributes:
+        keys: The examples.
+        shadows: The number of the block that each is in, and so of the shadow that never saw it.
+        units: Related examples share a number.
+        losses: NaN for an example that is left out.
+        weights: How much the step counts each: its tokens, times its class weight. 0 if left out.
+        counts: The same without class weights.
+        task: The kind of model.
+        batches: Where `losses` holds only the mean of each example's batch: that batch's number.
+        outputs: The first argument of the step's loss function, with one row for each example
+            unless the task is `TOKENS` or `OTHER`. A classifier's are logits or log-probabilities.
+        targets: Its second argument.
+        class_loss: A classifier's other arguments.
+        output_rows: For each row of `outputs`, the row of its example.
+        tempered: In place of a large classifier's outputs: its losses at `TEMPERATURES`.
+        correct: And the share of each example's predictions that are right.
+    """
+
+    keys: Sequence[Key]
+    shadows: Tensor
+    units: Tensor
+    losses: Tensor
+    weights: Tensor
+    counts: Tensor
+    task: Task = Task.OTHER
+    batches: Tensor | None = None
+    outputs: Tensor | None = None
+    targets: Tensor | None = None
+    class_loss: ClassLoss | None = None
+    output_rows: Tensor | None = None
+    tempered: Tensor | None = None
+    correct: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def left_out(self) -> Tensor:
+        """Which examples have no loss: NaN, fully masked, or in a batch that the step skipped."""
+        return self.weights == 0
+
+    @property
+    def mean(self) -> float:
+        """The loss of all the examples, weighted as the step weighs them."""
+        return self.scores().mean
+
+    @property
+    def values(self) -> Tensor:
+        """Each example's loss times its class weight, which is how hard it pulls on the model."""
+        return self.losses * self.weights / self.counts
+
+    def scores(self) -> Scores:
+        """The losses, for means, errors and paired differences."""
+        units = self.units if self.batches is None else self.batches
+        return Scores(self.losses, self.weights, units)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values, for a checkpoint."""
+        is_numbered = all(isinstance(key, int) and key.bit_length() < 64 for key in self.keys)
+        return vars(self) | {
+            "keys": torch.tensor(self.keys) if is_numbered else list(self.keys),
+            "task": self.task.value,
+            "class_loss": self.class_loss and dict(vars(self.class_loss)),
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> LossTable:
+        """The table that gave `state`."""
+        fields = _on_cpu(state)
+        keys, class_loss = fields.pop("keys"), fields.pop("class_loss")
+        return cls(
+            keys=keys.tolist() if isinstance(keys, Tensor) else keys,
+            task=Task(fields.pop("task")),
+            class_loss=class_loss and ClassLoss(**_on_cpu(class_loss)),
+            **fields,
+        )
+
+    @classmethod
+    def joined(cls, tables: Sequence[LossTable]) -> LossTable:
+        """The tables' rows, one table after another. `shadows` says which a row came from."""
+        sizes = torch.tensor([len(table) for table in tables])
+        shadows = torch.repeat_interleave(sizes)
+        starts = (sizes.cumsum(0) - sizes).tolist()
+
+        def column(name: str) -> Any:
+            parts = [getattr(table, name) for table in tables]
+            if any(part is None for part in parts):
+                return None
+            if name in ("batches", "output_rows"):
+                parts = [part + start for part, start in zip(parts, starts, strict=True)]
+            return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+        names = ("units", "losses", "weights", "counts", "batches", "tempered", "correct")
+        return cls(
+            keys=[key for table in tables for key in table.keys],
+            shadows=shadows,
+            task=tables[0].task,
+            class_loss=tables[0].class_loss,
+            **{name: column(name) for name in (*names, "outputs", "targets", "output_rows")},
+        )
+
+
+def _on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: item.cpu() if isinstance(item, Tensor) else item for name, item in state.items()}
