@@ -17,7 +17,7 @@ from torchstab.recipes.benchmarks.stopping.baselines import (
     least,
     split,
 )
-from torchstab.recipes.benchmarks.stopping.data import Examples, Images, Series, Table, Text
+from torchstab.recipes.benchmarks.data import Examples, Folders, Images, Series, Table, Text
 from torchstab.recipes.benchmarks.stopping.summary import Summary, mean, ratio
 from torchstab.recipes.benchmarks.stopping.tasks import DEVELOPMENT, EVALUATION, Task
 from torchstab.recipes.benchmarks.stopping.training import Learner, fit
@@ -110,21 +110,21 @@ def test_the_suites_take_different_halves_of_the_images_in_either_layout(tmp_pat
             gzip.compress(bytes(8) + labels.data)
         )
     for half in (0, 1):
-        draw = Images(half).draw(6, torch.Generator(), tmp_path)
+        draw = Images(half).draw(6, torch.Generator(), Folders(tmp_path))
         assert draw.train.inputs.shape == (6, 1, 14, 14)
         assert torch.cat([part.targets for part in draw[:3]]).unique().tolist() == [half]
 
 
 def test_the_suites_share_no_source():
     def sources(tasks):
-        return {t.source.half if isinstance(t.source, Images) else t.source.name for t in tasks}
+        return {next(iter(vars(task.source).values())) for task in tasks}
 
     assert not sources(DEVELOPMENT) & sources(EVALUATION)
 
 
 @pytest.mark.parametrize(
     "task",
-    [task for task in DEVELOPMENT + EVALUATION if not isinstance(task.source, Images)],
+    [task for task in DEVELOPMENT + EVALUATION if isinstance(task.source, Table | Series | Text)],
     ids=lambda task: task.name,
 )
 def test_each_embedded_task_gives_its_network_a_finite_loss(tmp_path, task):
@@ -135,7 +135,7 @@ def test_each_embedded_task_gives_its_network_a_finite_loss(tmp_path, task):
 
 
 def test_no_test_window_overlaps_a_training_window(tmp_path, monkeypatch):
-    module = "torchstab.recipes.benchmarks.stopping.data"
+    module = "torchstab.recipes.benchmarks.data"
     monkeypatch.setattr(f"{module}.load_sequence", lambda name: torch.arange(400))
     draw = Text("positions").draw(30, torch.Generator().manual_seed(0), tmp_path)
     train, test, spare = (set(torch.cat(part).flatten().tolist()) for part in draw[:3])

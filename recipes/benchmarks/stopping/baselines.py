@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchstab.recipes.benchmarks.stopping.data import Examples
+from torchstab.recipes.benchmarks.data import Examples
 from torchstab.recipes.benchmarks.stopping.training import Learner
 from torchstab.rules import MinimumRule
 
@@ -49,7 +49,7 @@ def split(
         start = int(torch.randint(len(rows) - size + 1, (), generator=generator))
         return rows[(rows < start - gap) | (rows >= start + size + gap)], rows[start : start + size]
     order = torch.randperm(len(rows), generator=generator)
-    if not targets.is_floating_point():
+    if targets.ndim == 1:
         order = order[targets[order].argsort(stable=True)]
     heldout = order[((torch.arange(size) + 0.5) * len(rows) / size).long()]
     return rows[~torch.isin(rows, heldout)], heldout

@@ -15,6 +15,7 @@ from rich.markdown import Markdown
 from rich.progress import track
 
 from torchstab.data import blocks
+from torchstab.recipes.benchmarks.data import Folders
 from torchstab.recipes.benchmarks.stopping import report
 from torchstab.recipes.benchmarks.stopping.summary import Summary
 from torchstab.recipes.benchmarks.stopping.tasks import DEVELOPMENT, EVALUATION, QUICK, Task
@@ -70,7 +71,9 @@ def run_trials(
     paths = {(task, seed): saved / f"{task.name}-{seed}.json" for seed in seeds for task in tasks}
     missing = [(*key, path) for key, path in paths.items() if not path.exists()]
     for task in {task for task, _, _ in missing}:
-        task.draw(0, data)  # Missing data should fail now, not after the tasks that need none.
+        task.draw(
+            0, Folders(data)
+        )  # Missing data should fail now, not after the tasks that need none.
     saved.mkdir(parents=True, exist_ok=True)
     run = partial(_run_and_save, data=data)
     if jobs == 1:
@@ -88,7 +91,7 @@ def _run_and_save(work: tuple[Task, int, Path], data: Path) -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Sums depend on the number of threads, and results should not.
     try:
-        trial = run_trial(task, seed, data)
+        trial = run_trial(task, seed, Folders(data))
     finally:
         torch.set_num_threads(threads)
     unfinished = path.with_suffix(".part")
@@ -98,7 +101,7 @@ def _run_and_save(work: tuple[Task, int, Path], data: Path) -> None:
 
 def _code_digest() -> str:
     """Changes with the tasks and the rules, so that no table mixes the trials of two versions."""
-    names = "baselines", "data", "networks", "tasks", "training", "trial"
+    names = "baselines", "tasks", "training", "trial"
     files = [Path(__file__).with_name(f"{name}.py") for name in names]
     files += [Path(str(module.__file__)) for module in (blocks, criteria, rules, stopper)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchstab.recipes.benchmarks.stopping.data import Examples
+from torchstab.recipes.benchmarks.data import Examples
 from torchstab.recipes.benchmarks.stopping.tasks import Task
 
 

@@ -4,13 +4,13 @@ A stopper does not disturb the run that it watches, so one fit to the last epoch
 methods that train on all the data. Only the validation splits need fits of their own.
 """
 
-from pathlib import Path
 from typing import Any, TypedDict
 
 import lightning as L
 import torch
 
 from torchstab.callbacks import StabilityEarlyStopping
+from torchstab.recipes.benchmarks.data import PROBE_SIZE, Draw, Examples, Folders
 from torchstab.recipes.benchmarks.stopping.baselines import (
     DISPARITY_BATCHES,
     Choice,
@@ -19,7 +19,6 @@ from torchstab.recipes.benchmarks.stopping.baselines import (
     least,
     split,
 )
-from torchstab.recipes.benchmarks.stopping.data import PROBE_SIZE, Draw, Examples
 from torchstab.recipes.benchmarks.stopping.tasks import Task
 from torchstab.recipes.benchmarks.stopping.training import InMemory, fit
 from torchstab.rules import MinimumRule
@@ -49,9 +48,9 @@ class Trial(TypedDict):
     results: dict[str, Result]
 
 
-def run_trial(task: Task, seed: int, folder: Path) -> Trial:
-    """Run every method. `folder` holds Fashion-MNIST."""
-    draw = task.draw(seed, folder)
+def run_trial(task: Task, seed: int, folders: Folders) -> Trial:
+    """Run every method."""
+    draw = task.draw(seed, folders)
     stoppers = _stoppers(task, draw, seed)
     full = _FullRun(draw, task.batch_size, torch.Generator().manual_seed(seed))
     fit(task, draw.train, draw.outputs, seed, [*stoppers, full])

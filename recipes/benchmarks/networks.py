@@ -1,9 +1,10 @@
-"""The tasks' networks, each with room to overfit its data."""
+"""The benchmarks' small networks, each with room to overfit its data."""
 
+import torch
 from torch import Tensor, nn
 
 
-def mlp(inputs: Tensor, outputs: int) -> nn.Module:
+def mlp(inputs: Tensor, outputs: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Flatten(),
         nn.Linear(inputs[0].numel(), 96),
@@ -14,7 +15,7 @@ def mlp(inputs: Tensor, outputs: int) -> nn.Module:
     )
 
 
-def cnn(inputs: Tensor, outputs: int) -> nn.Module:
+def cnn(inputs: Tensor, outputs: int) -> nn.Sequential:
     """Two strided convolutions and two linear layers, for 14 x 14 images."""
     return nn.Sequential(
         nn.Conv2d(1, 12, 4, stride=2),
@@ -26,6 +27,28 @@ def cnn(inputs: Tensor, outputs: int) -> nn.Module:
         nn.ReLU(),
         nn.Linear(64, outputs),
     )
+
+
+def augmented_mlp(inputs: Tensor, outputs: int) -> nn.Module:
+    """`mlp` behind random shifts and flips, with dropout."""
+    *hidden, last = mlp(inputs, outputs)
+    return nn.Sequential(ShiftAndFlip(), *hidden, nn.Dropout(0.2), last)
+
+
+def augmented_cnn(inputs: Tensor, outputs: int) -> nn.Module:
+    """`cnn` behind random shifts and flips, with dropout."""
+    *hidden, last = cnn(inputs, outputs)
+    return nn.Sequential(ShiftAndFlip(), *hidden, nn.Dropout(0.2), last)
+
+
+class ShiftAndFlip(nn.Module):
+    """In training, moves a batch of images by up to a pixel, and mirrors about half of them."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self.training:
+            return images
+        shifted = images.roll(torch.randint(-1, 2, (2,)).tolist(), (2, 3))
+        return torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, shifted.flip(3), shifted)
 
 
 class CharacterModel(nn.Module):

@@ -1,4 +1,4 @@
-"""Where the tasks' examples come from: each source draws a training and a test set from a seed."""
+"""The benchmarks' data: each source draws a training and a test set from a seed."""
 
 import gzip
 from collections.abc import Callable
@@ -18,6 +18,13 @@ TEST_SIZE = 2000
 PROBE_SIZE = 128
 
 
+class Folders(NamedTuple):
+    """Where the data lies that does not ship with torchstab. The defaults are Debian's."""
+
+    images: Path = Path("/usr/share/datasets/fashion-mnist")
+    fortunes: Path = Path("/usr/share/games/fortunes")
+
+
 class Examples(NamedTuple):
     inputs: Tensor
     targets: Tensor
@@ -27,12 +34,16 @@ class Examples(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """Three disjoint samples. `spare` is small, and serves only as the crossing rule's probes."""
+    """Three disjoint samples. `spare` is small, and serves only as the crossing rule's probes.
+
+    `noise` is the share of training labels that were redrawn. The other labels are clean.
+    """
 
     train: Examples
     test: Examples
     spare: Examples
     outputs: int
+    noise: float = 0.0
 
 
 class Source(Protocol):
@@ -40,7 +51,7 @@ class Source(Protocol):
     def gap(self) -> int | None:
         """How many neighbours on each side an example overlaps; None for independent examples."""
 
-    def draw(self, size: int, generator: torch.Generator, folder: Path) -> Draw: ...
+    def draw(self, size: int, generator: torch.Generator, folders: Folders) -> Draw: ...
 
 
 @dataclass(frozen=True)
@@ -51,10 +62,10 @@ class Images:
     noise: float = 0.0
     gap = None
 
-    def draw(self, size: int, generator: torch.Generator, folder: Path) -> Draw:
+    def draw(self, size: int, generator: torch.Generator, folders: Folders) -> Draw:
         train, test = (
-            Examples(*(part.chunk(2)[self.half] for part in read_fashion_mnist(folder, prefix)))
-            for prefix in ("train", "t10k")
+            Examples(*(part.chunk(2)[self.half] for part in whole))
+            for whole in (_halved_fashion_mnist(folders.images, name) for name in ("train", "t10k"))
         )
         train = train.take(torch.randperm(len(train.inputs), generator=generator)[:size])
         redrawn = torch.rand(size, generator=generator) < self.noise
@@ -62,7 +73,7 @@ class Images:
             redrawn, torch.randint(10, (size,), generator=generator), train.targets
         )
         order = torch.randperm(len(test.inputs), generator=generator)
-        return Draw(Examples(train.inputs, labels), *_test_and_spare(test, order), 10)
+        return Draw(Examples(train.inputs, labels), *divide_unseen(test, order), 10, self.noise)
 
 
 @dataclass(frozen=True)
@@ -73,18 +84,18 @@ class Table:
     relabel: Callable[[Tensor], Tensor] = torch.clone
     gap = None
 
-    def draw(self, size: int, generator: torch.Generator, folder: Path) -> Draw:
+    def draw(self, size: int, generator: torch.Generator, folders: Folders) -> Draw:
         inputs, targets = load_table(self.name)
         targets = self.relabel(targets)
         order = torch.randperm(len(inputs), generator=generator)
         rows = order[:size]
         if targets.is_floating_point():
-            targets, outputs = _standardize(targets, targets[rows]).unsqueeze(1), 1
+            targets, outputs = standardize(targets, targets[rows]).unsqueeze(1), 1
         else:
             targets, outputs = targets.long(), int(targets.max()) + 1
         # Clamped, because one value far outside a sparse column's range would be most of a loss.
-        table = Examples(_standardize(inputs, inputs[rows]).clamp(-5, 5), targets)
-        return Draw(table.take(rows), *_test_and_spare(table, order[size:]), outputs)
+        table = Examples(standardize(inputs, inputs[rows]).clamp(-5, 5), targets)
+        return Draw(table.take(rows), *divide_unseen(table, order[size:]), outputs)
 
 
 @dataclass(frozen=True)
@@ -99,14 +110,14 @@ class Series:
     def gap(self) -> int:
         return self.past + self.future - 1
 
-    def draw(self, size: int, generator: torch.Generator, folder: Path) -> Draw:
+    def draw(self, size: int, generator: torch.Generator, folders: Folders) -> Draw:
         windows = load_sequence(self.name).unfold(0, self.past + self.future, 1)
         # Each window is taken relative to its own past, which removes the trend.
         windows = windows - windows[:, : self.past].mean(1, keepdim=True)
         rows, rest = _stretch(len(windows), size, self.gap, generator)
         windows = windows / windows[rows].std()
         series = Examples(windows[:, : self.past], windows[:, self.past :])
-        return Draw(series.take(rows), *_test_and_spare(series, rest), self.future)
+        return Draw(series.take(rows), *divide_unseen(series, rest), self.future)
 
 
 @dataclass(frozen=True)
@@ -121,14 +132,13 @@ class Text:
     def gap(self) -> int:
         return self.length // self.stride
 
-    def draw(self, size: int, generator: torch.Generator, folder: Path) -> Draw:
+    def draw(self, size: int, generator: torch.Generator, folders: Folders) -> Draw:
         windows = load_sequence(self.name).unfold(0, self.length + 1, self.stride)
         rows, rest = _stretch(len(windows), size, self.gap, generator)
         text = Examples(windows[:, :-1], windows[:, 1:])
-        return Draw(text.take(rows), *_test_and_spare(text, rest[: TEST_SIZE // 2]), 27)
+        return Draw(text.take(rows), *divide_unseen(text, rest[: TEST_SIZE // 2]), 27)
 
 
-@cache
 def read_fashion_mnist(folder: Path, prefix: str) -> Examples:
     """Read the `train` or `t10k` files, as Debian packages them or torchvision downloads them."""
     arrays = []
@@ -145,11 +155,16 @@ def read_fashion_mnist(folder: Path, prefix: str) -> Examples:
             )
         content = bytearray(gzip.decompress(found[0].read_bytes()))
         arrays.append(torch.from_numpy(np.frombuffer(content, np.uint8, offset=header)))
-    images = F.avg_pool2d(arrays[0].view(-1, 1, 28, 28).float(), 2)
-    return Examples((images - 73) / 82, arrays[1].long())
+    return Examples(arrays[0].view(-1, 1, 28, 28), arrays[1].long())
 
 
-def _standardize(values: Tensor, sample: Tensor) -> Tensor:
+@cache
+def _halved_fashion_mnist(folder: Path, prefix: str) -> Examples:
+    images, labels = read_fashion_mnist(folder, prefix)
+    return Examples((F.avg_pool2d(images.float(), 2) - 73) / 82, labels)
+
+
+def standardize(values: Tensor, sample: Tensor) -> Tensor:
     spread = sample.std(0)
     return (values - sample.mean(0)) / torch.where(spread > 0, spread, 1)
 
@@ -162,6 +177,7 @@ def _stretch(count: int, size: int, gap: int, generator: torch.Generator) -> tup
     return torch.arange(start, start + size), rest
 
 
-def _test_and_spare(examples: Examples, order: Tensor) -> tuple[Examples, Examples]:
+def divide_unseen(examples: Examples, order: Tensor) -> tuple[Examples, Examples]:
+    """Divide the examples in `order` into a test set and a few spare ones."""
     spare = min(PROBE_SIZE, len(order) // 5)
     return examples.take(order[spare:][:TEST_SIZE]), examples.take(order[:spare])
