@@ -11,15 +11,12 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from playwright.sync_api import expect, sync_playwright
 from torch import nn
 
 from tests.callbacks.projects import Net, Points, Project, X, Y, fit
 from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
-from torchstab.dashboard.report import Report, picture_in
-from torchstab.dashboard.summary import sentences
 
 ODD_NAME = "<b>$x_1$*[y](z)"
 
@@ -70,9 +67,7 @@ def served(tmp_path_factory):
     Project(WithOwnDashboard, Pictures).fit(monitor, stopping, logger=logger, max_epochs=10)
     server = Server(logdir)
     try:
-        while "final/stability" not in json.dumps(server.get("plugin/scalars/tags")) or (
-            len(server.get("runs")) < 2
-        ):
+        while "final/stability" not in json.dumps(server.get("plugin/scalars/tags")):
             time.sleep(0.2)
         yield server, monitor
     finally:
@@ -127,31 +122,3 @@ def test_event_files_hold_the_figures_once(tmp_path):
     logger = TensorBoardLogger(tmp_path)
     fit(StabilityMonitor(), logger=logger, max_epochs=30)
     assert sum(file.stat().st_size for file in Path(logger.log_dir).rglob("events.*")) < 250_000
-
-
-def test_plot_gives_the_figures_of_both_callbacks():
-    monitor, stopping = both()
-    fit(monitor, stopping)
-    figures = monitor.plot()
-    assert list(figures) == ["growth", "layers", "tradeoff", "examples"]
-    stop = figures["tradeoff"].axes[0].lines[-1]
-    assert (stop.get_label(), stop.get_xdata()[0]) == ("chosen stop", stopping.best_step)
-    slope = monitor.history["stability/growth_exponent"][-1][1]
-    assert figures["growth"].axes[0].lines[-1].get_label() == f"slope {slope:.2f}"
-
-
-@pytest.mark.parametrize(
-    ("floor", "verdict"), [(0.9, "only noise"), (0.01, "above the chaos floor")]
-)
-def test_the_summary_weighs_the_distance_against_the_floor(floor, verdict):
-    last = {"parameter_distance": 1.0, "normalized_distance": 0.1, "chaos_floor": floor}
-    report = Report({f"stability/{tag}": [(5, value)] for tag, value in last.items()})
-    assert verdict in " ".join(sentences(report))
-
-
-def test_pictures_are_found_in_examples_and_shrunk():
-    example = {"image": torch.rand(3, 300, 150), "mask": torch.zeros(1, 300, 150)}
-    picture = picture_in(example)
-    assert picture.shape == (96, 48, 3)
-    assert picture.max() == 1
-    assert picture_in((X[0], Y[0])) is None

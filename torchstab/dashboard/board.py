@@ -1,108 +1,106 @@
-"""Writing the dashboard to TensorBoard. The scalars go through the host's loggers."""
+"""What a run writes unasked: TensorBoard's tabs, `summary.json` and `report.html`."""
 
 from __future__ import annotations
 
-import re
+import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 
-from torchstab.dashboard.hparams import ColumnAdder, final_readings, session_start, settings_of
+from torchstab.dashboard import figures, page
 from torchstab.dashboard.report import Report
-from torchstab.dashboard.summary import sentences
+from torchstab.dashboard.summary import as_dict
+from torchstab.dashboard.tabs import Tabs
 from torchstab.errors import describe, warn
-from torchstab.isolation.patches import Patches
 
 FIRST_REFRESH_SECONDS = 60.0
-"""Figures are drawn after this long, then each time the run's age doubles, and at the end."""
-
-# A chart's tags are patterns, matched from the start. A logger may put a prefix before a tag.
-CHARTS = {
-    "Stability against optimization error": (
-        "early_stopping/(stability|optimization_error|heldout_loss)",
-    ),
-    "Largest change of loss against loss": ("stability/(max_loss_change|loss_bound|probe_loss)",),
-    "Distance, spread, floors and bound": (
-        "stability/parameter_distance(_min|_max)?",
-        "stability/(chaos_floor|noise_floor|distance_bound)",
-    ),
-    "Distance by layer": ("stability_layers/.*",),
-}
+"""Everything is written after this long, then each time the run's age doubles, and at the end."""
 
 
 class Board:
-    """Does nothing until it is opened on a writer."""
+    """A run's output. Make it before the user's hyperparameters are logged, if that can be.
+
+    Args:
+        writer: The run's TensorBoard writer, if it has one.
+        log_dir: The folder that gets `torchstab/`, if it has one.
+        optimizers: For the HParams tab.
+        prefix: What the logger puts before each scalar's tag.
+    """
 
     def __init__(
-        self, writer: Any = None, log_dir: Path | None = None, optimizers: Sequence[Optimizer] = ()
+        self,
+        writer: SummaryWriter | None = None,
+        log_dir: Path | None = None,
+        optimizers: Sequence[Optimizer] = (),
+        prefix: str = "",
     ) -> None:
-        self._given = (writer, optimizers)
-        self._writer: Any = None
-        self._patches = Patches()
-
-    def open(self, report: Any, first_step: Any) -> None:
-        """Write the layout, and start to watch for the user's hyperparameters."""
-        writer, optimizers = self._given if callable(report) else (report, first_step)
-        if writer is None:
-            return
-        self._writer = writer
+        self._folder = None if log_dir is None else Path(log_dir, "torchstab")
+        self._tabs: Tabs | None = None
         self._opened, self._next_refresh = time.monotonic(), FIRST_REFRESH_SECONDS
-        self._settings = settings_of(optimizers)
-        self._columns = ColumnAdder(self._settings)
-        self._patches.wrap(writer._get_file_writer(), "add_summary", self._columns)
-        charts = {
-            title: ["Multiline", [f"(.*-)?{tag}$" for tag in tags]]
-            for title, tags in CHARTS.items()
-        }
-        with self._own_run() as own:
-            own.add_custom_scalars({"torchstab": charts})
+        self._is_laid_out = False
+        if writer is not None:
+            with _spared("The dashboard could not be set up"):
+                self._tabs = Tabs(writer, optimizers, prefix)
+
+    def open(self, report: Any, first_step: Any = None) -> None:
+        """Training starts, or resumes at `first_step` with the history so far in `report`."""
+        if not callable(report):
+            self.__init__(report, report and report.get_logdir(), first_step)  # type: ignore[misc]
+        elif self._tabs is not None and first_step:
+            with _spared("The earlier readings could not be written to TensorBoard"):
+                self._tabs.resume(report().history, first_step)
 
     def refresh(self, report: Callable[[], Report], step: int) -> None:
-        """Draw the figures and the summary again, if it is time."""
-        if self._writer is not None and time.monotonic() - self._opened > self._next_refresh:
-            self._draw(report, step)
+        """A check is done. Write everything again, if it is time."""
+        if time.monotonic() - self._opened > self._next_refresh:
+            self._write(report, step, is_final=False)
             self._next_refresh = 2 * (time.monotonic() - self._opened)
+        elif self._tabs is not None and not self._is_laid_out:
+            self._is_laid_out = True
+            with _spared("The dashboard's charts could not be written"):
+                self._tabs.lay_out(report())
 
     def close(self, report: Callable[[], Report], step: int | None) -> None:
-        """Write the final figures, summary and readings, unless training broke off."""
-        self._patches.undo()
-        if self._writer is not None and step is not None:
-            self._draw(report, step)
-            # Without hyperparameters of the user's, stay out of their run: they may log some yet.
-            with self._own_run() as own:
-                writer = self._writer if self._columns.has_added else own
-                if writer is own:
-                    own._get_file_writer().add_summary(session_start(self._settings))
-                for tag, value in final_readings(report()).items():
-                    writer.add_scalar(tag, value, step)
-        self._writer = None
+        """Training is over. `step` is None if it broke off."""
+        self._write(report, step, is_final=True)
+        if self._tabs is not None:
+            self._tabs.release()
+        self._tabs = self._folder = None
 
-    def _own_run(self) -> SummaryWriter:
-        # TensorBoard reads one layout from each run and merges them, so ours gets its own run.
-        return SummaryWriter(f"{self._writer.get_logdir()}/torchstab")
-
-    def _draw(self, report: Callable[[], Report], step: int) -> None:
-        from matplotlib.backends.backend_agg import FigureCanvasAgg  # Slow to import.
-
-        from torchstab.dashboard.figures import figures
-
-        try:
-            found = report()
-            text = "\n\n".join(map(_as_plain_markdown, sentences(found)))
-            self._writer.add_text("stability/summary", text, step)
-            for name, figure in figures(found).items():
-                canvas = FigureCanvasAgg(figure)
-                canvas.draw()
-                pixels = np.asarray(canvas.buffer_rgba())[..., :3]
-                self._writer.add_image(f"stability/{name}", pixels, step, dataformats="HWC")
-        except Exception as error:  # A picture is not worth the user's run.
-            warn(f"The dashboard's figures could not be drawn ({describe(error)}).")
+    def _write(self, report: Callable[[], Report], step: int | None, is_final: bool) -> None:
+        if self._tabs is None and self._folder is None:
+            return
+        with _spared("The report could not be made"):
+            found, pictures = report(), {}
+            step = found.last_step if step is None else step
+            with _spared("The dashboard's figures could not be drawn"):
+                pictures = figures.pictures(found, with_examples=self._tabs is not None)
+            if self._folder is not None:
+                with _spared(f"The report could not be written to {self._folder}"):
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    _replace(self._folder / "summary.json", json.dumps(as_dict(found), indent=2))
+                    _replace(self._folder / "report.html", page.render(found, False, pictures))
+            if self._tabs is not None and step is not None:
+                self._tabs.show(found, pictures, step)
+                if is_final:
+                    self._tabs.finish(found, step)
 
 
-def _as_plain_markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>&|#~!]", lambda mark: f"&#{ord(mark[0])};", text)
+def _replace(path: Path, text: str) -> None:
+    partial = path.with_name(f"{path.name}.partial")  # A kill must not leave half a file.
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+@contextmanager
+def _spared(failure: str) -> Iterator[None]:
+    """A picture is not worth the user's run."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"{failure} ({describe(error)}).")

@@ -3,149 +3,242 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
-import matplotlib
 import numpy as np
+import PIL.Image
+import PIL.ImageOps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
+from torchstab import tags
+from torchstab.dashboard import canvas
+from torchstab.dashboard.canvas import BLUE, GREEN, GREY, ORANGE, PIXELS, RED, add_legend, new_axes
 from torchstab.dashboard.report import Report
+from torchstab.dashboard.shown import PER_ROW, Shown, audit_examples, monitor_examples
 from torchstab.measures.distances import late_growth
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#555555"
-_SIZE, _DPI = (5.2, 3.7), 110
 _MAX_POINTS = 400
-_MAX_LABEL = 28
+_MAX_LABEL = 24
+_MAX_CAPTION = 15
+_TILE = 84
 
 
-def figures(report: Report) -> dict[str, Figure]:
+def figures(report: Report, with_examples: bool = True) -> dict[str, Figure]:
     """The figures that `report` has readings for, by name."""
     drawers: dict[str, Callable[[Report], Figure | None]] = {
+        "estimates": _estimates,
+        "gap": _gap,
+        "memorization": _memorization,
+        "tradeoff": _tradeoff,
         "growth": _growth,
         "layers": _layers,
-        "tradeoff": _tradeoff,
-        "examples": _examples,
     }
-    # Layer names and keys are the user's text, in which a $ is not mathematics.
-    with matplotlib.rc_context({"text.parse_math": False, "font.size": 10}):
+    if with_examples:
+        drawers["suspects"] = lambda report: _examples(audit_examples(report))
+        drawers["examples"] = lambda report: _examples(monitor_examples(report))
+    with canvas.style():
         drawn = {name: draw(report) for name, draw in drawers.items()}
     return {name: figure for name, figure in drawn.items() if figure is not None}
 
 
-def _axes(left: float = 0.16) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=_SIZE, dpi=_DPI)
-    return figure, figure.add_axes((left, 0.14, 0.96 - left, 0.77))
+def pictures(report: Report, with_examples: bool = True) -> dict[str, bytes]:
+    """The figures as PNG files."""
+    with canvas.style():
+        return {name: canvas.as_png(each) for name, each in figures(report, with_examples).items()}
 
 
-def _series(report: Report, tag: str) -> np.ndarray:
-    """Steps and values as two rows, thinned to what a figure can show."""
+def _series(report: Report, tag: str, steps: np.ndarray | None = None) -> np.ndarray:
+    """Steps and values as two rows: at `steps`, or else thinned to what a figure can show."""
     points = np.array(report.history.get(tag, []), dtype=float).reshape(-1, 2)
-    if len(points) > _MAX_POINTS:
+    if steps is not None:
+        values = dict(points.tolist())
+        points = np.array([(step, values.get(step, math.nan)) for step in steps]).reshape(-1, 2)
+    elif len(points) > _MAX_POINTS:
         early = np.geomspace(1, len(points), _MAX_POINTS // 2) - 1
         even = np.linspace(0, len(points) - 1, _MAX_POINTS // 2)
-        points = points[np.unique(np.concatenate([early, even]).round().astype(int))]
-    return points.T
+        kept = np.flatnonzero(points[:, 0] == report.kept_step)
+        points = points[np.unique(np.concatenate([early, even, kept]).round().astype(int))]
+    return np.where(np.isfinite(points), points, math.nan).T
 
 
-def _growth(report: Report) -> Figure | None:
-    tag = "stability/parameter_distance"
-    steps, distances = _series(report, tag)
-    if not (distances > 0).any():
+def _curve(axes: Axes, report: Report, tag: str, label: str, color: str, style: str = "-") -> None:
+    """Draw a reading, with its interval if it has one."""
+    steps, values = _series(report, tag)
+    if len(steps):
+        marker = "." * (len(steps) <= 40 and style == "-")
+        axes.plot(steps, values, marker + style, color=color, label=label)
+    if tags.interval(tag)[0] in report.history:
+        low, high = (_series(report, end, steps)[1] for end in tags.interval(tag))
+        axes.fill_between(steps, low, high, color=color, alpha=0.2, lw=0)
+
+
+def _mark_kept(axes: Axes, report: Report, offset: int = 0) -> None:
+    if report.kept_step is not None:
+        axes.axvline(report.kept_step + offset, color=RED, ls="--", lw=1, label="kept weights")
+
+
+def _estimates(report: Report) -> Figure | None:
+    tag = next((t for t in (tags.AUDIT_METRIC, tags.AUDIT_ACCURACY) if t in report.history), None)
+    if tag is None:
         return None
-    figure, axes = _axes()
-    axes.plot(steps + 1, distances, ".-", color=BLUE, label="distance")
-    if f"{tag}_min" in report.history:
-        low, high = (_series(report, f"{tag}_{end}")[1] for end in ("min", "max"))
-        axes.fill_between(steps + 1, low, high, color=BLUE, alpha=0.2, lw=0, label="over shadows")
-    for name, color, style in (
-        ("chaos_floor", ORANGE, "-"),
-        ("noise_floor", GREY, "-"),
-        ("distance_bound", GREEN, "--"),
-        ("convex_reference", GREEN, ":"),
-    ):
-        x, y = _series(report, f"stability/{name}")
-        if len(x):
-            axes.plot(x + 1, y, style, color=color, label=name.replace("_", " "))
-    if math.isfinite(slope := late_growth(report.history[tag])):
-        x = np.array([report.history[tag][len(report.history[tag]) // 10][0], steps[-1]]) + 1
-        axes.plot(x, distances[-1] * (x / x[1]) ** slope, "k--", label=f"slope {slope:.2f}")
-    axes.set(xscale="log", yscale="log", xlabel="step", ylabel="parameter distance")
-    axes.set_title("Growth of the distance")
-    for axis, (start, end) in ((axes.xaxis, axes.get_xlim()), (axes.yaxis, axes.get_ylim())):
-        plain = FuncFormatter(lambda value, _: f"{value:g}")
-        axis.set_major_formatter(plain)
-        axis.set_minor_formatter(plain if end < 8 * start else NullFormatter())
-    axes.legend(fontsize=9)
-    return figure
+    name = tag.removeprefix(tags.AUDIT)
+    axes = new_axes(f"{name.capitalize()} on new data", "step", name)
+    _curve(axes, report, tag, "out of fold, with its 95% interval", GREEN)
+    if tag == tags.AUDIT_ACCURACY:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _mark_kept(axes, report)
+    return add_legend(axes)
 
 
-def _layers(report: Report) -> Figure | None:
-    layers = report.layers
-    if not layers:
+def _gap(report: Report) -> Figure | None:
+    if tags.AUDIT_GAP not in report.history:
         return None
-    steps = sorted({step for points in layers.values() for step, _ in points})
-    steps = steps[:: -math.ceil(len(steps) / _MAX_POINTS)][::-1]
-    by_step = [dict(points) for points in layers.values()]
-    table = [[100 * values.get(step, math.nan) for step in steps] for values in by_step]
-    labels = [name if len(name) <= _MAX_LABEL else f"…{name[1 - _MAX_LABEL :]}" for name in layers]
-    figure, axes = _axes(left=0.05 + 0.0135 * max(map(len, labels)))
-    mesh = axes.pcolormesh(steps, range(len(layers)), table, shading="nearest", vmin=0)
-    axes.set_yticks(range(len(layers)), labels, fontsize=8)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    axes.invert_yaxis()
-    axes.set(xlabel="step", title="Distance by layer")
-    figure.colorbar(mesh, label="normalized distance (%)")
-    return figure
+    axes = new_axes("Generalization gap, with 95% intervals", "step", "loss")
+    _curve(axes, report, tags.AUDIT_LOSS, "held-out loss", GREEN)
+    _curve(axes, report, tags.AUDIT_TRAIN_LOSS, "training loss", BLUE)
+    _curve(axes, report, tags.AUDIT_GAP, "gap", ORANGE)
+    _mark_kept(axes, report)
+    return add_legend(axes)
+
+
+def _memorization(report: Report) -> Figure | None:
+    if report.audit is None or "memorization" not in (table := report.audit.examples):
+        return None
+    values = table["memorization"].to_numpy(float)
+    if not (is_known := np.isfinite(values)).any():
+        return None
+    axes = new_axes("Spread of memorization", "held-out loss minus training loss", "examples")
+    counts, edges = np.histogram(values[is_known], 40)
+    axes.stairs(counts, edges, fill=True, color=BLUE, label="all examples")
+    if report.audit.flagged and "is_label_issue" in table:
+        flagged = np.histogram(values[is_known & table["is_label_issue"].to_numpy(bool)], edges)[0]
+        axes.stairs(flagged, edges, fill=True, color=ORANGE, label="flagged labels")
+    axes.axvline(values[is_known].mean(), color="black", ls="--", lw=1, label="mean: the gap")
+    axes.set(yscale="log", ylim=(0.7, max(1.5 * counts.max(), 10)))
+    canvas.log_ticks(axes.yaxis)
+    return add_legend(axes)
 
 
 def _tradeoff(report: Report) -> Figure | None:
-    curves = {
-        "early_stopping/optimization_error": ("optimization error", BLUE),
-        "early_stopping/stability": ("stability", ORANGE),
-        "early_stopping/heldout_loss": ("their sum, the held-out loss", GREEN),
-        "early_stopping/heldout_metric": ("held-out metric", GREY),
-    }
-    if not curves.keys() & report.history.keys():
-        curves = {
-            "stability/probe_loss": ("loss on the probe", BLUE),
-            "stability/max_loss_change": ("stability (largest change of loss)", ORANGE),
-        }
-    if not curves.keys() & report.history.keys():
+    stop = report.stop
+    if stop is not None and stop.rule != "crossing" and tags.SCORE in report.history:
+        return _judged(report)
+    axes = None
+    for stability, error, labels in (
+        (tags.STABILITY, tags.OPTIMIZATION_ERROR, ("stability", "optimization error")),
+        (tags.MAX_LOSS_CHANGE, tags.PROBE_LOSS, ("largest change of a loss", "loss on the probe")),
+    ):
+        if axes is None and stability in report.history:
+            axes = new_axes("Stability against optimization error", "step", "loss")
+            _curve(axes, report, stability, labels[0], ORANGE)
+            _curve(axes, report, error, labels[1], BLUE)
+            _curve(axes, report, tags.HELDOUT_LOSS, "held-out loss", GREEN)
+            _mark_kept(axes, report)
+    return axes and add_legend(axes)
+
+
+def _judged(report: Report) -> Figure:
+    """What the rule judged by, at a scale on which its choice can be seen."""
+    stop = report.stop
+    assert stop is not None
+    axes = new_axes("What the stopping rule judged by", "step", "")
+    _curve(axes, report, tags.SCORE, stop.judged, GREEN)
+    steps, scores = _series(report, tags.SCORE)
+    sign = -1 if stop.higher_is_better else 1
+    if np.isfinite(scores).any():
+        best = sign * np.nanmin(sign * scores)
+        margins = _series(report, tags.SCORE_MARGIN, steps)[1]
+        if (margins > 0).any():
+            ties = best + sign * np.nan_to_num(margins)
+            label = "within noise of the best"
+            axes.fill_between(steps, best, ties, color=GREY, alpha=0.2, lw=0, label=label)
+    if (kept := report.at(tags.SCORE, stop.kept_step)) is not None:
+        label = f"chosen: epoch {stop.kept_epoch}"
+        axes.plot([stop.kept_step or 0], [kept], "o", color=RED, ms=8, label=label)
+    if stop.stopped_step is not None:
+        label = f"stopped: epoch {stop.stopped_epoch}"
+        axes.axvline(stop.stopped_step, color=GREY, ls=":", label=label)
+    return add_legend(axes)
+
+
+def _growth(report: Report) -> Figure | None:
+    steps, distances = _series(report, tags.DISTANCE)
+    if not (distances > 0).any():
         return None
-    figure, axes = _axes()
-    for tag, (label, color) in curves.items():
-        steps, values = _series(report, tag)
-        if len(steps):
-            axes.plot(steps, values, ".-", color=color, label=label)
-        if f"{tag}_stderr" in report.history:
-            error = _series(report, f"{tag}_stderr")[1]
-            axes.fill_between(steps, values - error, values + error, color=color, alpha=0.2, lw=0)
-    if report.best_step is not None:
-        axes.axvline(report.best_step, color=RED, ls="--", label="chosen stop")
-    axes.set(xlabel="step", ylabel="loss", title="Stability against optimization error")
-    axes.legend(fontsize=9)
+    axes = new_axes("Growth of the distance", "step", "parameter distance", left=0.16)
+    axes.plot(steps + 1, distances, ".-" if len(steps) <= 40 else "-", color=BLUE, label="distance")
+    if tags.extremes(tags.DISTANCE)[0] in report.history:
+        low, high = (_series(report, end, steps)[1] for end in tags.extremes(tags.DISTANCE))
+        axes.fill_between(steps + 1, low, high, color=BLUE, alpha=0.2, lw=0)
+    for tag, color, style in (
+        (tags.CHAOS_FLOOR, ORANGE, "-"),
+        (tags.NOISE_FLOOR, GREY, "-"),
+        (tags.DISTANCE_BOUND, GREEN, "--"),
+        (tags.CONVEX_REFERENCE, GREEN, ":"),
+    ):
+        x, y = _series(report, tag)
+        if len(x):
+            label = tag.removeprefix(tags.MONITOR).replace("_", " ")
+            axes.plot(x + 1, y, style, color=color, label=label)
+    step = report.latest_step(tags.DISTANCE)
+    points = [point for point in report.history[tags.DISTANCE] if point[0] <= (step or 0)]
+    if math.isfinite(slope := late_growth(points)):
+        x = np.array([points[len(points) // 10][0], points[-1][0]]) + 1
+        axes.plot(x, points[-1][1] * (x / x[1]) ** slope, "k--", lw=1, label=f"slope {slope:.2f}")
+    _mark_kept(axes, report, offset=1)
+    axes.set(xscale="log", yscale="log")
+    canvas.log_ticks(axes.xaxis)
+    canvas.log_ticks(axes.yaxis)
+    return add_legend(axes)
+
+
+def _layers(report: Report) -> Figure | None:
+    if not (layers := report.layers):
+        return None
+    steps = np.array(sorted({step for points in layers.values() for step, _ in points}))
+    steps = steps[:: -math.ceil(len(steps) / _MAX_POINTS)][::-1]
+    table = [100 * math.sqrt(2) * _series(report, tags.LAYERS + name, steps)[1] for name in layers]
+    labels = [_shortened(name, _MAX_LABEL) for name in layers]
+    left = 0.05 + 0.0125 * max(map(len, labels))
+    axes = new_axes("Distance by layer, as a share of its norm", "step", "", left, right=0.84)
+    axes.set_position((left, 0.125, 0.84 - left, 0.76))
+    mesh = axes.pcolormesh(steps, range(len(layers)), table, shading="nearest", vmin=0)
+    axes.set_yticks(range(len(layers)), labels, fontsize=8)
+    axes.invert_yaxis()
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    percent = FuncFormatter(lambda value, _: f"{value:.3g}%")
+    bar = figure.add_axes((0.855, 0.125, 0.025, 0.76))
+    figure.colorbar(mesh, bar, ticks=MaxNLocator(3), format=percent).ax.tick_params(labelsize=8)
     return figure
 
 
-def _examples(report: Report) -> Figure | None:
-    roles = list(dict.fromkeys(example.role for example in report.examples))
-    if not roles:
+def _examples(groups: Mapping[str, Sequence[Shown]]) -> Figure | None:
+    """Two rows of pictures. Text goes to the Text tab, where any script can be read."""
+    if not any(each.preview.picture for group in groups.values() for each in group):
         return None
-    figure = Figure(figsize=_SIZE, dpi=_DPI)
-    for row, role in enumerate(roles):
-        top = 0.95 - 0.48 * row
-        figure.text(0.02, top - 0.02, role.capitalize(), weight="bold")
-        for column, example in enumerate(e for e in report.examples if e.role == role):
-            left = 0.02 + 0.162 * column
-            change = "" if example.loss_change is None else f"\nloss ±{example.loss_change:.2g}"
-            caption = f"#{str(example.key)[-12:]}{change}"
-            below = 0.07 if example.picture is None else 0.31
-            figure.text(left + 0.075, top - below, caption, ha="center", va="top", size=8)
-            if example.picture is not None:
-                axes = figure.add_axes((left, top - 0.3, 0.15, 0.25))
-                axes.imshow(example.picture)
-                axes.set_axis_off()
+    figure, sheet = canvas.new_figure(), PIL.Image.new("RGB", PIXELS, "white")
+    (width, height), top = PIXELS, 0
+    for title, group in groups.items():
+        figure.text(0.02, 1 - (top + 12) / height, title, size=11, weight="bold", va="top")
+        top += 40
+        for place, each in enumerate(group):
+            x, y = 10 + 98 * (place % PER_ROW), top + 170 * (place // PER_ROW)
+            if (image := each.preview.image()) is not None:
+                tile = PIL.ImageOps.contain(image, (_TILE, _TILE), PIL.Image.Resampling.NEAREST)
+                sheet.paste(tile, (x + (_TILE - tile.width) // 2, y + (_TILE - tile.height) // 2))
+            lines = [_shortened(each.caption, _MAX_CAPTION)]
+            lines += [_shortened(line, _MAX_CAPTION, False) for line in each.finding.split("\n")]
+            where = ((x + _TILE / 2) / width, 1 - (y + _TILE + 6) / height)
+            figure.text(*where, "\n".join(lines), ha="center", va="top", size=7.5)
+        top += 160
+    figure.figimage(np.asarray(sheet), zorder=-1)
     return figure
+
+
+def _shortened(text: str, length: int, keep_end: bool = True) -> str:
+    if len(text) <= length:
+        return text
+    return f"…{text[1 - length :]}" if keep_end else f"{text[: length - 1]}…"

@@ -14,6 +14,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from torchstab.data.names import name_of
 from torchstab.data.samples import Sample
 from torchstab.data.training import TrainingData
 from torchstab.swaps import Key
@@ -44,11 +45,15 @@ class Gallery:
 
     Args:
         data: The run's data. Without it the gallery is empty.
-        dataset: What the keys index, if not the training examples.
+        dataset: The training examples in another form, such as without augmentation.
+        probe: Other examples for the keys to index.
     """
 
-    def __init__(self, data: TrainingData | None = None, dataset: Any = None) -> None:
-        self._data, self._dataset = data, dataset
+    def __init__(
+        self, data: TrainingData | None = None, dataset: Any = None, probe: Any = None
+    ) -> None:
+        self._data, self._is_probe = data, probe is not None
+        self._dataset = probe if self._is_probe else dataset
         self._kept: dict[Key, Preview] = {}
 
     def __getitem__(self, key: Key) -> Preview:
@@ -65,8 +70,9 @@ class Gallery:
         """An example's name, which takes no reading."""
         if key in self._kept:
             return self._kept[key].name
-        name_of = getattr(self._data, "name_of", None)
-        return None if name_of is None else name_of(key)
+        if self._data is None:
+            return None
+        return name_of(self._dataset, int(key)) if self._is_probe else self._data.name_of(key)
 
     def state_dict(self) -> dict[Key, dict[str, str | None]]:
         """The kept previews, as plain values."""

@@ -49,8 +49,35 @@ class Interval(Protocol):
 
 
 @dataclass
+class LossChanges:
+    """What the swaps had done to single losses at one check.
+
+    Attributes:
+        swapped: For each swap, the first key that it takes out, how much greater the loss of what
+            it takes out is without it, and how large a change the probe shows to be noise.
+        affected: The probe examples whose loss changed most, and by how much.
+        floor: The largest change on the probe that a rounding error made, with `chaos_floor`.
+    """
+
+    swapped: list[tuple[Key, float, float]] = field(default_factory=list)
+    affected: list[tuple[Key, float]] = field(default_factory=list)
+    floor: float | None = None
+
+
+@dataclass
 class MonitorFindings:
-    """What the monitor knows beyond its history."""
+    """What the monitor knows beyond its history.
+
+    Attributes:
+        changes: By the step of the check.
+        is_lost: Whether its readings ended before training did.
+    """
+
+    swaps: int = 1
+    changes: Mapping[int, LossChanges] = field(default_factory=dict)
+    is_lost: bool = False
+    gallery: Gallery = field(default_factory=Gallery)
+    probe_gallery: Gallery = field(default_factory=Gallery)
 
 
 @dataclass
@@ -129,6 +156,8 @@ class Report:
         history: Every reading, as `{tag: [(step, value), ...]}`.
         notes: Whole sentences on whatever limits the findings.
         kept_step: The step whose weights the user ends with. None means the last.
+        initial_loss: The mean loss of some training examples before the first step.
+        final_loss: Theirs under the weights that the user ends with; NaN if those are not finite.
         error: What broke training off, on one line.
         show_data: Whether examples' pictures, text and names may be shown.
     """
@@ -136,6 +165,8 @@ class Report:
     history: History = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     kept_step: int | None = None
+    initial_loss: float | None = None
+    final_loss: float | None = None
     ending: Ending = Ending.RUNNING
     error: str | None = None
     show_data: bool = True
@@ -149,6 +180,20 @@ class Report:
     def last(self, tag: str) -> float | None:
         """The latest reading of `tag`, if it has one."""
         return self.history[tag][-1][1] if self.history.get(tag) else None
+
+    def at(self, tag: str, step: int | None) -> float | None:
+        """The reading of `tag` at exactly `step`, if it has one."""
+        return dict(self.history.get(tag, [])).get(step) if step is not None else None
+
+    def latest_step(self, tag: str) -> int | None:
+        """The step of the reading of `tag` that is nearest to the user's weights, from before."""
+        steps = (step for step, _ in reversed(self.history.get(tag, [])))
+        return next((s for s in steps if self.kept_step is None or s <= self.kept_step), None)
+
+    @property
+    def last_step(self) -> int | None:
+        """The step of the latest reading."""
+        return max((points[-1][0] for points in self.history.values() if points), default=None)
 
     @property
     def layers(self) -> History:

@@ -1,0 +1,238 @@
+"""A report's figures for the weights that the user ends with, and what they amount to."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from torchstab import tags
+from torchstab.dashboard.report import SHOWN_EXAMPLES, LossChanges, Report
+from torchstab.swaps import Key
+
+CLEAR_OF_FLOOR = 3.0
+"""A change must be this many times a floor to count as more than noise."""
+LEAST_FALL = 0.05
+"""A training loss that fell by less than this share shows a model that has not learnt."""
+SMALL_GAP, LARGE_GAP = 0.2, 0.5
+"""The limits of "stable" and of "fairly stable", as shares of the held-out loss."""
+Z_95 = 1.96
+
+
+class Verdict(Enum):
+    """What a run amounts to. The last three describe a model whose stability means nothing."""
+
+    STABLE = "stable"
+    FAIRLY_STABLE = "fairly stable"
+    NOT_STABLE = "not stable"
+    UNCLEAR = "unclear"
+    NAN = "went NaN"
+    EXPLODED = "exploded"
+    NOT_LEARNT = "did not learn"
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether training itself failed."""
+        return self in (Verdict.NAN, Verdict.EXPLODED, Verdict.NOT_LEARNT)
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The held-out loss against the training loss, with the ends of the gap's 95% interval."""
+
+    heldout_loss: float
+    value: float
+    low: float
+    high: float
+
+    @property
+    def train_loss(self) -> float:
+        """The loss on the same examples of the model that trained on them."""
+        return self.heldout_loss - self.value
+
+
+@dataclass(frozen=True)
+class SwapEffect:
+    """The monitor's readings at one step.
+
+    Attributes:
+        is_current: Whether they describe the weights that the user ends with.
+        share_of_norm: The distance over the root mean square of the two models' norms.
+        layers: That share for each layer, greatest first.
+    """
+
+    step: int
+    is_current: bool
+    distance: float
+    share_of_norm: float
+    growth_exponent: float | None
+    chaos_floor: float | None
+    noise_floor: float | None
+    max_loss_change: float | None
+    probe_loss: float | None
+    layers: dict[str, float]
+    changes: LossChanges
+
+    @property
+    def is_above_floors(self) -> bool:
+        """Whether the distance is known to be more than noise."""
+        floor = max(self.chaos_floor or 0, self.noise_floor or 0)
+        return self.chaos_floor is not None and self.distance > CLEAR_OF_FLOOR * floor
+
+    @property
+    def leaned_on(self) -> list[tuple[Key, float, float]]:
+        """The swaps whose own examples' loss rose by more than noise, greatest first."""
+        found = [swap for swap in self.changes.swapped if swap[1] > swap[2]]
+        return sorted(found, key=lambda swap: -swap[1])
+
+    @property
+    def most_affected(self) -> list[tuple[Key, float]]:
+        """The probe examples whose loss is known to have changed by more than noise."""
+        if not self.is_above_floors or (floor := self.changes.floor) is None:
+            return []
+        return [pair for pair in self.changes.affected if pair[1] > CLEAR_OF_FLOOR * floor]
+
+    @property
+    def largest_change(self) -> float | None:
+        """Of any loss that was looked at, the swapped examples' too."""
+        if self.max_loss_change is None:
+            return None
+        return max([self.max_loss_change, *(abs(swap[1]) for swap in self.changes.swapped)])
+
+
+def swap_effect(report: Report) -> SwapEffect | None:
+    """The monitor's readings for the user's weights, or else the last ones before them."""
+    step = report.latest_step(tags.MAX_LOSS_CHANGE)
+    if step is None or report.kept_step == report.latest_step(tags.DISTANCE):
+        step = report.latest_step(tags.DISTANCE)
+    if step is None or (distance := report.at(tags.DISTANCE, step)) is None:
+        return None
+    monitor = report.monitor
+    layers = {name: report.at(tags.LAYERS + name, step) for name in report.layers}
+    shares = {name: math.sqrt(2) * value for name, value in layers.items() if value is not None}
+    is_last = not (monitor and monitor.is_lost) and step == report.history[tags.DISTANCE][-1][0]
+    return SwapEffect(
+        step=step,
+        is_current=is_last if report.kept_step is None else step == report.kept_step,
+        distance=distance,
+        share_of_norm=math.sqrt(2) * (report.at(tags.NORMALIZED_DISTANCE, step) or 0.0),
+        growth_exponent=report.at(tags.GROWTH_EXPONENT, step),
+        chaos_floor=report.at(tags.CHAOS_FLOOR, step),
+        noise_floor=report.at(tags.NOISE_FLOOR, step),
+        max_loss_change=report.at(tags.MAX_LOSS_CHANGE, step),
+        probe_loss=report.at(tags.PROBE_LOSS, step),
+        layers=dict(sorted(shares.items(), key=lambda layer: -layer[1])),
+        changes=(monitor and monitor.changes.get(step)) or LossChanges(),
+    )
+
+
+def stopping_step(report: Report) -> int | None:
+    """The step at which the stopping rule scored the user's weights, if it did."""
+    return report.last_step if report.kept_step is None else report.kept_step
+
+
+def generalization_gap(report: Report) -> Gap | None:
+    """By the audit's folds, or else by the stopping rule's block."""
+    if report.audit is not None and {"loss", "gap"} <= report.audit.estimates.keys():
+        loss, gap = report.audit.estimates["loss"], report.audit.estimates["gap"]
+        return Gap(loss.value, gap.value, gap.low, gap.high)
+    wanted = (tags.HELDOUT_LOSS, tags.STABILITY, tags.HELDOUT_ERROR)
+    heldout, value, error = (report.at(tag, stopping_step(report)) for tag in wanted)
+    if heldout is None or value is None:
+        return None
+    reach = Z_95 * (math.nan if error is None else error)
+    return Gap(heldout, value, value - reach, value + reach)
+
+
+def verdict(report: Report) -> Verdict:
+    """Judge the training first, then the gap, and failing that the monitor's swaps."""
+    first, last = report.initial_loss, report.final_loss
+    if last is not None and not math.isfinite(last):
+        return Verdict.NAN
+    if first is not None and last is not None:
+        if last - first > abs(first):
+            return Verdict.EXPLODED
+        if first - last < LEAST_FALL * abs(first):
+            return Verdict.NOT_LEARNT
+    if (gap := generalization_gap(report)) is not None:
+        return _by_gap(gap)
+    effect = swap_effect(report)
+    if effect is None or not effect.is_current or effect.largest_change is None:
+        return Verdict.UNCLEAR
+    if effect.probe_loss is None or not effect.probe_loss >= 0:
+        return Verdict.UNCLEAR
+    return Verdict.STABLE if effect.largest_change <= effect.probe_loss else Verdict.NOT_STABLE
+
+
+def _by_gap(gap: Gap) -> Verdict:
+    if not gap.train_loss >= 0:  # A share of a loss that has no zero means nothing.
+        return Verdict.UNCLEAR
+    if gap.value <= SMALL_GAP * gap.heldout_loss:
+        return Verdict.UNCLEAR if gap.high > LARGE_GAP * gap.heldout_loss else Verdict.STABLE
+    if gap.low <= 0:
+        return Verdict.UNCLEAR
+    is_large = gap.value > LARGE_GAP * gap.heldout_loss
+    return Verdict.NOT_STABLE if is_large else Verdict.FAIRLY_STABLE
+
+
+FINAL_READINGS = (
+    "train_loss",
+    "heldout_loss",
+    "gap",
+    "parameter_distance",
+    "max_loss_change",
+    "accuracy",
+    "best_score",
+    "stability",
+    "normalized_distance",
+    "growth_exponent",
+    "chaos_floor",
+)
+
+
+def final_readings(report: Report) -> dict[str, float]:
+    """What runs are ranked by. A broken run has only its losses, lest it rank as the stablest."""
+    gap, effect, judged = generalization_gap(report), swap_effect(report), verdict(report)
+    found = {"train_loss": report.final_loss}
+    if judged is not Verdict.NAN:
+        accuracy = report.audit and report.audit.estimates.get("accuracy")
+        found["heldout_loss"] = gap and gap.heldout_loss
+        found["accuracy"] = accuracy.value if accuracy else None
+        found["best_score"] = report.stop and report.stop.best_score
+    if not judged.is_broken:
+        found["gap"] = gap and gap.value
+        found["stability"] = report.at(tags.STABILITY, stopping_step(report))
+        for name in FINAL_READINGS if effect is not None and effect.is_current else ():
+            found.setdefault(name, report.at(tags.MONITOR + name, effect and effect.step))
+    return {tags.FINAL + name: value for name, value in found.items() if value is not None}
+
+
+def example_rows(report: Report, count: int = SHOWN_EXAMPLES) -> list[dict[str, Any]]:
+    """The audit's most suspect examples as plain values, with classes by name."""
+    if (audit := report.audit) is None:
+        return []
+    table = audit.most_suspect(count)
+    if not report.show_data:
+        table = table.drop(columns=["label", "predicted"], errors="ignore")
+
+    def named(label: Any) -> Any:
+        if hasattr(label, "tolist"):
+            label = label.tolist()
+        if isinstance(label, list | tuple):
+            return [named(each) for each in label]
+        names = () if audit.class_names is None else audit.class_names
+        return str(names[label]) if type(label) is int and 0 <= label < len(names) else label
+
+    rows = []
+    for key, row in zip(table.index.tolist(), table.to_dict("records"), strict=True):
+        labels = {column: named(row[column]) for column in ("label", "predicted") if column in row}
+        name = audit.gallery.name(key) if report.show_data else None
+        values = {str(column): value for column, value in row.items()}
+        rows.append({"key": shown_key(report, key), "name": name} | values | labels)
+    return rows
+
+
+def shown_key(report: Report, key: Key) -> Key | None:
+    """A key that is text may be the user's data itself."""
+    return key if report.show_data or not isinstance(key, str) else None
