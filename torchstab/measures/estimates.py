@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
@@ -31,6 +30,7 @@ class Scores:
         units: Related examples share a unit, and units are taken to be independent.
 
     Example:
+        >>> import torch
         >>> scores = Scores(torch.tensor([1.0, 2.0, 6.0]), torch.ones(3), torch.arange(3))
         >>> scores.mean, round(scores.estimate().error, 3)
         (3.0, 1.528)

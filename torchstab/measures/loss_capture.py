@@ -1,7 +1,8 @@
-"""Reading each example's loss out of one batched training step.
+"""Seeing the calls of torch's loss functions inside a step.
 
-Most steps end in one of torch's loss functions. Calling it again with `reduction="none"` gives
-every example's loss for the price of one forward pass, where batches of one would need many.
+Each call is made with `reduction="none"` and reduced here, so every term is known for the price of
+one pass. What the step then does with them (masks, factors, sums of several losses) is read from
+the derivative of its result with respect to the terms.
 """
 
 from __future__ import annotations
@@ -16,82 +17,128 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
-_SYMMETRIC = (F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss)
-_SIGNATURES: dict[Any, inspect.Signature] = {
-    function: inspect.signature(function)
-    for function in (
-        *_BINARY,
-        *_SYMMETRIC,
-        F.cross_entropy,
-        F.nll_loss,
-        F.poisson_nll_loss,
-        F.soft_margin_loss,
-    )
+MULTI_CLASS = (F.cross_entropy, F.nll_loss)
+BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
+REGRESSION = (F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss)
+_NAMES: dict[Any, tuple[str, ...]] = {
+    function: tuple(inspect.signature(function).parameters)
+    for function in (*MULTI_CLASS, *BINARY, *REGRESSION, F.poisson_nll_loss, F.soft_margin_loss)
 }
+_DIVISIONS = frozenset({torch.div, Tensor.div, Tensor.__truediv__})
+_MEANS = frozenset({torch.mean, Tensor.mean})
+_NEGLIGIBLE = 1e-5
 
 
 @dataclass
 class LossCall:
-    """One call of a torch loss function."""
+    """One call of a torch loss function.
+
+    Attributes:
+        function: The function.
+        arguments: Its arguments, by name.
+        terms: Its result before any reduction.
+        counted: Which terms are neither ignored nor masked.
+        weights: What each term adds to the divisor of a weighted mean.
+        slopes: The derivative of the step's loss with respect to each term.
+    """
 
     function: Callable[..., Tensor]
     arguments: dict[str, Any]
-    value: Tensor
     terms: Tensor
+    counted: Tensor
+    weights: Tensor
+    slopes: Tensor | float = 1.0
 
     @property
-    def is_weighted(self) -> bool:
-        """Whether class weights, which cancel in a batch of one, were given."""
-        return self.arguments.get("weight") is not None
+    def is_classifying(self) -> bool:
+        """Whether it is a cross-entropy."""
+        return self.function in MULTI_CLASS or self.function in BINARY
 
     @property
-    def is_symmetric(self) -> bool:
-        """Whether the loss is the same with predictions and targets in either order."""
-        return self.function in _SYMMETRIC
+    def parts(self) -> Tensor:
+        """What each term adds to the step's loss."""
+        return (self.terms * self.slopes).where(self.counted, 0.0)
 
-    @property
-    def has_target_first(self) -> bool:
-        """Whether only the second argument comes from the model. Call it with gradients on."""
-        return self.arguments["target"].requires_grad and not self.arguments["input"].requires_grad
-
-    @property
-    def predictions_and_targets(self) -> tuple[Tensor, Tensor]:
-        """The call's first two arguments, as a metric takes them."""
-        targets = self.arguments["target"]
-        if self.function in _BINARY and torch.equal(targets, targets.round()):
-            targets = targets.long()
-        return self.arguments["input"], targets
-
-    def per_example(self, returned: Tensor, size: int) -> tuple[Tensor, float] | None:
-        """Each example's loss and their mean weight, if this call is all of the `returned` loss."""
-        terms = self.terms
-        if terms.ndim == 0 or len(terms) % size:
-            return None
-        terms = terms.reshape(size, -1).double()
-        total, value = float(terms.sum()), float(returned)
-        if self.value.ndim > 0:
-            is_mean = abs(total / terms.numel() - value) <= 1e-5 * abs(value)
-            return (terms.mean(1), 1.0) if is_mean else None
-        if value != float(self.value):
-            return None
-        if self.arguments.get("reduction") == "sum":
-            return terms.sum(1), 1.0
-        weighs = value != 0 and (self.is_weighted or self.function in (F.cross_entropy, F.nll_loss))
-        return terms.mean(1), total / value / terms.numel() if weighs else 1.0
+    def follow(self, slopes: Tensor) -> None:
+        """Take the derivatives, and count as masked the terms on which nothing depends."""
+        used = slopes != 0
+        if self.is_classifying:  # A focal loss is flat where the model is sure and right.
+            used |= self.terms < _NEGLIGIBLE
+        self.slopes, self.counted, self.weights = slopes, self.counted & used, self.weights * used
 
 
 class LossCapture(TorchFunctionMode):
-    """Records the loss functions that are called inside it. It changes no result."""
+    """Records the loss functions that are called inside it. It turns gradients on at the first.
+
+    Attributes:
+        divisor: What the last division or mean that gave one number divided by.
+        is_plain: After `used`: whether the step returned one call's result as it was.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[LossCall] = []
+        self._calls: list[tuple[LossCall, Tensor, int]] = []
+        self.divisor: Tensor | float | None = None
+        self.is_plain = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        value = func(*args, **(kwargs or {}))
-        if func in _SIGNATURES:
-            arguments = dict(_SIGNATURES[func].bind(*args, **(kwargs or {})).arguments)
-            terms = func(**{**arguments, "reduction": "none"})
-            self.calls.append(LossCall(func, arguments, value.detach(), terms.detach()))
+        kwargs = kwargs or {}
+        if func in _NAMES:
+            arguments = dict(zip(_NAMES[func], args, strict=False)) | kwargs
+            # These differ among themselves in how `weight` enters their mean.
+            if func not in REGRESSION or arguments.get("weight") is None:
+                return self._record(func, arguments)
+        value = func(*args, **kwargs)
+        if func in _MEANS and args and value.ndim == 0 and args[0].numel() > 1:
+            self.divisor = args[0].numel()
+        is_division = func in _DIVISIONS and len(args) == 2 and value.ndim == 0
+        # A Python number may be a count, or only a constant factor on a mean.
+        if is_division and (isinstance(args[1], Tensor) or self.divisor is None):
+            self.divisor = args[1]
         return value
+
+    def used(self, loss: Tensor) -> list[LossCall]:
+        """The calls that went into the step's `loss`, with their slopes."""
+        for call, value, version in self._calls:
+            if loss is value and loss._version == version:
+                self.is_plain = True
+                call.terms = call.terms.detach()
+                return [call]
+        calls = [call for call, *_ in self._calls]
+        if not (calls and loss.requires_grad):
+            return []
+        terms = [call.terms for call in calls]
+        found = torch.autograd.grad(loss, terms, torch.ones_like(loss), allow_unused=True)
+        for call, slopes in zip(calls, found, strict=True):
+            call.terms = call.terms.detach()
+            if slopes is not None:
+                call.follow(slopes)
+        return [call for call, slopes in zip(calls, found, strict=True) if slopes is not None]
+
+    def _record(self, function: Any, arguments: dict[str, Any]) -> Tensor:
+        reduction = arguments.get("reduction", "mean")
+        if arguments.pop("size_average", None) is False:
+            reduction = "sum"
+        if arguments.pop("reduce", None) is False:
+            reduction = "none"
+        terms: Tensor = function(**arguments | {"reduction": "none"})
+        terms = terms.to(torch.promote_types(terms.dtype, torch.float32))
+        call = LossCall(function, arguments, terms, *_counted(function, arguments, terms))
+        if reduction == "mean":
+            call.slopes = call.weights.sum().reciprocal()
+        torch.set_grad_enabled(True)
+        terms.requires_grad_()
+        value = terms.clone() if reduction == "none" else terms.sum() * call.slopes
+        self._calls.append((call, value, value._version))
+        return value
+
+
+def _counted(function: Any, arguments: dict[str, Any], terms: Tensor) -> tuple[Tensor, Tensor]:
+    target = arguments["target"]
+    if function not in MULTI_CLASS or target.is_floating_point():
+        return torch.ones_like(terms, dtype=torch.bool), torch.ones_like(terms)
+    counted = (target != arguments.get("ignore_index", -100)).view_as(terms)
+    weight = arguments.get("weight")
+    if weight is None:
+        return counted, counted.to(terms.dtype)
+    return counted, weight.to(terms.dtype)[target.view_as(terms).long() * counted] * counted

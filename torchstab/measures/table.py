@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, Flag, auto
 from typing import Any
 
@@ -52,6 +52,7 @@ class Detail(Flag):
 class ClassLoss:
     """The arguments of a classifier's cross-entropy, to take it again at another temperature."""
 
+    is_binary: bool = False
     weight: Tensor | None = None
     pos_weight: Tensor | None = None
     label_smoothing: float = 0.0
@@ -76,6 +77,7 @@ class LossTable:
         outputs: The first argument of the step's loss function, with one row for each example
             unless the task is `TOKENS` or `OTHER`. A classifier's are logits or log-probabilities.
         targets: Its second argument.
+        counted: Which of a classifier's targets are neither ignored nor masked.
         class_loss: A classifier's other arguments.
         output_rows: For each row of `outputs`, the row of its example.
         tempered: In place of a large classifier's outputs: its losses at `TEMPERATURES`.
@@ -92,6 +94,7 @@ class LossTable:
     batches: Tensor | None = None
     outputs: Tensor | None = None
     targets: Tensor | None = None
+    counted: Tensor | None = None
     class_loss: ClassLoss | None = None
     output_rows: Tensor | None = None
     tempered: Tensor | None = None
@@ -119,6 +122,10 @@ class LossTable:
         """The losses, for means, errors and paired differences."""
         units = self.units if self.batches is None else self.batches
         return Scores(self.losses, self.weights, units)
+
+    def reweighted(self, factors: Tensor) -> LossTable:
+        """The same table, in which each example counts `factors` times as much."""
+        return replace(self, weights=self.weights * factors, counts=self.counts * factors)
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values, for a checkpoint."""
@@ -150,19 +157,21 @@ class LossTable:
 
         def column(name: str) -> Any:
             parts = [getattr(table, name) for table in tables]
+            if name == "batches" and any(part is not None for part in parts):
+                parts = [torch.arange(len(t)) if t.batches is None else t.batches for t in tables]
             if any(part is None for part in parts):
                 return None
             if name in ("batches", "output_rows"):
                 parts = [part + start for part, start in zip(parts, starts, strict=True)]
             return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-        names = ("units", "losses", "weights", "counts", "batches", "tempered", "correct")
+        names = vars(tables[0]).keys() - {"keys", "shadows", "task", "class_loss"}
         return cls(
             keys=[key for table in tables for key in table.keys],
             shadows=shadows,
             task=tables[0].task,
             class_loss=tables[0].class_loss,
-            **{name: column(name) for name in (*names, "outputs", "targets", "output_rows")},
+            **{name: column(name) for name in names},
         )
 
 

@@ -1,0 +1,124 @@
+"""How a step's loss is taken: the one value that says so, and what it makes of a batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from torchstab.measures.loss_capture import LossCall
+from torchstab.measures.step import Needs, StepResult
+from torchstab.measures.table import Task
+
+
+class Reduction(Enum):
+    """How a batch's loss follows from the losses of its examples."""
+
+    NONE = auto()
+    """The step returns one loss for each example."""
+    WEIGHTED_MEAN = auto()
+    """A mean over tokens, or with class weights."""
+    MEAN = auto()
+    SUM = auto()
+    POOLED = auto()
+    """It is no mean of them, but they are of its kind: a root mean square error."""
+    BATCH = auto()
+    """An example has no loss of its own: contrastive losses, Cox's."""
+
+    @property
+    def is_additive(self) -> bool:
+        """Whether the loss of many examples is the same however they are batched."""
+        return self not in (Reduction.POOLED, Reduction.BATCH)
+
+
+class Outputs(Enum):
+    """Where a model's outputs and their targets are found."""
+
+    ARGUMENTS = auto()
+    """They are the first two arguments of the step's main loss function."""
+    REVERSED_ARGUMENTS = auto()
+    FORWARD = auto()
+    """The batch is a pair of the model's inputs and the targets."""
+
+
+@dataclass(frozen=True)
+class LossMethod:
+    """How to take a step's loss.
+
+    Attributes:
+        needs: What the step needs to run.
+        reduction: How it combines examples.
+        copies: How often an example is repeated in the batch that gives its own loss.
+        captures: Whether the step's calls of loss functions are watched.
+        main: Which of those calls is the main one, if any.
+        splits: Whether their terms come example by example, so that one pass tells them apart.
+        least_batches: Where only batches' means may be known, an error needs this many.
+        task: The kind of model.
+        outputs: Where its outputs are.
+    """
+
+    needs: Needs = Needs.NOTHING
+    reduction: Reduction = Reduction.BATCH
+    copies: int = 1
+    captures: bool = False
+    main: int | None = None
+    splits: bool = False
+    least_batches: int = 1
+    task: Task = Task.OTHER
+    outputs: Outputs = Outputs.FORWARD
+
+    def main_call(self, result: StepResult) -> LossCall | None:
+        """The call whose arguments are the model's outputs and targets."""
+        if self.main is None or self.main >= len(result.calls):
+            return None
+        return result.calls[self.main]
+
+    def can_split(self, result: StepResult, size: int) -> bool:
+        """Whether the main call's terms in `result` can be told apart by example."""
+        call = self.main_call(result)
+        if call is None or not self.splits:
+            return False
+        if self.task in (Task.MULTI_CLASS, Task.BINARY, Task.MULTI_LABEL):
+            return call.terms.shape[:1] == (size,)
+        return divides(call, size)
+
+    def columns(self, result: StepResult, size: int) -> Tensor:
+        """For each example: the batch's loss, its own part in that, its weight and its count.
+
+        They stay on the device. What cannot be told apart is shared evenly.
+        """
+        call = self.main_call(result)
+        loss = result.loss.to(torch.promote_types(result.loss.dtype, torch.float32))
+        groups = size if self.can_split(result, size) else 1
+        if call is None:
+            is_known = self.reduction is Reduction.WEIGHTED_MEAN and result.divisor is not None
+            divisor = torch.as_tensor(result.divisor if is_known else size)
+            weights = counts = divisor.detach().to(loss).reshape(1)
+        else:
+            weights, counts = by_group(call.weights, groups), by_group(call.counted, groups)
+        if groups < size:
+            weights, counts = (weights / size).expand(size), (counts / size).expand(size)
+        if self.reduction not in (Reduction.WEIGHTED_MEAN, Reduction.POOLED):
+            weights = counts = counts > 0
+        if self.reduction is Reduction.NONE:
+            parts = loss.reshape(size)
+        elif groups == size and call is not None:
+            first, *rest = (by_group(c.parts, size) for c in result.calls if divides(c, size))
+            parts = sum(rest, first)
+        else:
+            parts = loss.new_zeros(size)
+        return torch.stack([loss.sum().expand(size), parts, weights, counts])
+
+
+def divides(call: LossCall, size: int) -> bool:
+    """Whether the call has the same number of terms for each of `size` examples."""
+    return size == 1 or (call.terms.ndim > 0 and len(call.terms) % size == 0 < len(call.terms))
+
+
+def by_group(terms: Tensor, groups: int) -> Tensor:
+    """The sums of `groups` equal runs of `terms`."""
+    if terms.shape == (groups,):
+        return terms
+    return terms.reshape(groups, terms.numel() // groups).sum(1)
