@@ -3,40 +3,63 @@
 import logging
 import sys
 import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import import_module
 
 import typer
-from lightning.fabric.utilities.warnings import PossibleUserWarning
 
-from torchstab.recipes.benchmarks.optimizers import optimizers
-from torchstab.recipes.benchmarks.overhead import overhead
-from torchstab.recipes.benchmarks.stopping import stopping
-from torchstab.recipes.demo import demo
-from torchstab.recipes.reproduce import reproduce
-from torchstab.recipes.train import train
-
-app = typer.Typer(
-    help="Measure how much training depends on one example, and stop it at the right time.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-benchmark = typer.Typer(help="Measure torchstab itself.", no_args_is_help=True)
-for command in (demo, train, reproduce):
-    app.command()(command)
-for comparison in (stopping, overhead, optimizers):
-    benchmark.command()(comparison)
-app.add_typer(benchmark, name="benchmark")
+# By name: the module of `torchstab.recipes` that has a function of that name, and its summary.
+_COMMANDS = {
+    "demo": ("demo", "See it all at work on real images, in about a minute."),
+    "train": ("train", "Train a classifier on a folder of images, with no validation set."),
+    "predict": ("train.predict", "Classify new images with a model from train."),
+    "reproduce": ("reproduce.command", "Rerun a paper's experiment."),
+}
+_BENCHMARKS = {
+    "stopping": ("benchmarks.stopping", "Compare the stopping rules with a validation split."),
+    "overhead": ("benchmarks.overhead", "Measure the time and memory that shadows cost."),
+    "optimizers": ("benchmarks.optimizers", "Time the optimizers against their peers."),
+}
 
 
 def main() -> None:
     """Run the command. Bad input ends it with a message, not a traceback."""
-    # Lightning's advice is for the author of a training script, which the user here is not.
-    for name in list(logging.root.manager.loggerDict):
-        if "lightning" in name:
-            logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+    words = [word for word in sys.argv[1:] if not word.startswith("-")]
+    about = "See how much training depends on its examples: when to stop, and what to trust."
+    app = _group(about, _COMMANDS, words[:1])
+    chosen = words[1:2] if words[:1] == ["benchmark"] else []
+    app.add_typer(_group("Measure torchstab itself.", _BENCHMARKS, chosen), name="benchmark")
     try:
-        app()
+        with _quiet_lightning():
+            app()
     except (ValueError, OSError) as error:
         sys.exit(f"Error: {error}")
+
+
+def _group(
+    about: str, commands: Mapping[str, tuple[str, str]], chosen: Sequence[str]
+) -> typer.Typer:
+    """Import only the chosen command: torch takes seconds, and a benchmark optional packages."""
+    group = typer.Typer(
+        help=about, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+    for name, (module, summary) in commands.items():
+        if name in chosen:
+            group.command(name)(getattr(import_module(f"torchstab.recipes.{module}"), name))
+        else:
+            group.command(name, help=summary)(lambda: None)
+    return group
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Its advice is for the author of a training script, which the user here is not."""
+    before = logging.root.manager.disable
+    logging.disable(logging.INFO)  # Lightning sets its loggers' levels when it is imported.
+    warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning\b")
+    warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+    try:
+        yield
+    finally:
+        logging.disable(before)

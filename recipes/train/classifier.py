@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import torch
+from PIL import Image
+from torch import Tensor
 from torchvision.models import get_model
 
-from torchstab.recipes.train.pixels import Preprocessing, read_image
+from torchstab.recipes.train.pixels import Preprocessing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+OneImage = str | os.PathLike[str] | Image.Image
+
+_BATCH_SIZE = 32
+_RANGES_OF_FORMAT_1 = {"integer": (0.0, 65535.0), "float": (0.0, 1.0)}
 
 
 @dataclass
@@ -24,6 +33,7 @@ class ImageClassifier:
         arguments: That function's other arguments.
         classes: The name of each output.
         preprocessing: How an image becomes its input.
+        temperature: Dividing the network's outputs by it calibrates them.
         network: The module.
     """
 
@@ -31,6 +41,7 @@ class ImageClassifier:
     arguments: dict[str, Any]
     classes: list[str]
     preprocessing: Preprocessing
+    temperature: float = 1.0
     network: torch.nn.Module = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -39,7 +50,13 @@ class ImageClassifier:
     @classmethod
     def load(cls, path: str | Path) -> ImageClassifier:
         """Open a `model.pt`, on the CPU and in eval mode."""
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        with open(path, "rb") as file:
+            try:
+                saved = dict(torch.load(file, map_location="cpu", weights_only=True))
+            except Exception as error:  # Unpickling a file of another kind can raise anything.
+                raise ValueError(
+                    f"{path} is damaged, or is no model. Pass a model.pt from `torchstab train`."
+                ) from error
         classifier = cls.from_description(saved)
         classifier.network.load_state_dict(saved["state_dict"])
         classifier.network.eval()
@@ -48,9 +65,14 @@ class ImageClassifier:
     @classmethod
     def from_description(cls, saved: Mapping[str, Any]) -> ImageClassifier:
         """What `describe` described, with fresh weights."""
-        require_format(saved)
-        preprocessing = Preprocessing(**saved["preprocessing"])
-        return cls(saved["architecture"], saved["arguments"], saved["classes"], preprocessing)
+        saved = upgraded(saved)
+        return cls(
+            saved["architecture"],
+            saved["arguments"],
+            saved["classes"],
+            Preprocessing(**saved["preprocessing"]),
+            saved["temperature"],
+        )
 
     def describe(self) -> dict[str, Any]:
         """Everything but the weights, as plain values."""
@@ -60,26 +82,59 @@ class ImageClassifier:
             "arguments": self.arguments,
             "classes": self.classes,
             "preprocessing": asdict(self.preprocessing),
+            "temperature": self.temperature,
         }
 
     def save(self, path: Path) -> None:
         """Write a file that opens with `weights_only=True`, without torchstab too."""
         torch.save(self.describe() | {"state_dict": self.network.cpu().state_dict()}, path)
 
+    @overload
+    def predict(self, images: OneImage) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(self, images: Iterable[OneImage]) -> list[str]: ...
+    def predict(self, images: OneImage | Iterable[OneImage]) -> str | list[str]:
+        """The most likely class of one path or PIL image, or a list of them for several."""
+        best = self.probabilities(images).argmax(-1)
+        return [self.classes[i] for i in best] if best.ndim else self.classes[best]
+
+    def probabilities(self, images: OneImage | Iterable[OneImage]) -> Tensor:
+        """The calibrated probability of each class: for several images, one row for each."""
+        if isinstance(images, str | os.PathLike | Image.Image):
+            return self.probabilities([images])[0]
+        return self.logits(map(self.prepare, images)).softmax(1)
+
+    def prepare(self, image: OneImage) -> Tensor:
+        """One image as the network takes it."""
+        source = image if isinstance(image, Image.Image) else Path(image)
+        tensor: Tensor = self.preprocessing.transform()(self.preprocessing.read(source))
+        return tensor
+
     @torch.no_grad()
-    def predict(self, files: Iterable[str | Path]) -> list[str]:
-        """The most likely class of each image file."""
-        transform, side = self.preprocessing.transform(), self.preprocessing.resize
-        network = self.network.eval()
+    def logits(self, prepared: Iterable[Tensor]) -> Tensor:
+        """The calibrated outputs, on the CPU."""
+        network, inputs = self.network.eval(), iter(prepared)
         device = next(network.parameters()).device
-        inputs = (transform(read_image(Path(file), side)).to(device) for file in files)
-        return [self.classes[network(image[None]).argmax()] for image in inputs]
+        outputs = [torch.empty(0, len(self.classes))]
+        while batch := list(islice(inputs, _BATCH_SIZE)):
+            outputs.append(network(torch.stack(batch).to(device)).cpu())
+        return torch.cat(outputs) / self.temperature
 
 
-def require_format(saved: Mapping[str, Any]) -> None:
-    """Raise unless this version of `ImageClassifier` wrote `saved`."""
-    if saved.get("format_version") != FORMAT_VERSION:
+def best_device() -> str:
+    """Where the commands run a network."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def upgraded(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A description, or a whole `model.pt`, in the present format."""
+    version = saved.get("format_version")
+    if version not in (1, FORMAT_VERSION) or "architecture" not in saved:
         raise ValueError(
-            f"This is not a model of format {FORMAT_VERSION} from `torchstab train` (its format "
-            f"is {saved.get('format_version')}). Pass a run's model.pt, or upgrade torchstab."
+            f"This is not a model of format 1 to {FORMAT_VERSION} from `torchstab train` (its "
+            f"format is {version}). Pass a run's model.pt, or upgrade torchstab."
         )
+    if version == 1:
+        preprocessing = saved["preprocessing"] | {"ranges": _RANGES_OF_FORMAT_1}
+        return {**saved, "preprocessing": preprocessing, "temperature": 1.0}
+    return saved

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import lightning as L
 import numpy as np
 import torch
-from PIL import Image
+from rich.console import Console
+from rich.progress import track
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from torchstab.recipes.train.pixels import Augmentation, Preprocessing, read_image
+from torchstab.recipes.train.depth import Ranges
+from torchstab.recipes.train.pixels import Preprocessing, why_unreadable
+from torchstab.recipes.train.settings import Augmentation
 
 Example = tuple[Tensor, int]
+Item = TypeVar("Item")
+Found = TypeVar("Found")
+
+_READ_AHEAD = 64
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class ImageSet:
     digest: str
     """Changes when an image does."""
     skipped: list[str] = field(default_factory=list)
+    ranges: Ranges = field(default_factory=dict)
 
     def sample(self, count: int | None, seed: int) -> ImageSet:
         """At most `count` of the images, drawn at random."""
@@ -53,8 +64,9 @@ class Examples(Dataset[Example]):
     def __init__(
         self, data: ImageSet, preprocessing: Preprocessing, augmentation: Augmentation = "none"
     ) -> None:
+        self.classes = data.classes
         self._images = data.images
-        self._side = preprocessing.resize
+        self._read = preprocessing.read
         self._transform = preprocessing.transform(augmentation)
 
     def __len__(self) -> int:
@@ -62,9 +74,7 @@ class Examples(Dataset[Example]):
 
     def __getitem__(self, index: int) -> Example:
         image = self._images[index]
-        if isinstance(image.source, Path):
-            return self._transform(read_image(image.source, self._side)), image.label
-        return self._transform(Image.fromarray(image.source).convert("RGB")), image.label
+        return self._transform(self._read(image.source)), image.label
 
 
 class SeededEpochs(L.LightningDataModule):
@@ -77,6 +87,11 @@ class SeededEpochs(L.LightningDataModule):
         super().__init__()
         self._examples, self._workers, self._seed = examples, workers, seed
         self._batch_size = min(batch_size, len(examples))
+        whole, rest = divmod(len(examples), self._batch_size)
+        # BatchNorm fails on a batch of one image, and is thrown off by one of a few.
+        self._drop_last = rest < max(self._batch_size // 4, 2)
+        self.steps = whole + (not self._drop_last)
+        """In each epoch."""
 
     def train_dataloader(self) -> DataLoader[Example]:
         assert self.trainer is not None
@@ -87,11 +102,37 @@ class SeededEpochs(L.LightningDataModule):
             self._batch_size,
             sampler=rng.permutation(len(self._examples)).tolist(),
             num_workers=self._workers,
-            # BatchNorm fails on a batch of one image, and is thrown off by one of a few.
-            drop_last=len(self._examples) % self._batch_size < max(self._batch_size // 4, 2),
+            drop_last=self._drop_last,
             worker_init_fn=partial(_seed_worker, int(rng.integers(2**31))),
             generator=torch.Generator(),
         )
+
+
+def read_each(
+    read: Callable[[Item], Found], items: Sequence[Item], title: str
+) -> Iterable[Found | str]:
+    """In order and on all cores: what `read` returns for each image, or why it failed."""
+
+    def attempt(item: Item) -> Found | str:
+        try:
+            return read(item)
+        except Exception as error:  # Each of Pillow's decoders fails in its own way.
+            return why_unreadable(error)
+
+    def results() -> Iterator[Found | str]:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for start in range(0, len(items), _READ_AHEAD):
+                yield from pool.map(attempt, items[start : start + _READ_AHEAD])
+
+    return with_progress(results(), title, len(items))
+
+
+def with_progress(items: Iterable[Item], title: str, total: int) -> Iterable[Item]:
+    """Show a bar in a terminal, on standard error, as standard output may be a table."""
+    console = Console(stderr=True)
+    return track(
+        items, title, total, console=console, transient=True, disable=not console.is_terminal
+    )
 
 
 def _seed_worker(seed: int, worker: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from copy import copy, deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ def build_classifier(start: Start, data: ImageSet, size: int | None) -> ImageCla
     name = start.architecture
     usual = _smallest_size(name, at_least=min(data.typical_side, 224))
     preprocessing = (start.preprocessing or Preprocessing(usual, usual)).at(size)
+    preprocessing = replace(preprocessing, ranges={**preprocessing.ranges, **data.ranges})
     size = preprocessing.size
     arguments: dict[str, Any] = {"num_classes": len(data.classes)}
     if name in _WITH_AUXILIARY_HEADS:

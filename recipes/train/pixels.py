@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import re
+import sys
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torchvision.transforms import InterpolationMode, v2
 
-Augmentation = Literal["none", "crop", "crop-flip"]
+from torchstab.recipes.train.depth import DeepImage, Ranges
+from torchstab.recipes.train.settings import Augmentation
+
+Source = Path | Image.Image | np.ndarray
 
 _MAX_ASPECT = 4
-_WHITE_OF_16_BITS = 65535
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
-def read_image(path: Path, shortest_side: int) -> Image.Image:
-    """Decode a file as a viewer shows it: upright, RGB, and white where it is transparent.
+def read_image(source: Source, shortest_side: int, ranges: Ranges | None = None) -> Image.Image:
+    """An image as a viewer shows it: upright, 8-bit RGB, and white where it is transparent.
 
     Args:
-        path: The file.
+        source: The file, or its pixels.
         shortest_side: The size that it is wanted at. A much larger JPEG is decoded smaller.
+        ranges: The scale for pixels of more than 8 bits.
     """
-    # Given a name, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
-    with path.open("rb") as file, Image.open(file) as stored:
-        stored.draft(None, (2 * shortest_side, 2 * shortest_side))
-        image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
+    image = decode(source, shortest_side)
+    if isinstance(image, DeepImage):
+        image = image.to_8_bits(ranges or {})
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     # No crop reaches the ends of a long strip, and resizing it whole could take gigabytes.
@@ -38,29 +42,66 @@ def read_image(path: Path, shortest_side: int) -> Image.Image:
     return image.crop((left, top, image.width - left, image.height - top)).convert("RGB")
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns nearly all of such an image white."""
-    white = 1 if image.mode == "F" else _WHITE_OF_16_BITS
-    values = np.asarray(image) / white
-    if not (values.min() >= 0 and values.max() <= 1):
-        raise ValueError(f"its pixels are not between 0 and {white}")
-    return Image.fromarray((values * 255).round().astype(np.uint8))
+def decode(source: Source, shortest_side: int) -> Image.Image | DeepImage:
+    """The upright pixels, with all of their bits."""
+    if isinstance(source, np.ndarray):
+        image = Image.fromarray(source)
+    elif isinstance(source, Image.Image):
+        image = ImageOps.exif_transpose(source)
+    else:
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
+        with source.open("rb") as file, Image.open(file) as stored:
+            if stored.format in ("PNG", "TIFF") and _DEEP_COLOUR.search(str(stored.tile[0])):
+                return _with_low_bytes(ImageOps.exif_transpose(stored), file)
+            stored.draft(None, (2 * shortest_side, 2 * shortest_side))
+            image = ImageOps.exif_transpose(stored)
+    return DeepImage(np.asarray(image)) if image.mode.startswith(("I", "F")) else image
+
+
+def why_unreadable(error: Exception) -> str:
+    """What `read_image` raised, as the end of a line that names the file."""
+    if isinstance(error, UnidentifiedImageError):
+        return "not an image that Pillow can read"
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def _with_low_bytes(high: Image.Image, file: IO[bytes]) -> DeepImage:
+    """Of 16-bit colour Pillow keeps the high bytes. Told the other byte order, it keeps the low."""
+
+    def reorder(arguments: Any) -> Any:
+        if isinstance(arguments, tuple):
+            return reorder(arguments[0]), *arguments[1:]
+        return _DEEP_COLOUR.sub(lambda mode: mode[1] + _OTHER_BYTE_ORDER[mode[2]], arguments)
+
+    with Image.open(file) as stored:
+        stored.tile = [tile._replace(args=reorder(tile.args)) for tile in stored.tile]
+        low = ImageOps.exif_transpose(stored)
+    values = np.asarray(high, np.uint16) << 8 | np.asarray(low)
+    return DeepImage(values[..., :3], high.getchannel("A") if high.mode == "RGBA" else None)
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize the shorter side to `resize`, take the central square of `size`, and normalize."""
+    """Resize the shorter side to `resize`, take the central square of `size`, and normalize.
+
+    Before that, `ranges` takes pixels of more than 8 bits down to 8.
+    """
 
     size: int
     resize: int
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
+    ranges: Ranges = field(default_factory=dict)
 
     def at(self, size: int | None) -> Preprocessing:
         """The same view of an image, at another size if one is given."""
         size = size or self.size
         return replace(self, size=size, resize=round(self.resize * size / self.size))
+
+    def read(self, source: Source) -> Image.Image:
+        """The image as `transform` takes it."""
+        return read_image(source, self.resize, self.ranges)
 
     def transform(self, augmentation: Augmentation = "none") -> Any:
         """A torchvision transform for RGB images from Pillow."""

@@ -1,31 +1,73 @@
-"""What a run found, with its examples named by file."""
+"""What a run says at its start and its end, with examples named by file."""
 
-from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
+from __future__ import annotations
+
+from torchstab.recipes.train.classifier import ImageClassifier
+from torchstab.recipes.train.fitting import Studies
 from torchstab.recipes.train.images import ImageSet
+from torchstab.recipes.train.optimizers import learning_rate
+from torchstab.recipes.train.runs import Run
+from torchstab.recipes.train.settings import Settings
+from torchstab.recipes.train.weights import Start
+
+_CLASSES_SHOWN = 10
 
 
-def findings(
-    monitor: StabilityMonitor, stopping: StabilityEarlyStopping, data: ImageSet
+def opening(
+    classifier: ImageClassifier, data: ImageSet, settings: Settings, run: Run, start: Start | None
 ) -> list[str]:
-    """The callbacks' summary, and the swapped and most affected examples."""
+    """What is about to be trained, on what."""
+    more = ", ..." if len(data.classes) > _CLASSES_SHOWN else ""
+    lines = [
+        f"Training {classifier.architecture} from {settings.weights or 'scratch'} on "
+        f"{len(data.images):,} images of {len(data.classes)} classes "
+        f"({', '.join(data.classes[:_CLASSES_SHOWN])}{more}), at "
+        f"{classifier.preprocessing.size} pixels, with {settings.optimizer}"
+        + ("." if run.resumes else f" at lr {learning_rate(classifier.architecture, settings):g}.")
+    ]
+    for kind in data.ranges:
+        black, white = classifier.preprocessing.ranges[kind]
+        lines.append(f"In deep images with {kind} pixels, {black:g} is black and {white:g} white.")
+    if data.skipped:
+        lines.append(
+            f"Skipped {len(data.skipped):,} file(s) that are not images in a class's folder, such "
+            f"as {data.skipped[0]}."
+        )
+    if start is not None and start.classes == data.classes:
+        lines.append(
+            "These weights were trained on the same classes. If they have seen these images, the "
+            "held-out loss is too low, and the distances too small."
+        )
+    return lines + ([f"Resuming from {run.resumes}."] if run.resumes else [])
+
+
+def test_result(loss: float, accuracy: float, count: int, copies: dict[str, str]) -> list[str]:
+    """The test's figures, and what was left out of it."""
+    lines = [f"\nOn {count:,} test images: loss {loss:.3f}, accuracy {accuracy:.1%}."]
+    if copies:
+        lines.append(
+            f"Left out of the test: {len(copies):,} copies of training images, such as "
+            f"{next(iter(copies))}."
+        )
+    return lines
+
+
+def appendix(studies: Studies, data: ImageSet, copies: dict[str, str]) -> list[str]:
+    """The lists that are too long for the screen."""
     names = [image.name for image in data.images]
     swapped = [
         f"{names[int(old)]} replaced by {names[int(new)]}"
-        for swap in monitor.swaps
+        for swap in studies.monitor.swaps
         for old, new in swap.pairs.items()
     ]
-    affected = [f"{change:7.3g}  {names[int(key)]}" for key, change in monitor.most_affected]
-    return [
-        stopping.summary(),
-        *_section("Swapped, one in each shadow", swapped),
-        *_section("Most affected probe images, by change of loss at the last check", affected),
+    affected = [
+        f"{change:7.3g}  {names[int(key)]}" for key, change in studies.monitor.most_affected
     ]
-
-
-def appendix(stopping: StabilityEarlyStopping, data: ImageSet) -> list[str]:
-    """The lists that are too long for the screen."""
-    taken_out = [data.images[int(key)].name for swap in stopping.swaps for key in swap.indices]
+    taken_out = [names[int(key)] for swap in studies.stopping.swaps for key in swap.indices]
     return [
+        *_section("Swapped, one in each shadow", swapped),
+        *_section("Most affected probe images, by change of loss", affected),
+        *_section("Left out of the test", [f"{a} is a copy of {b}" for a, b in copies.items()]),
         *_section("Swapped out of the stopping rule's shadow", taken_out),
         *_section("Skipped, as they are not images in a class's folder", data.skipped),
     ]

@@ -1,32 +1,17 @@
-"""The choices that decide what a run learns."""
+"""The command's options: those that decide what a run learns, and the rest."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from pathlib import Path
+from typing import Literal
 
-from torch import nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
-
-from torchstab.optim import NAG, SGLD, HeavyBall, ProximalPoint
-from torchstab.recipes.train.pixels import Augmentation
-
+Augmentation = Literal["none", "crop", "crop-flip"]
 OptimizerName = Literal["adamw", "adam", "sgd", "heavy-ball", "nag", "sgld", "proximal-point"]
 Rule = Literal["minimum", "crossing"]
 
-# Each with its learning rate from scratch. Fine-tuning takes a tenth of it.
-_OPTIMIZERS: dict[str, tuple[Any, float]] = {
-    "adamw": (AdamW, 1e-3),
-    "adam": (Adam, 1e-3),
-    "sgd": (SGD, 0.05),
-    "heavy-ball": (HeavyBall, 0.01),
-    "nag": (NAG, 0.01),
-    "sgld": (partial(SGLD, temperature=1e-6), 0.05),
-    "proximal-point": (partial(ProximalPoint, max_iter=5), 0.05),
-}
+MIN_IMAGES = 10
 
 
 @dataclass(frozen=True)
@@ -64,15 +49,21 @@ class Settings:
         if self.rule == "crossing" and self.group_subfolders:
             raise ValueError("--group-subfolders is for --rule minimum. Leave it out.")
 
-    @property
-    def learning_rate(self) -> float:
-        """The given rate, or the optimizer's default."""
-        return self.lr or _OPTIMIZERS[self.optimizer][1] / (1 if self.weights is None else 10)
 
-    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
-        """The chosen optimizer."""
-        options = {} if self.temperature is None else {"temperature": self.temperature}
-        optimizer: Optimizer = _OPTIMIZERS[self.optimizer][0](
-            parameters, lr=self.learning_rate, weight_decay=self.weight_decay, **options
-        )
-        return optimizer
+@dataclass(frozen=True)
+class Job:
+    """The options that a resume may change."""
+
+    folder: Path
+    test: Path | None
+    split_check: bool
+    epochs: int
+    resume: bool
+    workers: int
+    data_dir: Path
+    logdir: Path
+
+    @property
+    def outputs(self) -> tuple[Path, Path]:
+        """Where the command may write."""
+        return self.logdir, self.data_dir

@@ -14,7 +14,7 @@ import torch
 import torchvision.models
 from torch import Tensor
 
-from torchstab.recipes.train.classifier import require_format
+from torchstab.recipes.train.classifier import upgraded
 from torchstab.recipes.train.pixels import Preprocessing
 
 DEFAULT_ARCHITECTURE = "resnet18"
@@ -72,7 +72,7 @@ def _architecture(name: str) -> str:
 
 
 def _from_saved_model(saved: Mapping[str, Any], wanted: str | None) -> Start:
-    require_format(saved)
+    saved = upgraded(saved)
     if wanted not in (None, saved["architecture"]):
         raise ValueError(f"--weights holds a {saved['architecture']}. Leave out --model {wanted}.")
     return Start(

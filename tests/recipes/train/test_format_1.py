@@ -1,0 +1,43 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from tests.recipes.train.results import FIRST, saved
+from torchstab.recipes.datasets.fashion_mnist import load_fashion_mnist
+from torchstab.recipes.train import ImageClassifier, train
+
+STORED = Path(__file__).parent / "format_1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+"""What release 0.1.0, which wrote these files, computed from them."""
+
+
+@pytest.fixture
+def old():
+    images, labels = load_fashion_mnist("train")
+    for label, name in ((1, "trouser"), (8, "bag")):
+        Path("old", name).mkdir(parents=True)
+        for i, image in enumerate(images[labels == label][:12]):
+            Image.fromarray(image[0].numpy()).save(f"old/{name}/{i}.pgm")
+    Image.fromarray(images[0, 0].numpy().astype("uint16") * 100).save("deep.png")
+    return Path("old")
+
+
+def test_a_model_predicts_as_it_did(old, tiny):
+    files = [old / "bag/0.pgm", old / "trouser/0.pgm", "deep.png"]
+    probabilities = ImageClassifier.load(STORED / "model.pt").probabilities(files)
+    torch.testing.assert_close(probabilities, torch.tensor(EXPECTED["probabilities"]))
+
+
+@pytest.mark.xfail(reason="Stopping does not yet take up the saved block.")
+@pytest.mark.filterwarnings("error::torchstab.StabilityWarning")
+def test_a_run_resumes_with_its_shadows(old, tiny, fits):
+    shutil.copytree(STORED, FIRST, ignore=shutil.ignore_patterns("model.pt"))
+    train(old, epochs=3, batch_size=8, patience=5, chaos_floor=False, resume=True)
+    head = torch.load(FIRST / "checkpoint.ckpt")["state_dict"]["network.5.weight"][0, :4]
+    torch.testing.assert_close(head, torch.tensor(EXPECTED["head_after_3_epochs"]))
+    assert len(fits[0].stopping.history["early_stopping/heldout_loss"]) == 3
+    assert saved()["format_version"] == 2
