@@ -59,11 +59,12 @@ class ImageSet:
 
 
 class Examples(Dataset[Example]):
-    """Images as a network takes them."""
+    """Images as a network takes them. Reports read `names` and `classes`."""
 
     def __init__(
         self, data: ImageSet, preprocessing: Preprocessing, augmentation: Augmentation = "none"
     ) -> None:
+        self.names = [image.name for image in data.images]
         self.classes = data.classes
         self._images = data.images
         self._read = preprocessing.read

@@ -21,7 +21,7 @@ def offline_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("urllib.request.urlopen", refuse)
     monkeypatch.setattr("torch.hub.urlopen", refuse)
     # Drawing takes longer than these fits do, and has tests of its own.
-    monkeypatch.setattr("torchstab.dashboard.figures.figures", lambda report: {})
+    monkeypatch.setattr("torchstab.dashboard.figures.figures", lambda *args, **kwargs: {})
 
 
 @pytest.fixture

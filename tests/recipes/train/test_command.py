@@ -24,6 +24,17 @@ from torchstab.recipes.train import classifier as classifier_module
 from torchstab.recipes.train.learner import Learner, take_statistics
 
 
+@pytest.fixture
+def unlearning(monkeypatch):
+    """From the third epoch on, training gets wrong labels, so an early check is the best."""
+    step = Learner.training_step
+
+    def misled(self, batch, batch_idx):
+        return step(self, (batch[0], batch[1] * (self.current_epoch < 2)), batch_idx)
+
+    monkeypatch.setattr(Learner, "training_step", misled)
+
+
 def test_the_command_fine_tunes_a_torchvision_network(clothes):
     torch.save(torchvision.models.squeezenet1_1().state_dict(), "start.pth")
     app = typer.Typer()
@@ -43,7 +54,7 @@ def test_the_command_fine_tunes_a_torchvision_network(clothes):
 
 
 def test_the_saved_model_is_the_best_one_and_the_report_names_files(
-    clothes, tiny, fits, monkeypatch
+    clothes, tiny, unlearning, fits, monkeypatch
 ):
     by_epoch = []
 
@@ -58,7 +69,7 @@ def test_the_saved_model_is_the_best_one_and_the_report_names_files(
         lambda *a, **k: networks.append(make(*a, **k)) or networks[-1],
     )
     monkeypatch.setattr(Learner, "on_train_epoch_end", keep)
-    train(clothes, lr=0.1, batch_size=8, patience=1, test=Path("unseen"))
+    train(clothes, lr=0.03, batch_size=8, patience=1, test=Path("unseen"))
 
     monitor, stopping = fits[0]
     assert stopping.best_epoch < stopping.stopped_epoch
@@ -104,8 +115,10 @@ def test_a_resumed_run_equals_an_unbroken_one(clothes, tiny, fits, monkeypatch, 
 
 
 @pytest.mark.parametrize("patience", [1, 9])
-def test_a_run_killed_after_its_last_epoch_still_gives_its_result(clothes, tiny, fits, patience):
-    options = {"lr": 0.1, "batch_size": 16, "epochs": 5, "chaos_floor": False, "patience": patience}
+def test_a_run_killed_after_its_last_epoch_still_gives_its_result(
+    clothes, tiny, unlearning, fits, patience
+):
+    options = {"lr": 0.03, "batch_size": 8, "epochs": 5, "chaos_floor": False, "patience": patience}
     train(clothes, **options)
     stopping = fits[0][1]
     assert stopping.best_epoch < 4
@@ -114,7 +127,9 @@ def test_a_run_killed_after_its_last_epoch_still_gives_its_result(clothes, tiny,
     (FIRST / "model.pt").unlink()
     train(clothes, resume=True, **options)
     assert_same(saved()["state_dict"], model["state_dict"])
-    assert set(report.splitlines()) < set((FIRST / "report.txt").read_text("utf-8").splitlines())
+    assert set(report.splitlines()[1:]) < set(
+        (FIRST / "report.txt").read_text("utf-8").splitlines()
+    )
 
 
 def test_earlier_results_stay_and_a_resume_must_match(clothes, tiny, fits):
