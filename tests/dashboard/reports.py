@@ -1,6 +1,7 @@
 """Reports written by hand, so that what they should say is known."""
 
 from collections import namedtuple
+from itertools import count
 
 import numpy as np
 import pandas as pd
@@ -29,13 +30,13 @@ class Files(Dataset):
 
     def __init__(self, size, is_text=False):
         self.paths = [f"photos/{index}.png" for index in range(size)]
-        self.is_text, self.reads = is_text, 0
+        self.is_text, self.reads = is_text, count()
 
     def __len__(self):
         return len(self.paths)
 
     def __getitem__(self, index):
-        self.reads += 1
+        next(self.reads)
         pixels = torch.rand(3, 12, 12, generator=torch.Generator().manual_seed(index))
         return f"text number {index}, {MARKUP}" if self.is_text else pixels, 0
 

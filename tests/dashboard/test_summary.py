@@ -1,0 +1,101 @@
+import json
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.dashboard.reports import audited, curve, monitored, stopped
+from torchstab import tags
+from torchstab.dashboard.report import Ending, Report
+from torchstab.dashboard.results import final_readings
+from torchstab.dashboard.summary import as_dict, summary_text
+
+
+@pytest.mark.parametrize(
+    ("gap", "reach", "verdict"),
+    [
+        (0.1, 0.05, "Stable"),
+        (0.3, 0.05, "Fairly stable"),
+        (0.7, 0.05, "Not stable"),
+        (0.1, 0.6, "No clear verdict"),
+        (0.3, 0.4, "No clear verdict"),
+    ],
+)
+def test_the_summary_opens_with_a_verdict_and_both_losses(gap, reach, verdict):
+    first = summary_text(audited(gap=gap, reach=reach)).splitlines()[0]
+    assert first.startswith(f"{verdict}: ")
+    assert first.endswith(f"1 held out and {1 - gap:.1f} in training.")
+
+
+def test_every_figure_is_of_the_kept_step():
+    report = stopped()
+    assert "changed by more than 0.3; their mean loss is 1." in summary_text(report)
+    assert as_dict(report)["monitor"]["distance"] == 3
+    final = final_readings(report)
+    assert [final[f"final/{name}"] for name in ("max_loss_change", "gap")] == [0.3, 0.4]
+
+
+def test_readings_of_another_step_say_so_and_are_not_final():
+    report = stopped(kept_step=25)
+    assert "are of step 19, not of the final weights" in summary_text(report)
+    assert "final/parameter_distance" not in final_readings(report)
+
+
+def test_the_last_readings_of_a_lost_shadow_are_not_final():
+    report = monitored()
+    report.monitor.is_lost = True
+    assert summary_text(report).startswith("No verdict")
+    assert final_readings(report).keys() == {"final/train_loss"}
+
+
+@pytest.mark.parametrize("make", [monitored, stopped, audited])
+@pytest.mark.parametrize(
+    ("loss", "verdict"),
+    [(math.nan, "went NaN"), (math.inf, "went NaN"), (50, "exploded"), (2.29, "did not learn")],
+)
+def test_a_broken_run_has_no_stability_to_be_ranked_by(make, loss, verdict):
+    report = make(final_loss=loss)
+    assert as_dict(report)["verdict"] == verdict
+    assert summary_text(report).startswith("Training ")
+    allowed = {"train_loss", "heldout_loss", "accuracy", "best_score"}
+    assert {tag.removeprefix("final/") for tag in final_readings(report)} <= allowed
+
+
+@pytest.mark.parametrize(
+    ("floor", "words", "affected"),
+    [(None, "chaos_floor=True", []), (2, "only noise", []), (0.5, "above the chaos floor", [49])],
+)
+def test_examples_count_as_affected_only_above_the_floor(floor, words, affected):
+    report = monitored(floor=floor)
+    assert words in summary_text(report)
+    assert [each["key"] for each in as_dict(report)["monitor"]["most_affected"]] == affected
+
+
+def test_the_swapped_example_is_a_finding_only_if_it_stands_out_from_the_probe():
+    assert "leans on photos/3.png" in summary_text(monitored(rise=0.9))
+    assert "leans on" not in summary_text(monitored(rise=0.4))
+
+
+def test_a_noise_floor_that_ended_earlier_is_not_quoted():
+    report = monitored()
+    report.history[tags.NOISE_FLOOR] = curve(1e-6)
+    assert "Kernel noise" not in summary_text(report)
+    report.history[tags.NOISE_FLOOR] = curve(1, 1, 1, 1, 0.125)
+    assert "Kernel noise alone moved them by 0.125" in summary_text(report)
+
+
+def test_a_run_that_broke_off_says_so():
+    assert "interrupted after step 49" in summary_text(monitored(ending=Ending.INTERRUPTED))
+    assert "(OSError: full)" in summary_text(audited(ending=Ending.FAILED, error="OSError: full"))
+    assert summary_text(Report()) == "No verdict: there are no readings yet."
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.lists(st.floats(), min_size=3, max_size=3), st.data())
+def test_any_readings_give_strict_json(numbers, data):
+    report = stopped(floor=0.1, initial_loss=numbers[0], final_loss=numbers[1])
+    tag = data.draw(st.sampled_from(sorted(report.history)))
+    report.history[tag] = curve(*[numbers[2]] * data.draw(st.integers(0, 5)))
+    found = as_dict(report)
+    assert json.loads(json.dumps(found, allow_nan=False)) == found
