@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
+from torchstab import tags
 from torchstab.bounds.bound import require_counts, require_positive
 from torchstab.bounds.constants import ExampleLosses, estimate_constants, largest_gradient_norm
 from torchstab.bounds.running import RunningBound, method_of
@@ -36,7 +37,7 @@ class LiveBound:
     Where the assumptions hold, the readings are `stability/distance_bound` and
     `stability/loss_bound`. Elsewhere, as for any network, the same formula is only a yardstick,
     and is named `stability/convex_reference`. All assume that the training loss is a mean over
-    uniformly drawn batches.
+    batches that are drawn at random, or over all the examples.
 
     Args:
         lipschitz: The largest gradient norm of one example's loss, or "estimate".
@@ -132,8 +133,8 @@ class LiveBound:
         if not math.isfinite(distance):
             return {}
         if self._problem.obstacle:
-            return {"stability/convex_reference": distance}
-        return {"stability/distance_bound": distance, "stability/loss_bound": lipschitz * distance}
+            return {tags.CONVEX_REFERENCE: distance}
+        return {tags.DISTANCE_BOUND: distance, tags.LOSS_BOUND: lipschitz * distance}
 
     @property
     def note(self) -> str:
