@@ -2,74 +2,135 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
 
-from torchstab.callbacks.lightning import spawn
+from torchstab.callbacks.lightning.copies import Lineage, share_results
 from torchstab.callbacks.lightning.engine import Engine
 from torchstab.callbacks.lightning.namespaces import DualCallback
-from torchstab.errors import require_count
+from torchstab.errors import UnsupportedSetupError, require_count
+from torchstab.shadows.original import State
 from torchstab.studies.study import Study
 
-Mirrored = Sequence[Any]
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+_OWN_ARGUMENTS = """
+    mirror: Your callbacks that change training, as instances, classes or class names. Each
+        shadow gets its own copy of them. Lightning's own are mirrored without asking.
+    loader: With several training loaders, the position of the one to swap examples in.
+"""
 
 
-class ShadowCallback(Study, DualCallback):
-    """All of a trainer's shadow callbacks share one engine, which the first of them runs."""
+class StudyCallback(DualCallback):
+    """Holds a study, takes its arguments, and shows its attributes as its own.
 
-    _engine: Engine | None = None
-    _evaluating = False
-    was_loaded = False
-    _RESULTS: tuple[str, ...]
+    All of a trainer's stability callbacks share one engine, which the first of them runs.
+    """
 
-    def _init_callback(self, mirror: Mirrored, loader: int) -> None:
-        require_count("loader", loader, 0)
+    _study_class: ClassVar[type[Study]]
+
+    def __init__(
+        self, *args: Any, mirror: Sequence[Any] = (), loader: int = 0, **kwargs: Any
+    ) -> None:
+        self.study = self._study_class(*args, **kwargs)
+        self.study.name = type(self).__name__
         self.mirror = list(mirror) if isinstance(mirror, list | tuple) else [mirror]
-        self.loader = loader
-        self.address = spawn.register(self)
+        self.loader = require_count("loader", loader, 0)
+        self.was_loaded = False
+        self._lineage = Lineage(self.study)
+        self._engine: Engine | None = None
+        self._stage = "fit"
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def __init_subclass__(cls, study: type[Study] | None = None) -> None:
+        """Give the class its study's signature and documentation, for `help` and LightningCLI."""
+        if study is None:
+            return
+
+        def init(self: StudyCallback, *args: Any, **kwargs: Any) -> None:
+            StudyCallback.__init__(self, *args, **kwargs)
+
+        own = [p for p in _parameters(StudyCallback) if p.kind is p.KEYWORD_ONLY]
+        parameters = [*_parameters(study), *own]
+        init.__name__ = "__init__"
+        vars(init)["__signature__"] = inspect.Signature(parameters)
+        init.__annotations__ = {p.name: p.annotation for p in parameters[1:]}
+        cls._study_class, cls.__init__ = study, init  # type: ignore[method-assign]
+        _, heading, rest = (inspect.getdoc(study) or "").partition("Args:\n")
+        arguments, _, sections = rest.partition("\n\n")
+        introduction = inspect.cleandoc(cls.__doc__ or "")
+        cls.__doc__ = f"{introduction}\n\n{heading}{arguments}{_OWN_ARGUMENTS}\n{sections}"
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "on_init_end":  # The first hook that Hugging Face's Trainer asks for.
+            return self._refuse_other_trainer
+        if name.startswith("__") or "study" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.study, name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(name for name in dir(self.study) if name[0] != "_")]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Tap the training loader before Lightning first iterates it."""
-        self._evaluating, self.was_loaded = stage != "fit", False
-        group = [callback for callback in trainer.callbacks if isinstance(callback, ShadowCallback)]
+        self._stage, self.was_loaded = stage, False
+        group = _group(trainer)
         if stage == "fit" and group[0] is self:
-            self._engine = Engine(trainer, group)
+            engine = Engine(trainer, group)
+            for callback in group:
+                callback._engine = engine
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Follow the training loop from here. A `Tuner` has finished its trial runs by now."""
-        if self._engine is not None:
+        if self._engine is not None and _group(trainer)[0] is self:
             self._engine.follow()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         """Clean up, once the other callbacks have saved what they want to."""
         if self._engine is not None:
-            self._engine.after_exception_hooks(self._close)
+            self._engine.close_after_exception_hooks(lambda: self._close(trainer, exception))
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Take every patch off."""
-        self._close()
+        self._close(trainer, None)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The study's state, with the shadows brought level with the main model."""
-        leader = self.companions[0]
-        engine = leader._engine if isinstance(leader, ShadowCallback) else None
-        if engine is not None and not engine.catch_up():
-            return super().state_dict() | {"checksum": None}
-        return super().state_dict()
+    def state_dict(self) -> State:
+        """The study's state, with the shadows brought into step with the model."""
+        return self.study.state_dict(self._engine is None or self._engine.catch_up())
 
-    def results(self, with_models: bool) -> dict[str, Any]:
-        """The attributes that a finished fit has set, for the process that spawned this one."""
-        found = {name: vars(self)[name] for name in self._RESULTS}
-        lanes = self.lanes if with_models else [shadow.without_model() for shadow in self.lanes]
-        return found | {"lanes": lanes, "history": self.history, "_saved": self._saved}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """Resume. Testing an earlier checkpoint leaves a finished run's readings as they are."""
-        if not (self._evaluating and self.history):
-            super().load_state_dict(state_dict)
+        if self._stage == "fit" or not self.study.history:
+            self.study.load_state_dict(state_dict)
             self.was_loaded = True
 
-    def _close(self) -> None:
-        engine, self._engine = self._engine, None
-        if engine is not None:
-            engine.close()
+    def _close(self, trainer: Trainer, error: BaseException | None) -> None:
+        if (engine := self._engine) is None:
+            return
+        group = _group(trainer) or [self]
+        try:
+            engine.close(error)
+        finally:
+            for callback in (self, *group):
+                callback._engine = None
+        share_results(trainer, [callback._lineage for callback in group])
+
+    def _refuse_other_trainer(self, *args: object, **kwargs: object) -> None:
+        raise UnsupportedSetupError(
+            f"{type(self).__name__} is a callback for Lightning. For Hugging Face's Trainer, leave "
+            f"it out and call attach(trainer, {self._study_class.__name__}()), with attach from "
+            f"torchstab.callbacks.huggingface."
+        )
+
+
+def _group(trainer: Trainer) -> list[StudyCallback]:
+    return [each for each in vars(trainer)["callbacks"] if isinstance(each, StudyCallback)]
+
+
+def _parameters(cls: type[Any]) -> list[inspect.Parameter]:
+    hints = get_type_hints(cls.__init__)
+    parameters = inspect.signature(cls.__init__).parameters.values()
+    return [p.replace(annotation=hints.get(p.name, p.empty)) for p in parameters]

@@ -48,7 +48,7 @@ class UseSolution(DualCallback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Validate the solution."""
         if trainer.state.fn == "fit":
-            _hold(trainer)
+            hold_solutions(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Go back to the training point."""
@@ -57,7 +57,7 @@ class UseSolution(DualCallback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Leave the solution in the model."""
-        _hold(trainer)
+        hold_solutions(trainer)
         self._patches.undo()
 
     def on_exception(
@@ -78,7 +78,8 @@ def _optimizers(trainer: Trainer) -> list[SolutionOptimizer]:
     return [each for each in trainer.optimizers if isinstance(each, SolutionOptimizer)]
 
 
-def _hold(trainer: Trainer) -> None:
+def hold_solutions(trainer: Trainer) -> None:
+    """Put each optimizer's output in the parameters."""
     for optimizer in _optimizers(trainer):
         optimizer.hold_solution()
 

@@ -15,15 +15,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from torchstab.callbacks.base import Mirrored
+from torchstab.callbacks.base import StudyCallback
+from torchstab.callbacks.lightning.internals import Internals, Part
 from torchstab.callbacks.lightning.namespaces import DualCallback
-from torchstab.callbacks.monitor import StabilityMonitor
 from torchstab.data.swapped import swap_loader
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.shadows.shadow import Shadow
+from torchstab.studies.monitor import Monitor
 from torchstab.swaps import Swap
 
 _Trace = list[tuple[int, dict[str, Any]]]
@@ -60,7 +61,7 @@ def verify(
     build: Callable[[], Sequence[Any]],
     *,
     callbacks: Callable[[], Sequence[Any]] = list,
-    mirror: Mirrored = (),
+    mirror: Sequence[Any] = (),
     example_key: ExampleKey | None = None,
     loader: int = 0,
     seed: int = 0,
@@ -82,7 +83,7 @@ def verify(
     streams = RandomStreams()
 
     def fit(*added: Any) -> _Recorder:
-        recorder = _Recorder(next((c for c in added if isinstance(c, StabilityMonitor)), None))
+        recorder = _Recorder(next((c for c in added if isinstance(c, _TrialCallback)), None))
         with streams.preserved(seed), tempfile.TemporaryDirectory() as folder:
             torch.manual_seed(seed)
             module, *data = build()
@@ -101,29 +102,33 @@ def verify(
             f"CUDA pass deterministic=True."
         )
         return Verification(fault, fault, fault)
-    monitor = _TrialMonitor(example_key=example_key, mirror=mirror, loader=loader)
+    monitor = _TrialCallback(example_key=example_key, mirror=mirror, loader=loader)
     try:
         monitored = fit(monitor)
     except UnsupportedSetupError as refusal:
         return Verification(*[f"refused. {refusal}"] * 3)
-    separate = fit(_OnSwappedData(monitor, loader))
+    separate = fit(_OnSwappedData(monitor.study, loader))
     null, swapped = monitored.shadows
     counterfactual = _first_difference(swapped, separate.main, "from a separate run")
     return Verification(
         _first_difference(plain.main, monitored.main, "from the plain run"),
-        _first_difference(null, monitored.main, "from the main model"),
+        _first_difference(null, monitored.main, "from the model"),
         counterfactual if monitor.hits[1] else "cannot be checked: the run met no swapped example.",
     )
 
 
-class _TrialMonitor(StabilityMonitor):
-    def plan(self, data: TrainingData) -> None:
+class _TrialMonitor(Monitor):
+    def plan(self, data: TrainingData) -> list[Shadow]:
         """A null swap, and a block large enough for a few batches to meet it."""
         self.data = data
         keys = data.candidates
         taken, fill = keys[1::4], keys[0::4]
         swaps = (Swap(keys[0], keys[0]), Swap(taken, fill[: len(taken)]))
-        self.lanes = [Shadow(swap) for swap in swaps]
+        return [Shadow(swap) for swap in swaps]
+
+
+class _TrialCallback(StudyCallback, study=_TrialMonitor):
+    study: _TrialMonitor
 
 
 class _OnSwappedData(DualCallback):
@@ -136,7 +141,8 @@ class _OnSwappedData(DualCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         def swap(load_states: Callable[[], None]) -> None:
-            loaders = trainer.fit_loop._combined_loader.flattened
+            assert internals.loaders is not None
+            loaders = internals.loaders.flattened
             dataset = loaders[self._position].dataset
             for loader in {id(one): one for one in loaders}.values():
                 if (
@@ -146,7 +152,8 @@ class _OnSwappedData(DualCallback):
                     swap_loader(loader, self._monitor.swaps[1], self._monitor.data, self._patches)
             load_states()
 
-        self._patches.wrap(trainer.fit_loop, "_load_combined_loader_states", swap)
+        internals = Internals(trainer)
+        internals.wrap(Part.LOADERS_READY, swap, self._patches)
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
         self._patches.undo()
@@ -155,7 +162,7 @@ class _OnSwappedData(DualCallback):
 
 
 class _Recorder(DualCallback):
-    def __init__(self, monitor: StabilityMonitor | None) -> None:
+    def __init__(self, monitor: _TrialCallback | None) -> None:
         self._monitor = monitor
         self._streams = RandomStreams()
         self.main: _Trace = []

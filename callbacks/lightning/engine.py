@@ -1,307 +1,321 @@
-"""The shadow engine: every patch on the user's trainer, and all that relies on its call order.
+"""The shadow engine: the order in which the model, its shadows and the studies take their turns.
 
 Lightning's fit loop is cut into phases: the start of training, of an epoch, one batch, the parts of
-validation, the end of an epoch, of training. The main model does a phase, and then each shadow's
-own copy of the loop does it, from the same random state.
+validation, the end of an epoch, of training. The model does a phase, and then each shadow's own
+copy of the loop does it, from the same random state.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torchstab.callbacks.lightning import spawn, support
-from torchstab.callbacks.lightning.ending import Ending
+from torchstab.callbacks.lightning import refusals
 from torchstab.callbacks.lightning.feeding import Feeder, Fetcher
-from torchstab.callbacks.lightning.host import TrainerHost
-from torchstab.callbacks.lightning.namespaces import both
-from torchstab.callbacks.lightning.phases import Phase, Work
+from torchstab.callbacks.lightning.internals import Internals, Method, Part
+from torchstab.callbacks.lightning.kept_checkpoint import release_best, turn_to_last_step
+from torchstab.callbacks.lightning.mirroring import mirrored_callbacks
+from torchstab.callbacks.lightning.original import LightningRun
+from torchstab.callbacks.lightning.output import LightningOutput
+from torchstab.callbacks.lightning.phases import Phase, StepPhase, Work
+from torchstab.callbacks.lightning.readers import check_waits_for_epoch_end, serve_readers
+from torchstab.callbacks.lightning.scoring import LightningScoring
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
-from torchstab.callbacks.lightning.stand_ins import quietly
+from torchstab.callbacks.lightning.stand_ins import off_rank_zero
 from torchstab.callbacks.lightning.validation import ValidationMirror
-from torchstab.callbacks.lightning.watched import Bystanders
+from torchstab.callbacks.lightning.watched import WatchedCallbacks
+from torchstab.errors import Problems
 from torchstab.isolation.fingerprint import changes, fingerprint
 from torchstab.isolation.patches import Patches
-from torchstab.isolation.randomness import RandomStreams
 from torchstab.isolation.weights import checksum
-from torchstab.shadows.host import Moment
-from torchstab.shadows.lockstep import Lockstep
+from torchstab.shadows.shadow import Shadow
+from torchstab.studies.run import Progress, Stage
+from torchstab.studies.session import Session
 
 if TYPE_CHECKING:
-    from torchstab.callbacks.base import ShadowCallback
+    from lightning.pytorch import Trainer
 
-Method = Callable[..., Any]
+    from torchstab.callbacks.base import StudyCallback
+
+
+class _Fit(Enum):
+    """How far the fit has come."""
+
+    SET_UP = auto()
+    STARTED = auto()
+    STALE = auto()
+    """Started, and something has changed the model alone. Shadows will be forked again."""
+    TRAINING = auto()
+    ENDED = auto()
 
 
 class Engine:
     """Trains the shadows of all of a trainer's stability callbacks, for one `fit`."""
 
-    def __init__(self, trainer: Any, callbacks: Sequence[ShadowCallback]) -> None:
-        self._name = type(callbacks[0]).__name__
-        support.require_supported_trainer(trainer, self._name)
-        positions = {callback.loader for callback in callbacks}
-        if len(positions) > 1:
-            raise ValueError("Both stability callbacks must have the same loader=.")
+    def __init__(self, trainer: Trainer, callbacks: Sequence[StudyCallback]) -> None:
+        self._who = type(callbacks[0]).__name__
+        with Problems() as problems:
+            refusals.check_trainer(trainer, self._who, problems)
+            if len({callback.loader for callback in callbacks}) > 1:
+                problems.refuse("All stability callbacks must have the same loader=.")
+            with problems.collected():
+                named = [name for callback in callbacks for name in callback.mirror]
+                mirrored = mirrored_callbacks(trainer, named, callbacks)
         self._trainer = trainer
         self._callbacks = callbacks
+        self._internals = Internals(trainer)
         self._patches = Patches()
-        self._host = TrainerHost(trainer, self._patches, never_copied=[self, *callbacks])
-        named = [name for callback in callbacks for name in callback.mirror]
-        self._host.mirrored = support.mirrored_callbacks(trainer, named)
-        self._lockstep = Lockstep(callbacks, self._host)
-        self._feeder = Feeder(trainer, self._lockstep, positions.pop())
+        studies = [callback.study for callback in callbacks]
+        ours = [self, *callbacks, *studies]
+        self._run = run = LightningRun(self._internals, self._patches, mirrored, ours)
+        self._output, scoring = LightningOutput(run, self._patches), LightningScoring(run)
+        self._session = Session(studies, run, run, scoring, self._output)
+        self._lockstep = scoring.lockstep = self._session.lockstep
+        self._feeder = Feeder(self._internals, self._session, callbacks[0].loader)
+        self._fit = _Fit.SET_UP
         self._phase: Phase | None = None
-        self._reading: Callable[[], Moment | None] | None = None
-        self._has_started = self._has_batch = self._has_ended = self._must_refork = False
+        self._reading: Callable[[], Progress | None] | None = None
         self._batches_at_phase_start: int | None = None
-        # Called when the loaders are complete, and before their first `iter`, on every reload.
-        self._patches.wrap(trainer.fit_loop, "_load_combined_loader_states", self._tap)
+        release_best(trainer)
+        self._internals.wrap(Part.LOAD_CHECKPOINT, self._load_checkpoint, self._patches)
+        self._internals.wrap(Part.LOADERS_READY, self._tap, self._patches)
 
     def follow(self) -> None:
         """Patch the phases of the loop."""
-        trainer, wrap = self._trainer, self._patches.wrap
-        support.require_supported_optimizers(trainer, self._name)
-        fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        wrap(fit_loop, "on_run_start", self._train_start)
-        wrap(fit_loop, "setup_data", self._load_data)
-        wrap(epoch_loop.val_loop, "setup_data", self._load_data)
-        wrap(fit_loop, "on_advance_start", self._epoch_start)
-        wrap(epoch_loop, "advance", self._batch)
-        wrap(epoch_loop, "on_advance_end", self._after_batch)
-        wrap(fit_loop, "on_advance_end", self._epoch_end)
-        wrap(fit_loop, "on_run_end", self._train_end)
-        wrap(
-            epoch_loop,
-            "reset",
-            partial(self._count, lambda s: s.run(lambda _: s.epoch_loop.reset())),
-        )
-        for loop, name in ((fit_loop, "fit_loop"), (epoch_loop, "epoch_loop")):
-            wrap(loop, "on_iteration_done", partial(self._count, partial(_iteration_done, name)))
-        self._lockstep.board.open(self._host.writer, self._host.optimizers)
+        with Problems() as problems:
+            refusals.check_optimizers(self._trainer, self._who, problems)
+        wrappers: dict[Part, Method] = {
+            Part.TRAIN_START: self._train_start,
+            Part.LOAD_DATA: self._load_data,
+            Part.LOAD_VALIDATION_DATA: self._load_data,
+            Part.EPOCH_START: partial(self._plain_phase, Part.EPOCH_START),
+            Part.BATCH: self._batch,
+            Part.AFTER_BATCH: self._after_batch,
+            Part.EPOCH_END: self._epoch_end,
+            Part.TRAIN_END: self._train_end,
+        }
+        for part in (Part.EPOCH_RESET, Part.BATCH_DONE, Part.EPOCH_DONE):
+            if self._internals.has(part):
+                wrappers[part] = partial(self._count, part)
+        for part, wrapper in wrappers.items():
+            self._internals.wrap(part, wrapper, self._patches)
+        self._session.prepare_board()
 
     def catch_up(self) -> bool:
-        """A checkpoint is being saved. Return whether the shadows are level with the main model."""
-        phase = self._phase
+        """A checkpoint is being saved. Return whether the shadows are in step with the model."""
         if self._lockstep.has_trouble:
             return False
-        if phase is None or self._main_has_yet_to_step():
-            return True
-        # After an exception the other processes may be gone, and a shadow's step would hang.
-        if not (self._trainer.interrupted and self._host.processes > 1):
-            self._level()
-        return phase.is_level and not phase.is_broken
+        # After an exception the other processes may be gone, and waiting for them would hang.
+        is_alone = self._trainer.interrupted and self._run.processes.count > 1
+        if not is_alone and self._fit is _Fit.TRAINING:
+            if not self._is_in_step:
+                self._catch_up()
+            self._lockstep.agree()
+        return self._is_in_step
 
-    def after_exception_hooks(self, action: Callable[[], None]) -> None:
-        """Do `action` after every callback's `on_exception`, as one may save a checkpoint."""
+    def close_after_exception_hooks(self, close: Callable[[], None]) -> None:
+        """Call `close` after every callback's `on_exception`, as one may save a checkpoint."""
 
         def act(on_exception: Method, exception: BaseException) -> None:
-            action()
+            close()
             on_exception(exception)
 
         self._patches.wrap(self._trainer.strategy, "on_exception", act)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None) -> None:
         """Take off every patch, stop the tapped workers, and let the studies conclude."""
-        self._patches.undo()
-        self._feeder.remove()
-        phase, self._phase = self._phase, None
-        if not self._has_ended:
-            is_level = phase is None or (phase.is_level and not phase.is_broken)
-            self._lockstep.finish(None, is_level or self._main_has_yet_to_step())
-        was_resumed_at_its_end = not (self._has_started or self._trainer.interrupted)
-        for callback in self._callbacks:
-            if was_resumed_at_its_end and callback.was_loaded:
-                callback.conclude(self._host.model)
+        fit, self._fit = self._fit, _Fit.ENDED
+        try:
+            if fit is not _Fit.ENDED:
+                self._session.close(error, self._is_in_step)
+            if fit is _Fit.SET_UP and error is None:  # It was resumed with no step left.
+                self._session.restore([c.study for c in self._callbacks if c.was_loaded])
+        finally:
+            self._patches.undo()
+            self._feeder.remove()
         for shadow in self._lockstep.shadows:
             shadow.move_to_cpu()
-        spawn.send_home(self._trainer, self._callbacks)
+
+    @property
+    def _is_in_step(self) -> bool:
+        model_has_yet_to_step = self._batches_at_phase_start == self._internals.batches_done
+        return self._phase is None or self._phase.is_in_step or model_has_yet_to_step
+
+    def _load_checkpoint(self, load: Method) -> None:
+        turn_to_last_step(self._internals.loaded_checkpoint)
+        load()
 
     def _tap(self, load_states: Method) -> None:
         self._feeder.tap()
         load_states()
 
     def _start(self) -> None:
-        trainer, host = self._trainer, self._host
-        owners = (host.model, trainer.datamodule, host.mirrored, trainer.optimizers)
-        host.streams = RandomStreams(*owners, devices=[trainer.strategy.root_device])
-        self._bystanders = Bystanders(trainer, host.streams, self._notice)
-        host.echo = self._bystanders.echo
-        known = {id(callback) for callback in (*host.mirrored, *self._callbacks)}
-        self._bystanders.watch([c for c in trainer.callbacks if id(c) not in known], self._patches)
-        for callback in trainer.callbacks:
-            if isinstance(callback, both("callbacks.Checkpoint")):
-                self._patches.wrap(callback, "on_train_batch_end", self._before_saving)
-            if isinstance(callback, both("callbacks.Checkpoint", "callbacks.EarlyStopping")):
-                self._patches.wrap(callback, "on_train_epoch_end", self._before_saving)
-        self._validation = ValidationMirror(trainer, self._lockstep, self._in_phase)
-        self._validation.follow(self._patches, host.mirrored)
-        self._has_started = True
-        self._lockstep.start(host.moment(in_step=False))
-        self._start_checksum = checksum(host.model)
+        run, patches = self._run, self._patches
+        self._watched = WatchedCallbacks(run, self._notice)
+        run.start(self._watched.stand_in)
+        self._watched.watch([*run.mirrored, *self._callbacks], patches)
+        serve_readers(self._trainer, self._before_saving, self._has_fresh, patches)
+        ValidationMirror(run, self._lockstep, self._in_validation).follow(patches)
+        self._fit = _Fit.STARTED
+        self._session.start(run.progress(Stage.STEP, is_counted=True))
+        self._start_checksum = checksum(run.model)
 
     @contextmanager
     def _in_phase(
-        self, work: Work, reading: Callable[[], Moment | None] | None = None, mark: bool = True
-    ) -> Iterator[Phase]:
-        """The body is the main model's part. After an exception the phase stays, for `catch_up`."""
-        phase = self._phase = Phase(self._lockstep, work)
-        self._reading, self._batches_at_phase_start = reading, None
-        if mark:
+        self, phase: Phase, reading: Callable[[], Progress | None] | None = None
+    ) -> Iterator[None]:
+        """The body is the model's part. After an exception the phase stays, for `catch_up`."""
+        self._phase, self._reading, self._batches_at_phase_start = phase, reading, None
+        if not isinstance(phase, StepPhase):  # Which starts once its batch is loaded.
             phase.mark()
-        yield phase
+        yield
         phase.complete()
         self._phase = None
-        self._bystanders.forget()
+        self._watched.forget()
         self._read()
 
+    @contextmanager
+    def _in_validation(self, work: Work) -> Iterator[None]:
+        with self._in_phase(Phase(self._lockstep, work)):
+            yield
+
+    def _plain_phase(
+        self, part: Part, method: Method, reading: Callable[[], Progress | None] | None = None
+    ) -> None:
+        with self._in_phase(Phase(self._lockstep, lambda _, s: s.internals.do(part)), reading):
+            method()
+
     def _train_start(self, on_run_start: Method) -> None:
-        if self._has_started:  # A callback runs the loop inside the loop, as a Tuner does.
-            self._lockstep.abandon("A callback runs the training loop itself. Tune before fit.")
-        else:
+        if self._fit is _Fit.SET_UP:
             self._start()
-        with self._in_phase(lambda _, shadow: shadow.fit_loop.on_run_start()):
-            on_run_start()
+        else:  # A callback runs the loop inside the loop, as a Tuner does.
+            self._lockstep.abandon("A callback runs the training loop itself. Tune before fit.")
+        self._plain_phase(Part.TRAIN_START, on_run_start)
 
     def _load_data(self, setup_data: Method) -> None:
         """Loading may draw random numbers, and may run a hook that shadows do not."""
-        if self._phase is None or not self._trainer.reload_dataloaders_every_n_epochs:
+        model, optimizers = self._run.model, self._run.optimizers
+        if self._phase is None or not vars(self._trainer)["reload_dataloaders_every_n_epochs"]:
             setup_data()
         else:
-            before = fingerprint(self._host.model, self._host.optimizers)
+            before = fingerprint(model, optimizers)
             setup_data()
-            for name in changes(before, fingerprint(self._host.model, self._host.optimizers)):
-                if isinstance(getattr(self._host.model, name, None), int | float):
+            for name in changes(before, fingerprint(model, optimizers)):
+                if isinstance(getattr(model, name, None), int | float):
                     self._notice(
-                        f"Reloading the data changed {name} for the main model alone. Change it "
-                        f"in on_train_epoch_start."
+                        f"Reloading the data changed {name} for the model alone. Change it in "
+                        f"on_train_epoch_start."
                     )
         if self._phase is not None:
             self._phase.mark()
 
-    def _epoch_start(self, on_advance_start: Method) -> None:
-        with self._in_phase(lambda _, shadow: shadow.fit_loop.on_advance_start()):
-            on_advance_start()
-
     def _batch(self, advance: Method, fetcher: Any) -> None:
-        epoch_loop = self._trainer.fit_loop.epoch_loop
-
-        def work(shadow: Any, replica: ShadowTrainer) -> None:
-            replica.epoch_loop.advance(self._feeder.fetcher(shadow))
+        def work(shadow: Shadow, trainer: ShadowTrainer) -> None:
+            own = Fetcher(lambda: ((phase.versions.take(shadow), 0, 0), fetcher.done))
+            trainer.internals.do(Part.BATCH, own)
 
         def fetch() -> tuple[Any, bool]:
             fetched = next(fetcher)
-            if self._must_refork:
-                self._must_refork = False
+            if self._fit is _Fit.STALE:
                 self._lockstep.refork()
-            self._has_batch = True
-            self._feeder.take(fetched[0], fetcher.done)
-            ready = epoch_loop.batch_progress.current.ready + 1
-            if fetcher.done or ready % self._trainer.accumulate_grad_batches == 0:
-                self._lockstep.before_update()
-            self._reading, phase.is_step = self._step_moment, True
+            self._fit = _Fit.TRAINING
+            phase.versions = self._lockstep.meet(fetched[0], self._feeder.variants(fetched[0]))
+            number = self._internals.batches_begun_in_epoch + 1
+            if fetcher.done or number % self._trainer.accumulate_grad_batches == 0:
+                self._session.before_update()
+            self._reading = self._step_progress
             phase.mark()
             return fetched, fetcher.done
 
-        ends_epoch = False
-        with self._in_phase(work, mark=False) as phase:
-            self._batches_at_phase_start = epoch_loop.batch_progress.total.processed
+        phase, ends_epoch = StepPhase(self._lockstep, work), False
+        with self._in_phase(phase):
+            self._batches_at_phase_start = self._internals.batches_done
             try:
                 advance(Fetcher(fetch))
             except StopIteration:
                 ends_epoch = True
-        self._feeder.clear()
         if ends_epoch:
             raise StopIteration
 
-    def _after_batch(self, on_advance_end: Method, fetcher: Any) -> None:
+    def _after_batch(self, on_advance_end: Method, fetcher: object) -> None:
         on_advance_end(fetcher)  # Validation, with phases of its own, happens in here.
         if any(config.reduce_on_plateau for config in self._trainer.lr_scheduler_configs):
-            with quietly():
-                self._mirror(lambda shadow: shadow.run(_after_batch))
+            phase = Phase(self._lockstep, lambda _, s: s.internals.do(Part.AFTER_BATCH, None))
+            phase.mark()
+            phase.complete()
         else:
-            self._mirror(_after_batch)
+            self._keep_books(Part.AFTER_BATCH, None)
 
     def _epoch_end(self, on_advance_end: Method) -> None:
-        moment = self._host.moment(in_step=False, epoch_end=True)
-        is_new = self._lockstep.is_due(moment) or self._waits()
-        with self._in_phase(
-            lambda _, shadow: shadow.fit_loop.on_advance_end(), lambda: moment if is_new else None
-        ):
-            on_advance_end()
+        progress = self._run.progress(Stage.EPOCH, is_counted=True)
+        is_new = self._session.is_due(progress) or self._check_waits()
+        self._plain_phase(Part.EPOCH_END, on_advance_end, lambda: progress if is_new else None)
         self._lockstep.share_memory()
 
     def _train_end(self, on_run_end: Method) -> None:
-        moment = self._host.moment(in_step=False, final=True)
-        self._lockstep.read(moment)
-        for callback in self._callbacks:
-            callback.seal()
-        ending = Ending(self._trainer, self._callbacks, self._patches)
-        ending.before_train_end()
-        with self._in_phase(lambda _, shadow: shadow.fit_loop.on_run_end()):
-            on_run_end()
-        self._has_ended = True
-        self._lockstep.finish(moment, conclude=False)
-        ending.after_train_end()
+        self._session.end_training(self._run.progress(Stage.TRAINING, is_counted=True))
+        self._output.end_training(partial(self._plain_phase, Part.TRAIN_END, on_run_end))
+        self._fit = _Fit.ENDED
+        self._session.close()
 
-    def _count(self, work: Callable[[ShadowTrainer], Any], method: Method) -> None:
+    def _count(self, part: Part, method: Method) -> None:
         method()
         if self._phase is None:
-            self._mirror(work)
+            self._keep_books(part)
 
-    def _mirror(self, work: Callable[[ShadowTrainer], Any]) -> None:
-        """For bookkeeping, which draws no random numbers."""
-        for shadow in self._lockstep.awake:
-            assert isinstance(shadow.replica, ShadowTrainer)
-            with self._lockstep.guard(shadow):
-                work(shadow.replica)
+    def _keep_books(self, part: Part, *arguments: object) -> None:
+        """Have shadows do a part that only counts, and runs none of the user's code."""
+        with off_rank_zero():
+            for shadow in self._lockstep.awake:
+                internals = ShadowTrainer.of(shadow).internals
+                if part is Part.EPOCH_RESET:
+                    internals.take_decisions(self._internals)
+                internals.do(part, *arguments)
 
-    def _step_moment(self) -> Moment | None:
-        if self._trainer.fit_loop._should_accumulate():
+    def _step_progress(self) -> Progress | None:
+        is_last = self._internals.is_last_step
+        if self._internals.is_accumulating or (is_last and self._check_waits()):
             return None
-        is_last = self._host.is_last_step
-        if is_last and self._waits():
-            return None
-        return self._host.moment(in_step=True, epoch_end=is_last)
+        return self._run.progress(Stage.EPOCH if is_last else Stage.STEP, is_counted=False)
 
-    def _waits(self) -> bool:
-        return support.check_waits_for_epoch_end(self._trainer, self._host.mirrored)
+    def _check_waits(self) -> bool:
+        return check_waits_for_epoch_end(self._trainer, self._run.mirrored)
 
-    def _main_has_yet_to_step(self) -> bool:
-        progress = self._trainer.fit_loop.epoch_loop.batch_progress
-        return bool(self._batches_at_phase_start == progress.total.processed)
+    def _before_saving(self) -> None:
+        """Callbacks that save or stop must see this step's readings."""
+        progress = self._reading and self._reading()
+        if progress and (progress.is_logged or self._session.is_due(progress)):
+            self._catch_up()
 
-    def _before_saving(self, hook: Method, *args: Any, **kwargs: Any) -> None:
-        """A checkpoint that monitors a reading must see this step's."""
-        moment = self._reading and self._reading()
-        if moment and (moment.log or self._lockstep.is_due(moment)):
-            self._level()
-        hook(*args, **kwargs)
+    def _has_fresh(self, tag: str) -> bool:
+        """A callback is about to act on `tag`. Read it now if need be, and say if that worked."""
+        if self._trainer.interrupted or self._fit is not _Fit.TRAINING:
+            return False
+        self._catch_up()
+        in_batch = isinstance(self._phase, StepPhase) or self._trainer.validating
+        is_counted = not in_batch or self._internals.is_accumulating
+        stage = Stage.EPOCH if self._internals.is_last_step else Stage.STEP
+        return self._session.refresh(tag, self._run.progress(stage, is_counted))
 
-    def _level(self) -> None:
+    def _catch_up(self) -> None:
         if self._phase is not None:
-            self._phase.level()
+            self._phase.catch_up()
             if not self._trainer.interrupted:
                 self._read()
 
     def _read(self) -> None:
         reading, self._reading = self._reading, None
-        if moment := reading and reading():
-            self._lockstep.read(moment)
+        if progress := reading and reading():
+            self._session.read(progress)
 
     def _notice(self, cause: str) -> None:
-        """The main model alone was changed. Before the first batch, copying again mends that."""
+        """The model alone was changed. Before the first batch, copying again mends that."""
         has_past = any(shadow.is_readable for shadow in self._lockstep.shadows)
-        if self._has_batch or (has_past and checksum(self._host.model) != self._start_checksum):
-            self._lockstep.report_trouble(cause)
+        is_mendable = not has_past or checksum(self._run.model) == self._start_checksum
+        if self._fit in (_Fit.STARTED, _Fit.STALE) and is_mendable:
+            self._fit = _Fit.STALE
         else:
-            self._must_refork = True
-
-
-def _after_batch(shadow: ShadowTrainer) -> None:
-    shadow.epoch_loop.on_advance_end(None)
-
-
-def _iteration_done(loop: str, shadow: ShadowTrainer) -> None:
-    getattr(shadow, loop).on_iteration_done()
+            self._lockstep.report_trouble(cause)

@@ -23,10 +23,16 @@ else:
 __all__ = ["DualCallback", "DualCheckpoint", "both", "overrides"]
 
 
-def both(*paths: str) -> tuple[Any, ...]:
-    """The classes at `paths`, such as `"callbacks.Timer"`, from both packages, for `isinstance`."""
-    packages = (lightning.pytorch, pytorch_lightning)
-    return tuple(attrgetter(path)(package) for path in paths for package in packages)
+def both(*paths: str) -> tuple[type[Any], ...]:
+    """The classes at `paths`, such as `"callbacks.Timer"`, from both packages, for `isinstance`.
+
+    A class that the installed version does not have yet is left out.
+    """
+    found = []
+    for package in (lightning.pytorch, pytorch_lightning):
+        for home, _, name in (path.rpartition(".") for path in paths):
+            found.append(getattr(attrgetter(home)(package) if home else package, name, None))
+    return tuple(filter(None, found))
 
 
 _BASES = both("Callback", "LightningModule", "LightningDataModule")

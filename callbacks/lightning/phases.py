@@ -1,25 +1,35 @@
-"""Running one phase of Lightning's loop for the main model, and then for each shadow."""
+"""Running one phase of Lightning's loop for the model, and then for each shadow."""
 
 from __future__ import annotations
 
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from enum import Enum, auto
 from functools import partial
-from typing import Any
 
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
-from torchstab.callbacks.lightning.stand_ins import quietly
-from torchstab.isolation.randomness import RandomState
-from torchstab.shadows.lockstep import Lockstep
+from torchstab.callbacks.lightning.stand_ins import off_rank_zero
+from torchstab.isolation.surroundings import Mark
+from torchstab.shadows.lockstep import Lockstep, interrupt_deferred
 from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.versions import Versions
 
-Work = Callable[[Shadow, ShadowTrainer], Any]
+Work = Callable[[Shadow, ShadowTrainer], object]
+
+
+class Reach(Enum):
+    """How far the shadows have come in a phase."""
+
+    NOT_BEGUN = auto()
+    SOME = auto()
+    """They are on their way, or an exception has left them scattered."""
+    CHECKPOINT = auto()
+    """All wait at the point where checkpoints are saved."""
+    END = auto()
 
 
 class Phase:
-    """A stretch of the loop that the main model is in, and that the shadows still have to do.
+    """A stretch of the loop that the model is in, and that the shadows still have to do.
 
     Args:
         lockstep: Has the shadows.
@@ -28,89 +38,64 @@ class Phase:
 
     def __init__(self, lockstep: Lockstep, work: Work) -> None:
         self._lockstep = lockstep
-        self._streams = lockstep.host.streams
         self._work = work
-        self.is_step = False
-        """Whether this is a training step, in which a shadow must draw what the main model drew."""
-        self._start: RandomState | None = None
-        self._paused_at: RandomState | None = None
-        self.is_level = False
+        self._start: Mark | None = None
+        self._shadows: Sequence[Shadow] | None = None
+        self.reach = Reach.NOT_BEGUN
+
+    @property
+    def is_in_step(self) -> bool:
         """Whether the shadows have got at least as far as the point where checkpoints are saved."""
-        self.is_broken = False
-        """Whether an exception left only some of the shadows there."""
+        return self.reach in (Reach.CHECKPOINT, Reach.END)
 
     def mark(self) -> None:
-        """The shadows start the phase from the random state of this instant."""
-        if self._lockstep.awake:
-            self._start = self._streams.capture()
+        """The shadows start the phase from the surroundings of this instant."""
+        self._start = self._lockstep.mark()
 
-    def level(self) -> None:
+    def catch_up(self) -> None:
         """Bring the shadows to the point where checkpoints are saved."""
-        if not self.is_level:
-            self.is_level = True
-            self._paused_at = self._each(self._start, pause=True)
+        if self.reach is Reach.NOT_BEGUN:
+            self._advance(partial(self._run, pause=True), Reach.CHECKPOINT)
 
     def complete(self) -> None:
         """Bring the shadows to the end of the phase."""
-        if not self.is_level:
-            self.is_level = True
-            self._each(self._start, pause=False)
-        elif self._paused_at is not None:
-            self._each(self._paused_at, pause=None)
+        if self.reach is Reach.NOT_BEGUN:
+            self._advance(partial(self._run, pause=False), Reach.END)
+        elif self.reach is Reach.CHECKPOINT:
+            self._advance(lambda shadow: ShadowTrainer.of(shadow).resume(), Reach.END)
 
-    def _each(self, start: RandomState | None, pause: bool | None) -> RandomState | None:
-        if start is None:
-            return None
-        main = self._streams.capture()
-        self.is_broken = True
-        with _interrupt_deferred():
-            try:
-                for shadow in self._lockstep.awake:
-                    self._streams.restore(start)
-                    loaders = partial(self._lockstep.loader_for, shadow)
-                    # A hook ends an epoch early with StopIteration. The main loop decides that.
-                    with self._lockstep.guard(shadow), quietly(loaders), suppress(StopIteration):
-                        self._advance(shadow, pause)
-                    if self.is_step and pause is not None:
-                        self._require_same_draws(shadow, main)
-            finally:
-                self._streams.restore(main)
-            self.is_broken = False
-        return main
+    def _advance(self, work: Callable[[Shadow], None], goal: Reach) -> None:
+        def turn(shadow: Shadow) -> None:
+            # A hook ends an epoch early with StopIteration. The user's loop decides that.
+            with suppress(StopIteration):
+                work(shadow)
 
-    def _require_same_draws(self, shadow: Shadow, main: RandomState) -> None:
-        replica = shadow.replica
-        asked_rank = isinstance(replica, ShadowTrainer) and replica.step_asked_rank
-        if asked_rank and not self._streams.is_at(main):
-            self._lockstep.report_trouble(
-                "A training step draws random numbers only if trainer.is_global_zero, which is "
-                "false in a shadow. Move that code to on_train_batch_end, or to a callback."
-            )
+        with interrupt_deferred(), off_rank_zero():
+            self.reach = Reach.SOME
+            self._start = self._lockstep.follow(self._start, turn, self._shadows)
+            self.reach = goal
 
-    def _advance(self, shadow: Shadow, pause: bool | None) -> None:
-        assert isinstance(shadow.replica, ShadowTrainer)
-        if pause is None:
-            shadow.replica.resume()
-        else:
-            shadow.replica.run(lambda replica: self._work(shadow, replica), pause)
+    def _run(self, shadow: Shadow, pause: bool) -> None:
+        trainer = ShadowTrainer.of(shadow)
+        trainer.run(partial(self._work, shadow, trainer), pause)
 
 
-@contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Hold back the first Ctrl-C, so that a checkpoint saved on it has shadows in step."""
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    interrupts = []
+class StepPhase(Phase):
+    """One training batch, in which a shadow must draw the random numbers that the model drew."""
 
-    def note(*_: Any) -> None:
-        interrupts.append(signal.signal(signal.SIGINT, signal.default_int_handler))
+    versions: Versions
 
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupts:
-        raise KeyboardInterrupt
+    def _advance(self, work: Callable[[Shadow], None], goal: Reach) -> None:
+        is_first_half = self.reach is Reach.NOT_BEGUN
+        streams = self._lockstep.original.surroundings.streams
+        drawn = streams.capture() if is_first_half and self._start else None
+
+        def checked(shadow: Shadow) -> None:
+            work(shadow)
+            if drawn and ShadowTrainer.of(shadow).step_asked_rank and not streams.is_at(drawn):
+                self._lockstep.report_trouble(
+                    "A training step draws random numbers only if trainer.is_global_zero, which "
+                    "is false in a shadow. Move that code to on_train_batch_end, or to a callback."
+                )
+
+        super()._advance(checked, goal)

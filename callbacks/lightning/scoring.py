@@ -1,73 +1,190 @@
-"""A LightningModule's own loss, from a throw-away copy."""
+"""Throw-away copies of a LightningModule, and its own loss from them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
+from torch.optim.swa_utils import update_bn
 
+from torchstab.callbacks.lightning.dependence import mentions, sets_final_weights, uses_datamodule
+from torchstab.callbacks.lightning.internals import average_in
+from torchstab.callbacks.lightning.mirroring import AVERAGING, STOCHASTIC_AVERAGING
 from torchstab.callbacks.lightning.namespaces import both, overrides
-from torchstab.callbacks.lightning.stand_ins import quietly, share_bulk, silent_view
-from torchstab.callbacks.lightning.support import mentions, uses_datamodule
+from torchstab.callbacks.lightning.original import LightningRun
+from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
+from torchstab.callbacks.lightning.stand_ins import off_rank_zero, share_bulk, silence
+from torchstab.callbacks.solution import UseSolution, hold_solutions
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Snapshotter
 from torchstab.measures.losses import Scorer
+from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
+from torchstab.shadows.lockstep import Lockstep
+from torchstab.shadows.shadow import Shadow
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule
+
+_MODULES = both("LightningModule")
+_OPTIMIZATION = ("optimizers", "lr_schedulers", "lr_scheduler_configs")
 
 
-def lightning_scorer(
-    module: Any, trainer: Any, snapshotter: Snapshotter, nest: Callable[[Any], Any] | None
-) -> Scorer:
-    """Copy `module`, so that its step can log, update metrics and fill queues to no effect.
+def finishing(callbacks: Sequence[Callback]) -> list[Callback]:
+    """The callbacks that put other weights in the model when training ends."""
+    known = (*AVERAGING, *STOCHASTIC_AVERAGING)
+    return [each for each in callbacks if isinstance(each, known) or sets_final_weights(each)]
 
-    Args:
-        module: The user's module, or a shadow.
-        trainer: The user's trainer.
-        snapshotter: Knows what not to copy.
-        nest: Puts one loader's batch into the structure that the step takes. None if the step
+
+class LightningScoring:
+    """See `Scoring`. The engine sets `lockstep`."""
+
+    loss_advice = "Define per_example_loss(batch) on the LightningModule, returning one loss each."
+    lockstep: Lockstep
+
+    def __init__(self, run: LightningRun) -> None:
+        self._run = run
+
+    @contextmanager
+    def finished(self, model: nn.Module) -> Iterator[nn.Module]:
+        """The module's own last hooks are left out: they will run on the restored weights."""
+        run = self._run
+        if finishing(run.mirrored) or with_second_iterate(run.optimizers):
+            with self._finished_copy(model) as copy:
+                yield copy.module
+        else:
+            yield model
+
+    @contextmanager
+    def scorer(self, model: nn.Module) -> Iterator[Scorer]:
+        with self._finished_copy(model) as copy:
+            module = copy.module
+            for hook in sets_final_weights(module):
+                getattr(module, hook)()
+            for part in module.modules():
+                if isinstance(part, _MODULES):
+                    vars(part).update(log=_ignore, log_dict=_ignore)
+            yield Scorer(module.eval(), copy.prepare, copy.loss)
+
+    @contextmanager
+    def _finished_copy(self, model: nn.Module) -> Iterator[ModuleCopy]:
+        run = self._run
+        shadow = None if model is run.model else self.lockstep.shadow_of(model)
+        source = run if shadow is None else ShadowTrainer.of(shadow)
+        trainer, callbacks = source.trainer, finishing(source.mirrored)
+        snapshotter = Snapshotter(run.shared())
+        try:
+            with off_rank_zero():
+                view = snapshotter.substitute(trainer, silence(run.internals.view(), run.trainer))
+                share_bulk(snapshotter, trainer, callbacks)
+                if uses_datamodule(trainer):
+                    view.datamodule = snapshotter(vars(trainer)["datamodule"])
+                module = snapshotter(trainer.lightning_module)
+                view.strategy.connect(module)
+                if (
+                    mentions([module, *callbacks], *_OPTIMIZATION)
+                    or with_second_iterate(trainer.optimizers)
+                    or any(isinstance(callback, UseSolution) for callback in callbacks)
+                ):
+                    view.strategy.optimizers = snapshotter(trainer.optimizers)
+                    view.strategy.lr_scheduler_configs = snapshotter(trainer.lr_scheduler_configs)
+                loaders = run.internals.loaders
+                is_single = loaders is not None and len(loaders.flattened) == 1
+                copy = ModuleCopy(module, run.internals.join_batch if is_single else None)
+                move_to_evaluation_point(view.optimizers)
+                for callback in callbacks:
+                    self._finish(copy, callback, snapshotter, shadow)
+                yield copy
+        finally:
+            snapshotter.release()
+
+    def _finish(
+        self, copy: ModuleCopy, callback: Callback, snapshotter: Snapshotter, shadow: Shadow | None
+    ) -> None:
+        module = copy.module
+        if isinstance(callback, UseSolution):
+            hold_solutions(module.trainer)
+        elif not isinstance(callback, STOCHASTIC_AVERAGING):
+            for hook in sets_final_weights(callback) or ["on_train_end"]:
+                getattr(snapshotter(callback), hook)(module.trainer, module)
+        elif (average := average_in(callback)) is not None:
+            # Its own hook acts only in the last epoch, after one that is for BatchNorm alone.
+            callback.transfer_weights(average, module)
+            loaders = self._run.internals.loaders
+            assert loaders is not None
+            batches = self.lockstep.loader_for(shadow, loaders.flattened[0])
+            with torch.no_grad():
+                update_bn(([batch] for batch in batches), _Stepping(copy))
+
+
+@dataclass
+class ModuleCopy:
+    """A copy of a module on a silent trainer, whose step can log and count to no effect.
+
+    Attributes:
+        join: Puts one loader's batch into the structure that the step takes. None if the step
             takes batches of several loaders.
     """
-    own = module._trainer
-    view = snapshotter.substitute(own, silent_view(trainer))
-    share_bulk(snapshotter, own)
-    if uses_datamodule(own):
-        view.datamodule = snapshotter(own.datamodule)
-    copy, datamodule = snapshotter(module), view.datamodule
-    if mentions([module], "optimizers", "lr_schedulers", "lr_scheduler_configs"):
-        view.strategy.optimizers = snapshotter(own.optimizers)
-        view.strategy.lr_scheduler_configs = snapshotter(own.lr_scheduler_configs)
-    for part in copy.modules():
-        if isinstance(part, both("LightningModule")):
-            vars(part).update(log=_ignore, log_dict=_ignore)
-    copy.eval()
-    plugin, device = view.precision_plugin, view.strategy.root_device
 
-    def hook(name: str) -> Any:
+    module: LightningModule
+    join: Callable[[Sequence[Any]], Any] | None
+
+    def prepare(self, batch: Any) -> Any:
+        """Take a batch from the loader to where the step expects it."""
+        trainer = self.module.trainer
+        batch, device = trainer.precision_plugin.convert_input(batch), trainer.strategy.root_device
+        if self.join is None:  # The transfer hooks expect all the loaders' batches.
+            return move_data_to_device(batch, device)
+        batch = self._hook("on_before_batch_transfer")(self.join([batch]), 0)
+        batch = self._hook("transfer_batch_to_device")(batch, device, 0)
+        return self._hook("on_after_batch_transfer")(batch, 0)
+
+    def loss(self, batch: Any) -> Any:
+        """A prepared batch's loss, or each of its examples'."""
+        module = self.module
+        if callable(own := getattr(module, "per_example_loss", None)):
+            with module.trainer.precision_plugin.train_step_context():
+                return own(batch)
+        if not module.automatic_optimization:
+            raise UnsupportedSetupError("under manual optimization, training_step also trains")
+        if self.join is None:
+            raise UnsupportedSetupError("training_step takes batches of several loaders")
+        return self.step(batch)
+
+    def step(self, batch: Any, index: int = 0) -> Any:
+        """What `training_step` returns for a prepared batch."""
+        step = self.module.training_step
+        takes_index = is_param_in_hook_signature(step, "batch_idx", min_args=2)
+        with self.module.trainer.precision_plugin.train_step_context():
+            return step(batch, index) if takes_index else step(batch)
+
+    def _hook(self, name: str) -> Callable[..., Any]:
+        datamodule = getattr(self.module.trainer, "datamodule", None)
         in_datamodule = datamodule is not None and overrides(datamodule, name)
-        return getattr(datamodule if in_datamodule else copy, name)
-
-    def prepare(batch: Any) -> Any:
-        if nest is None:  # The transfer hooks expect all the loaders' batches.
-            return move_data_to_device(plugin.convert_input(batch), device)
-        with quietly():
-            batch = hook("on_before_batch_transfer")(plugin.convert_input(nest(batch)), 0)
-            batch = hook("transfer_batch_to_device")(batch, device, 0)
-            return hook("on_after_batch_transfer")(batch, 0)
-
-    def loss(batch: Any) -> Any:
-        with quietly(), plugin.train_step_context():
-            if hasattr(copy, "per_example_loss"):
-                return copy.per_example_loss(batch)
-            if not copy.automatic_optimization:
-                raise UnsupportedSetupError("under manual optimization, training_step also trains")
-            if nest is None:
-                raise UnsupportedSetupError("training_step takes batches of several loaders")
-            takes_index = is_param_in_hook_signature(copy.training_step, "batch_idx", min_args=2)
-            return copy.training_step(batch, 0) if takes_index else copy.training_step(batch)
-
-    return Scorer(copy, prepare, loss, snapshotter.release)
+        hook: Callable[..., Any] = getattr(datamodule if in_datamodule else self.module, name)
+        return hook
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
+class _Stepping(nn.Module):
+    """Lets `update_bn`, which calls `forward`, run the module's step."""
+
+    def __init__(self, copy: ModuleCopy) -> None:
+        super().__init__()
+        self.copy, self.module = copy, copy.module
+
+    def train(self, mode: bool = True) -> _Stepping:
+        return self  # The module is in the mode that training has it in.
+
+    def forward(self, batch: Any) -> None:
+        vars(self.module).update(log=_ignore, log_dict=_ignore)
+        self.copy.step(self.copy.prepare(batch))
+        del self.module.log, self.module.log_dict
+
+
+def _ignore(*args: object, **kwargs: object) -> None:
     pass

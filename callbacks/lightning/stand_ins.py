@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 
+from torchstab.callbacks.lightning.dependence import mentions, training_reads
+from torchstab.callbacks.lightning.internals import replace_loggers
 from torchstab.callbacks.lightning.namespaces import both
-from torchstab.callbacks.lightning.support import mentions, training_reads
 from torchstab.isolation.copying import Forker
-from torchstab.isolation.muting import LoaderChoice, muted
 from torchstab.isolation.walk import BULK
-from torchstab.studies.study import Study
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
+
+    _Trainer = Trainer
+else:
+    _Trainer = object
 
 
 @cache
@@ -35,14 +40,18 @@ class _SilentLogger(DummyLogger):
     save_dir = root_dir = log_dir
 
 
-class _Silent:
-    users_callbacks: list[Any]
+class SilentTrainer(_Trainer):
+    """Goes in front of the class of a copied trainer. See `silence`."""
+
+    callbacks: list[Callback]
+    datamodule: Any
+    users_callbacks: list[Callback]
     asked_rank = False
 
     @property
     def is_global_zero(self) -> bool:
         self.asked_rank = True
-        return False  # Code that writes files is expected to ask this first.
+        return False  # What code does only on the first process, it does only once.
 
     @property
     def checkpoint_callbacks(self) -> list[Any]:
@@ -58,57 +67,55 @@ class _Silent:
 
     default_root_dir = log_dir
 
-    def save_checkpoint(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, filepath: str | os.PathLike[str], *a: object, **k: object) -> None:
         pass
 
-    def print(self, *args: Any, **kwargs: Any) -> None:
+    def print(self, *args: object, **kwargs: object) -> None:
         pass
 
 
 @cache
 def _silent_class(trainer_class: type) -> type:
-    return type(f"Shadow{trainer_class.__name__}", (_Silent, trainer_class), {})
+    if issubclass(trainer_class, SilentTrainer):
+        return trainer_class
+    return type(f"Shadow{trainer_class.__name__}", (SilentTrainer, trainer_class), {})
 
 
-def silence(trainer: Any, main: Any) -> Any:
-    """Turn a copy of the trainer `main` into one that logs and saves nothing."""
-    trainer.__class__ = _silent_class(trainer.__class__)
-    trainer.users_callbacks = main.callbacks
-    trainer._loggers = [_SilentLogger() for _ in trainer._loggers]
-    return trainer
-
-
-def silent_view(trainer: Any) -> Any:
-    """A silent trainer that reads its progress from `trainer`, and has nothing to step."""
-    view = silence(copy.copy(trainer), trainer)
-    connector = view._accelerator_connector = copy.copy(trainer._accelerator_connector)
-    connector.strategy = object.__new__(type(trainer.strategy))
-    vars(connector.strategy).update(vars(trainer.strategy))
-    connector.strategy._reset_optimizers_and_schedulers()
-    return view
+def silence(copied: Trainer, users: Trainer) -> SilentTrainer:
+    """Turn a copy of the user's trainer into one that logs and saves nothing."""
+    copied.__class__ = _silent_class(copied.__class__)
+    assert isinstance(copied, SilentTrainer)
+    copied.users_callbacks = vars(users)["callbacks"]
+    replace_loggers(copied, _SilentLogger)
+    return copied
 
 
 @contextmanager
-def quietly(choose_loader: LoaderChoice | None = None) -> Iterator[None]:
-    """Run a copy's code without its prints, its saves, or what is marked `rank_zero_only`."""
-    marker: Any = rank_zero_only
-    rank, marker.rank = marker.rank, marker.rank or 1
+def off_rank_zero() -> Iterator[None]:
+    """Run a copy's code without what is marked `rank_zero_only`."""
+    marker = vars(rank_zero_only)
+    rank = marker["rank"]
+    marker["rank"] = rank or 1
     try:
-        with muted(choose_loader):
-            yield
+        yield
     finally:
-        marker.rank = rank
+        marker["rank"] = rank
 
 
-def share_bulk(forker: Forker, trainer: Any) -> None:
-    """Keep `forker` from copying tables, arrays and lists of files that only loading uses."""
-    module, datamodule = trainer.lightning_module, trainer.datamodule
-    others = [callback for callback in trainer.callbacks if not isinstance(callback, Study)]
+def share_bulk(forker: Forker, trainer: Trainer, readers: Sequence[Callback]) -> None:
+    """Keep `forker` from copying tables, arrays and lists of files that only loading uses.
+
+    Args:
+        forker: Will copy the trainer's module.
+        trainer: The user's trainer or a shadow's.
+        readers: The callbacks that will be copied with it.
+    """
+    module, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
     values = list(vars(datamodule).values()) if datamodule is not None else []
     values += [
         value
         for name, value in vars(module).items()
-        if not (isinstance(value, Tensor) or training_reads(module, name) or mentions(others, name))
+        if not (isinstance(value, Tensor) or training_reads(module, name) or mentions(readers, name))
     ]
     for value in values:
         is_sized = hasattr(type(value), "__len__") and getattr(value, "ndim", 1) > 0

@@ -2,104 +2,109 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from enum import Enum, auto
 from typing import Any
 
-from torchstab.callbacks.lightning.phases import Phase, Work
+from torchstab.callbacks.lightning.dependence import training_reads_validation
+from torchstab.callbacks.lightning.internals import Method, Part
+from torchstab.callbacks.lightning.original import LightningRun
+from torchstab.callbacks.lightning.phases import Work
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
-from torchstab.callbacks.lightning.support import training_reads_validation
 from torchstab.isolation.copying import copy_batch
 from torchstab.isolation.fingerprint import Fingerprint, changes, fingerprint
 from torchstab.isolation.patches import Patches
 from torchstab.shadows.lockstep import Lockstep
 
-Method = Callable[..., Any]
+
+class _Effect(Enum):
+    """Of validation on training."""
+
+    UNKNOWN = auto()
+    SOME = auto()
+    NONE = auto()
 
 
 class ValidationMirror:
     """Makes phases of the validation loop's parts, so that each batch is loaded once.
 
     Shadows always do the first validation. They skip the later ones if no code reads its results
-    and it left the main model as it was.
+    and it left the model as it was.
     """
 
     def __init__(
         self,
-        trainer: Any,
+        run: LightningRun,
         lockstep: Lockstep,
-        in_phase: Callable[[Work], AbstractContextManager[Phase]],
+        in_phase: Callable[[Work], AbstractContextManager[object]],
     ) -> None:
-        self._trainer = trainer
-        self._loop = trainer.fit_loop.epoch_loop.val_loop
+        self._run = run
+        self._internals = run.internals
         self._lockstep = lockstep
         self._in_phase = in_phase
-        self._matters: bool | None = None
+        is_read = training_reads_validation(run.trainer, run.mirrored)
+        self._effect = _Effect.SOME if is_read else _Effect.UNKNOWN
         self._before: Fingerprint = {}
 
-    def follow(self, patches: Patches, mirrored: Sequence[Any]) -> None:
+    def follow(self, patches: Patches) -> None:
         """Patch the validation loop."""
-        self._matters = training_reads_validation(self._trainer, mirrored) or None
-        patches.wrap(self._loop, "on_run_start", self._start)
-        patches.wrap(self._loop, "_evaluation_step", self._batch)
-        patches.wrap(self._loop, "_store_dataloader_outputs", self._store)
-        patches.wrap(self._loop, "on_run_end", self._end)
+        self._internals.wrap(Part.VALIDATION_START, self._start, patches)
+        self._internals.wrap(Part.VALIDATION_BATCH, self._batch, patches)
+        self._internals.wrap(Part.VALIDATION_OUTPUTS, self._store, patches)
+        self._internals.wrap(Part.VALIDATION_END, self._end, patches)
 
     def _start(self, on_run_start: Method) -> None:
-        if not self._matters:
+        if self._effect is not _Effect.SOME:
             self._before = self._fingerprint()
-        frees_gradients = not self._trainer.fit_loop._should_accumulate()
+        frees_gradients = not self._internals.is_accumulating
+        progress = self._internals.validation_progress
 
-        def work(_: Any, shadow: ShadowTrainer) -> None:
+        def work(_: object, shadow: ShadowTrainer) -> None:
             if frees_gradients:
-                shadow.trainer.lightning_module.on_validation_model_zero_grad()
-            if self._matters is not False:
-                shadow.first_loop_iter = shadow.trainer._logger_connector._first_loop_iter
-                shadow.val_loop.batch_progress.load_state_dict(progress)
-                shadow.val_loop.on_run_start()
+                shadow.model.on_validation_model_zero_grad()
+            if self._effect is not _Effect.NONE:
+                shadow.internals.start_validation(progress)
 
-        progress = self._loop.batch_progress.state_dict()
         with self._in_phase(work):
             on_run_start()
 
-    def _batch(self, evaluation_step: Method, batch: Any, *position: Any) -> None:
-        if self._matters is False or not self._lockstep.awake:
+    def _batch(self, evaluation_step: Method, batch: Any, *position: object) -> None:
+        if self._effect is _Effect.NONE or not self._lockstep.awake:
             evaluation_step(batch, *position)
             return
         pristine = copy_batch(batch)
 
-        def work(_: Any, shadow: ShadowTrainer) -> None:
-            shadow.val_loop.batch_progress.is_last_batch = self._loop.batch_progress.is_last_batch
-            shadow.val_loop._evaluation_step(copy_batch(pristine), *position)
+        def work(_: object, shadow: ShadowTrainer) -> None:
+            shadow.internals.validate_batch(self._internals, copy_batch(pristine), *position)
 
         with self._in_phase(work):
             evaluation_step(batch, *position)
 
     def _store(self, store: Method) -> None:
-        def work(_: Any, shadow: ShadowTrainer) -> None:
-            if self._matters is not False:
-                shadow.val_loop._store_dataloader_outputs()
+        def work(_: object, shadow: ShadowTrainer) -> None:
+            if self._effect is not _Effect.NONE:
+                shadow.internals.do(Part.VALIDATION_OUTPUTS)
 
         with self._in_phase(work):
             store()
 
-    def _end(self, on_run_end: Method) -> Any:
-        def work(_: Any, shadow: ShadowTrainer) -> None:
-            if self._matters is not False:
-                shadow.val_loop.on_run_end()
-                shadow.trainer._logger_connector._first_loop_iter = shadow.first_loop_iter
+    def _end(self, on_run_end: Method) -> object:
+        def work(_: object, shadow: ShadowTrainer) -> None:
+            if self._effect is not _Effect.NONE:
+                shadow.internals.end_validation()
 
         with self._in_phase(work):
             outputs = on_run_end()
-        if not self._matters:
+        if self._effect is not _Effect.SOME:
             changed = changes(self._before, self._fingerprint())
-            if changed and self._matters is False:
+            if changed and self._effect is _Effect.NONE:
                 self._lockstep.report_trouble(
                     f"Validation changed {changed[0]}, which it had not done before, so shadows "
                     f"had skipped it. Define on_validation_end on the module to make them validate."
                 )
-            self._matters = bool(changed)
+            self._effect = _Effect.SOME if changed else _Effect.NONE
         return outputs
 
     def _fingerprint(self) -> Fingerprint:
-        return fingerprint(self._trainer.lightning_module, self._trainer.optimizers, metrics=True)
+        return fingerprint(self._run.model, self._run.optimizers, metrics=True)

@@ -1,4 +1,4 @@
-"""The user's callbacks that shadows do not run: watched for changes, echoed for random draws."""
+"""The user's callbacks that shadows do not run: watched for changes, replayed for their draws."""
 
 from __future__ import annotations
 
@@ -6,16 +6,24 @@ import copy
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from torchstab.callbacks.lightning.dependence import (
+    VALIDATION_HOOKS,
+    training_reads,
+    uses_datamodule,
+)
 from torchstab.callbacks.lightning.namespaces import DualCallback, overrides
-from torchstab.callbacks.lightning.support import VALIDATION_HOOKS, training_reads, uses_datamodule
+from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.isolation.fingerprint import Fingerprint, changes, fingerprint, outline
 from torchstab.isolation.patches import Patches
-from torchstab.isolation.randomness import RandomState, RandomStreams
+from torchstab.isolation.randomness import RandomState
 from torchstab.isolation.walk import reachable
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
 
 _GRADIENT_HOOKS = (
     "on_before_zero_grad",
@@ -33,45 +41,43 @@ _HOOKS = (
     *(hook for hook in VALIDATION_HOOKS if hasattr(DualCallback, hook)),
 )
 
-_Trace = tuple[RandomState, dict[str, Any]]
+_Trace = tuple[RandomState, dict[str, object]]
 """What a hook left behind: the random state, and values for the module's attributes."""
 
 
-class Bystanders:
+class WatchedCallbacks:
     """Wraps the hooks that users wrote on the callbacks that are not mirrored.
 
     Args:
-        trainer: The user's trainer.
-        streams: The streams that a hook may draw from.
+        run: The user's fit.
         on_change: Gets a sentence, when a hook has changed what training depends on.
     """
 
-    def __init__(
-        self, trainer: Any, streams: RandomStreams, on_change: Callable[[str], None]
-    ) -> None:
-        self._trainer = trainer
-        self._streams = streams
+    def __init__(self, run: LightningRun, on_change: Callable[[str], None]) -> None:
+        self._run = run
         self._on_change = on_change
         self._hooks: dict[int, list[str]] = {}
         self._traces: dict[tuple[int, str], list[_Trace]] = defaultdict(list)
         self._unplayed: dict[tuple[int, int, str], deque[_Trace]] = {}
 
-    def watch(self, callbacks: Sequence[Any], patches: Patches) -> None:
-        """Start to watch `callbacks`."""
-        for callback in callbacks:
+    def watch(self, exempt: Sequence[Callback], patches: Patches) -> None:
+        """Start to watch the trainer's callbacks, but for those that are `exempt`."""
+        for callback in vars(self._run.trainer)["callbacks"]:
+            if callback in exempt:
+                continue
             hooks = [hook for hook in _HOOKS if _is_users(callback, hook)]
             self._hooks[id(callback)] = hooks
             for hook in hooks:
                 patches.wrap(callback, hook, partial(self._observe, callback, hook))
 
-    def echo(self, callback: Any) -> DualCallback | None:
+    def stand_in(self, callback: Callback) -> DualCallback | None:
         """What takes `callback`'s place for one shadow, if anything has to."""
         if not self._hooks.get(id(callback)):
             return None
-        echo = DualCallback()
+        stand_in = DualCallback()
         for hook in self._hooks[id(callback)]:
-            setattr(echo, hook, partial(self._replay, id(callback), hook))
-        return echo
+            setattr(stand_in, hook, partial(self._replay, id(callback), hook))
+        return stand_in
 
     def forget(self) -> None:
         """All shadows have been through the hooks so far."""
@@ -79,19 +85,17 @@ class Bystanders:
         self._unplayed.clear()
 
     def _observe(
-        self, callback: Any, hook: str, call: Callable[..., Any], *a: Any, **k: Any
-    ) -> Any:
-        module = self._trainer.lightning_module
+        self, callback: Callback, hook: str, call: Callable[..., object], *a: object, **k: object
+    ) -> object:
+        module = self._run.model
         before = self._fingerprint(hook, a[2:])
         result = call(*a, **k)
         changed = []
-        passed_on: dict[str, Any] = {}
+        passed_on: dict[str, object] = {}
         for name in changes(before, self._fingerprint(hook, a[2:])):
             value = vars(module).get(name, module)
             if type(value) is list and not value:
-                passed_on[
-                    name
-                ] = []  # Lightning's manual has callbacks read outputs and clear them.
+                passed_on[name] = []  # Lightning's manual has callbacks clear outputs.
             elif value is module or name == "training" or training_reads(module, name):
                 changed.append(name)
             elif isinstance(value, bool | int | float | str):
@@ -99,34 +103,34 @@ class Bystanders:
         if changed:
             name = type(callback).__name__
             self._on_change(
-                f"{name}.{hook} changed {changed[0]} for the main model alone. Pass "
+                f"{name}.{hook} changed {changed[0]} for the model alone. Pass "
                 f"mirror=[{name}], so that each shadow runs its own copy of that callback."
             )
-        self._traces[id(callback), hook].append((self._streams.capture(), passed_on))
+        self._traces[id(callback), hook].append((self._run.surroundings.streams.capture(), passed_on))
         return result
 
-    def _replay(self, callback: int, hook: str, trainer: Any, module: Any, *_: Any) -> None:
+    def _replay(self, callback: int, hook: str, trainer: Trainer, module: LightningModule, *_: object) -> None:
         traces = self._traces[callback, hook]
         unplayed = self._unplayed.setdefault((id(trainer), callback, hook), deque(traces))
-        if unplayed:  # A shadow's line search can call a hook more often than the main model's.
+        if unplayed:  # A shadow's line search can call a hook more often than the model's.
             state, passed_on = unplayed.popleft()
-            self._streams.restore(state)
+            self._run.surroundings.streams.restore(state)
             vars(module).update(copy.deepcopy(passed_on))
 
     def _fingerprint(self, hook: str, arguments: tuple[Any, ...]) -> Fingerprint:
-        trainer = self._trainer
+        trainer = self._run.trainer
         summary = fingerprint(
             trainer.lightning_module, trainer.optimizers, gradients=hook in _GRADIENT_HOOKS
         )
         for name in ("accumulate_grad_batches", "gradient_clip_val"):
             summary[f"trainer.{name}"] = getattr(trainer, name)
         if uses_datamodule(trainer):
-            summary["the data module"] = outline(trainer.datamodule)
+            summary["the data module"] = outline(vars(trainer)["datamodule"])
         summary["the optimizers"] = [*map(id, trainer.optimizers)]
         summary["the schedulers"] = [id(c.scheduler) for c in trainer.lr_scheduler_configs]
         monitors = tuple(f".{c.monitor}" for c in trainer.lr_scheduler_configs if c.monitor)
         summary["the scheduler's metric"] = [
-            k for k in trainer._results or () if k.endswith(monitors)
+            k for k in self._run.internals.logged_names if k.endswith(monitors)
         ]
         if hook in ("on_train_batch_start", "on_before_backward"):
             tensors = [part for part in reachable(*arguments[:1]) if isinstance(part, Tensor)]
@@ -134,7 +138,7 @@ class Bystanders:
         return summary
 
 
-def _is_users(callback: Any, hook: str) -> bool:
+def _is_users(callback: Callback, hook: str) -> bool:
     home = getattr(getattr(callback, hook), "__module__", None) or ""
     is_lightnings = home.startswith(("lightning.", "pytorch_lightning."))
     return overrides(callback, hook) and not is_lightnings

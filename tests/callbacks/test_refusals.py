@@ -15,7 +15,8 @@ from tests.callbacks.training_setups import Shrinks, optimized, plateau, sgd
 from torchstab import StabilityWarning, Swap, UnsupportedSetupError
 from torchstab.callbacks import StabilityEarlyStopping as Stopping
 from torchstab.callbacks import StabilityMonitor as Monitor
-from torchstab.callbacks.lightning.support import require_supported_trainer
+from torchstab.callbacks.lightning.refusals import check_strategy
+from torchstab.errors import Problems
 
 
 class NeverSteps(Net):
@@ -132,9 +133,8 @@ def test_unsupported_setups(project, message):
 
 def test_sharded_strategies_are_refused():
     # Lightning builds them only on a GPU, so the check gets the strategy directly.
-    trainer = type("Trainer", (), {"strategy": FSDPStrategy()})
-    with pytest.raises(UnsupportedSetupError, match=r"FSDPStrategy.*ddp"):
-        require_supported_trainer(trainer, "StabilityMonitor")
+    with pytest.raises(UnsupportedSetupError, match=r"FSDPStrategy.*ddp"), Problems() as problems:
+        check_strategy(FSDPStrategy(), "StabilityMonitor", problems)
 
 
 class CountsOnItsClass(Net):

@@ -18,7 +18,7 @@ def last(callback, tag):
 
 
 def test_kernel_noise_is_shown_as_a_floor_and_does_not_fail_the_run(monkeypatch):
-    monkeypatch.setattr("torchstab.shadows.agreement._may_be_noise", lambda *_: True)
+    monkeypatch.setattr("torchstab.shadows.control._kernels_may_vary", lambda *_: True)
 
     class Unrepeatable(Linear):
         def loss(self, batch):

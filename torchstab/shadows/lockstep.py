@@ -1,176 +1,219 @@
-"""The shadows of one run: who is awake, who gets which batch, and when readings are taken."""
+"""The runner of shadows, for every trainer: who is awake, and their turns after the model's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import signal
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
 
-from torchstab.dashboard.board import Board
-from torchstab.data.fetching import Attributes
-from torchstab.data.samplers import index_sampler
-from torchstab.data.samples import Sample
 from torchstab.data.swapped import private_loader
-from torchstab.data.tap import Tap, require_tappable
 from torchstab.data.training import TrainingData
 from torchstab.data.variants import Variant
-from torchstab.errors import UnsupportedSetupError, describe, warn
+from torchstab.errors import UnsupportedSetupError, describe
+from torchstab.isolation.surroundings import Mark
 from torchstab.isolation.weights import can_be_nudged, nudge, share_frozen
-from torchstab.measures.losses import LossMeter
-from torchstab.shadows.agreement import Agreement
-from torchstab.shadows.host import Host, Moment
-from torchstab.shadows.shadow import Shadow, Twin
-from torchstab.studies.study import Run, Study
+from torchstab.shadows.control import Agreement, Control
+from torchstab.shadows.original import Original
+from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.versions import Versions
+from torchstab.swaps import Swap
 
 TRIAL_STEPS = 3
-"""For this many steps a twin trains on the unswapped data, to show that a copy agrees."""
+"""For this many steps a control trains on the unswapped data, to show that a copy agrees."""
 
 
 class Lockstep:
-    """Runs any number of studies on one tapped loader. The host does the training itself."""
+    """Has each shadow repeat what the model has just done, on its own version of the data.
 
-    def __init__(self, studies: Sequence[Study], host: Host) -> None:
-        self.studies = studies
-        self.host = host
-        self.data: TrainingData | None = None
+    For each batch a trainer calls `meet` and `mark`, lets the model step, and calls `follow`.
+
+    Args:
+        original: The user's run.
+        who: The name that messages speak in.
+
+    Attributes:
+        dataset: The data set that swaps apply to, which a reloaded loader may replace.
+        steps: The optimizer steps since `start`.
+    """
+
+    def __init__(self, original: Original, who: str) -> None:
+        self.original = original
         self.shadows: list[Shadow] = []
-        self._name = type(studies[0]).__name__
+        self.dataset: object = None
+        self.steps = 0
+        self._who = who
+        self._data: TrainingData | None = None
+        self._control = Control()
         self._agreement = Agreement()
-        self.board = Board()
-        self._steps = 0
-        self._twin = Twin()
+        self._keeps_noisy_control = False
+        # What this process has seen, and the others do not know yet.
+        self._hits: Counter[int] = Counter()
+        self._faults: dict[int, str] = {}
         self._trouble: str | None = None
-        for study in studies:
-            study.companions = studies
+
+    @property
+    def swaps(self) -> list[Swap]:
+        """The swaps, in the order in which `meet` numbers them."""
+        return [shadow.swap for shadow in self.shadows if shadow.swap is not None]
 
     @property
     def awake(self) -> list[Shadow]:
         """The shadows that have to be trained."""
-        return [shadow for shadow in self.shadows if shadow.replica is not None]
+        return [shadow for shadow in self.shadows if shadow.is_awake]
+
+    @property
+    def is_on_trial(self) -> bool:
+        """Whether the run is so young that a fault refuses it."""
+        return self.steps < TRIAL_STEPS
 
     @property
     def has_trouble(self) -> bool:
         """Whether a fault was reported that has not ended the shadows yet."""
-        return self._trouble is not None
+        return self._trouble is not None or bool(self._faults)
 
-    def tap(self, loader: DataLoader[Any], batches: int | None = None) -> Tap:
-        """Tap a training loader. The first one is where the studies choose their swaps."""
-        keys = {study.example_key for study in self.studies} - {None}
-        if len(keys) > 1:
-            raise ValueError("Pass the same function as example_key= everywhere, or only once.")
-        example_key = next(iter(keys), None)
-        require_tappable(loader, self._name, example_key is not None)
-        if self.data is None:
-            named = [key for study in self.studies for key in study.named_keys()]
-            self.data = TrainingData(
-                loader, example_key, named=named, batches=batches, gather=self.host.gather
-            )
-            self.data.require_distinct()
-            for study in self.studies:
-                study.plan(self.data)
-                for swap in study.swaps:
-                    self.data.validate(swap)
-            lanes = [shadow for study in self.studies for shadow in study.lanes]
-            # The tap numbers its variants by swap, so the shadows without one come last.
-            self.shadows = sorted([*lanes, self._twin], key=lambda shadow: shadow.swap is None)
-        self._dataset = loader.dataset
-        return Tap(loader, [s.swap for s in self.shadows if s.swap is not None], self.data)
+    def enlist(self, shadows: Iterable[Shadow], data: TrainingData) -> None:
+        """Take on the shadows of all the studies."""
+        self.shadows = sorted([*shadows, self._control], key=lambda shadow: shadow.swap is None)
+        self._data = data
 
-    def start(self, moment: Moment) -> None:
-        """Prepare the studies and wake the first shadows, before any step."""
-        assert self.data is not None
-        # A hook may iterate the loader, or set a dataset's level, and each shadow will do so again.
-        loader = self.data.loader
-        self.host.streams.include(loader.dataset, loader.generator, index_sampler(loader))
-        self.host.streams.add(Attributes(loader.dataset, skip=(nn.Module,)))
-        meter = LossMeter(self.host.scorer, self.host.streams)
-        meter.calibrate(self.host.model, Sample(self.data, self.data.examples, self.data.spread(8)))
-        for study in self.studies:
-            study.begin(Run(self.host, self.data, meter), moment)
+    def start(self, measures_noise: bool) -> None:
+        """Wake the first shadows. With `measures_noise`, a control that drifts stays to the end."""
+        self._keeps_noisy_control = measures_noise
         for shadow in self.shadows:
-            if shadow.swap is None or shadow.ended or shadow.replica is not None:
+            if shadow.swap is None or shadow.has_ended or shadow.is_awake:
                 continue
-            if not self.host.can_fork_late or shadow.swap.is_null:
-                shadow.replica = self.host.fork()
+            if not self.original.can_fork_late or shadow.swap.is_null:
+                shadow.wake()
+        self._control.follow(self.original)
         if any(shadow.swap is not None and shadow.swap.is_null for shadow in self.awake):
-            self._twin.end()
+            self._control.end()
         else:
-            self._twin.replica = self.host.fork()
+            self._control.wake()
 
-    def deal(self, variants: Mapping[int, Sequence[Variant]]) -> None:
-        """Count a batch's hits, and wake the shadows that it parts from the main model."""
-        own = {
-            position: (sum(v.hits for v in found), next((v.fault for v in found if v.fault), None))
-            for position, found in variants.items()
-        }
-        for met in self._agree(own):
-            for position, (hits, fault) in met.items():
-                shadow = self.shadows[position]
-                shadow.hits += hits * (not shadow.ended)
-                if fault is not None:
-                    shadow.fail(f"got a replacement that cannot be read or collated ({fault}).")
+    def meet(self, batch: Any, variants: Mapping[int, Variant]) -> Versions:
+        """The model is about to get `batch`. Wake the shadows that it parts from the model."""
+        swapped = {}
+        for position, variant in variants.items():
+            self._hits[position] += variant.hits
+            if variant.fault is None:
+                swapped[self.shadows[position]] = variant.batch
+            else:
+                self._faults.setdefault(position, variant.fault)
+        # With several processes no shadow sleeps, so the news can wait for the next reading.
+        if self.original.processes.count == 1:
+            self.agree()
         for shadow in self.shadows:
-            if shadow.replica is None and not shadow.ended:
+            if not (shadow.is_awake or shadow.has_ended):
                 self._wake_if_needed(shadow)
-        if self._steps >= TRIAL_STEPS and len(self.awake) > 1:
-            self._twin.end()  # It stayed to measure noise, but must not add to the cost.
+        return Versions(batch, swapped, self.awake)
 
-    def loader_for(self, shadow: Shadow, loader: DataLoader[Any]) -> DataLoader[Any]:
-        """What `shadow`'s own code gets when it iterates `loader`."""
-        assert self.data is not None
-        swap = shadow.swap if loader.dataset is self._dataset else None
-        return private_loader(loader, swap, self.data)
+    def mark(self) -> Mark | None:
+        """The model's turn is about to begin. The shadows' turns will start from the same state."""
+        return self.original.surroundings.mark() if self.awake else None
 
-    def before_update(self) -> None:
-        """The main model's optimizer is about to step."""
-        for study in self.studies:
-            study.before_update()
+    def follow(
+        self,
+        start: Mark | None,
+        work: Callable[[Shadow], object],
+        shadows: Sequence[Shadow] | None = None,
+    ) -> Mark | None:
+        """Give each shadow its turn at `work`, and return the state that the model's turn left.
 
-    def is_due(self, moment: Moment) -> bool:
-        """Whether any study has a check at `moment`."""
-        return any(study.is_check(moment) for study in self.studies)
+        Args:
+            start: From `mark`; or from `follow`, for the rest of a turn that was cut in two.
+            work: Does for one shadow what the model has done since `start`.
+            shadows: By default, all that are awake.
+        """
+        if start is None:
+            return None
+        with interrupt_deferred(), self.original.surroundings.aside() as left:
+            for shadow in self.awake if shadows is None else shadows:
+                if shadow.sandbox is not None:
+                    loaders = partial(self.loader_for, shadow)
+                    with self.guard(shadow), shadow.sandbox.turn(start, loaders):
+                        work(shadow)
+        return left
 
-    def read(self, moment: Moment) -> None:
-        """Take whatever readings are due. Main model and shadows must have done the same steps."""
-        checks = [study.is_check(moment) for study in self.studies]
-        on_trial = self._steps < TRIAL_STEPS
-        if on_trial or moment.log or any(checks):
-            self._agree(None)
-            noise = self._check_agreement(moment.step)
-            for study, is_check in zip(self.studies, checks, strict=True):
-                readings = study.measure(moment, is_check)
-                if noise and study is self.studies[0] and (moment.log or is_check):
-                    readings["stability/noise_floor"] = noise
-                readings = self.host.gather(readings)[0]
-                self.host.publish(readings, moment.step)
-                study.record(readings, moment, is_check)
-        self._steps += 1
-        if self._steps == TRIAL_STEPS:
-            self._end_trial()
-        if any(checks):
-            self.board.refresh(self.studies[0].report, moment.step)
+    def shadow_of(self, model: nn.Module) -> Shadow | None:
+        """The shadow that trains `model`, if one does."""
+        return next((shadow for shadow in self.awake if shadow.model is model), None)
+
+    def loader_for(self, shadow: Shadow | None, loader: DataLoader[Any]) -> DataLoader[Any]:
+        """What `shadow`'s own code, or a copy of the model's, gets when it iterates `loader`."""
+        assert self._data is not None
+        is_swapped = shadow is not None and loader.dataset is self.dataset
+        return private_loader(loader, shadow.swap if shadow and is_swapped else None, self._data)
+
+    def agree(self) -> None:
+        """Pool what each process has seen, and act on it as one. All must call it together."""
+        own = (self._hits, self._faults, self._trouble)
+        self._hits, self._faults, self._trouble = Counter(), {}, None
+        for hits, faults, trouble in self.original.processes.gather(own):
+            if trouble is not None:
+                self.abandon(trouble)
+            for position, count in hits.items():
+                self.shadows[position].hits += count * (not self.shadows[position].has_ended)
+            for position, fault in faults.items():
+                cause = f"got a replacement that cannot be read or collated ({fault})."
+                self.shadows[position].fail(cause)
+
+    def check_control(self, step: int) -> float:
+        """Compare the model with a shadow that has seen the same data. Return the kernel noise."""
+        unswapped = (s for s in self.awake if s.swap and (s.swap.is_null or not s.hits))
+        control = self._control if self._control.is_awake else next(unswapped, None)
+        if control is None:
+            return 0.0
+        noise, cause = self._agreement.check(self.original.model, control.model)
+        # Each process's kernels round in their own way, and all must keep the same shadows.
+        verdicts = self.original.processes.gather((self._agreement.is_noisy, cause))
+        self._agreement.is_noisy = any(is_noisy for is_noisy, _ in verdicts)
+        if cause := next(filter(None, (cause for _, cause in verdicts)), None):
+            self.abandon(f"After {step + 1} step(s), {cause}")
+        return noise
+
+    def count_step(self) -> None:
+        """The model and its shadows have taken an optimizer step."""
+        self.steps += 1
+        if self.steps != TRIAL_STEPS:
+            return
+        if not (self._agreement.is_noisy and self._keeps_noisy_control):
+            self._control.end()
+        if any(not (shadow.is_awake or shadow.has_ended) for shadow in self.shadows):
+            self.original.fork().release()  # If the run can no longer be copied, refuse it now.
 
     def share_memory(self) -> None:
         """Share frozen weights again: saving a checkpoint unshares them."""
-        for shadow in self.awake:
-            share_frozen(self.host.model, shadow.model)
+        if not all(parameter.requires_grad for parameter in self.original.model.parameters()):
+            for shadow in self.awake:
+                share_frozen(self.original.model, shadow.model)
 
     def refork(self) -> None:
-        """The main model was changed from outside before the first batch: copy it again."""
+        """The model was changed from outside before the first batch: copy it again."""
         for shadow in self.awake:
-            assert shadow.replica is not None
-            past = shadow.replica.state_dict() if shadow.is_readable else None
+            past = shadow.state_dict() if shadow.is_readable else None
             shadow.sleep()
-            shadow.replica = self.host.fork()
-            if past is not None:
-                shadow.replica.load_state_dict(past)
+            if past is None:
+                shadow.wake()
+            else:
+                shadow.load_state_dict(past)
 
     def report_trouble(self, cause: str) -> None:
-        """This process found that shadows no longer train as the main model does."""
+        """This process found that shadows no longer train as the model does."""
         self._trouble = self._trouble or cause
+
+    def abandon(self, cause: str) -> None:
+        """No shadow can be trusted: refuse a run that has just begun, and else let it go on."""
+        if self.is_on_trial:
+            raise UnsupportedSetupError(f"{self._who} cannot measure this run truly. {cause}")
+        for shadow in self.shadows:
+            shadow.fail(f"can no longer follow the model. {cause}")
 
     @contextmanager
     def guard(self, shadow: Shadow) -> Iterator[None]:
@@ -178,68 +221,47 @@ class Lockstep:
         try:
             yield
         except Exception as error:
-            if self.host.processes > 1:  # The other processes wait for this one's gradients.
+            if self.original.processes.count > 1:  # The others wait for this one's gradients.
                 error.add_note(f"{shadow} raised this.")
                 raise
-            if not shadow.is_readable and self._steps < TRIAL_STEPS:
+            if self.is_on_trial and isinstance(error, UnsupportedSetupError):
+                raise
+            if self.is_on_trial and not shadow.is_readable:
                 raise UnsupportedSetupError(
-                    f"{self._name} cannot train a copy of this model: on the same data it raised "
+                    f"{self._who} cannot train a copy of this model: on the same data it raised "
                     f"{describe(error)}. Keep what training needs on the model itself."
                 ) from error
             shadow.fail(f"raised {describe(error).rstrip('.')}.")
 
-    def finish(self, moment: Moment | None, in_step: bool = True, conclude: bool = True) -> None:
-        """End the studies. `moment` is None if training broke off."""
-        self._twin.end()
-        if moment is not None:
-            for shadow in self.shadows:
-                if shadow.swap is not None and not shadow.hits and not shadow.ended:
-                    warn(f"Training never met {shadow.swap}, so it has no readings.")
-        # A study that never began may still hold the results of an earlier run.
-        running = [study for study in self.studies if study.is_running]
-        for study in running:
-            study.finish(in_step and not self.has_trouble)
-        for study in running:
-            if conclude:
-                study.conclude(self.host.model)
-        self.board.close(self.studies[0].report, None if moment is None else moment.step)
-
-    def _agree(self, value: Any) -> list[Any]:
-        """Gather `value` from all processes, and act as one on any trouble that they found."""
-        values, troubles = zip(*self.host.gather((value, self._trouble)), strict=True)
-        self._trouble = None
-        if cause := next(filter(None, troubles), None):
-            self.abandon(cause)
-        return list(values)
-
-    def abandon(self, cause: str) -> None:
-        """No shadow can be trusted: refuse a run that has just begun, and else let it go on."""
-        if self._steps < TRIAL_STEPS:
-            raise UnsupportedSetupError(f"{self._name} cannot measure this run truly. {cause}")
-        for shadow in self.shadows:
-            shadow.fail(f"can no longer follow the main model. {cause}")
-
-    def _check_agreement(self, step: int) -> float:
-        twins = [
-            shadow.model
-            for shadow in self.awake
-            if shadow is self._twin or (shadow.swap and (not shadow.hits or shadow.swap.is_null))
-        ]
-        noise, cause = self._agreement.check(self.host.model, twins[0]) if twins else (0.0, None)
-        if cause is not None:
-            self.abandon(f"After {step + 1} step(s), {cause}")
-        return noise
-
-    def _end_trial(self) -> None:
-        if not self._agreement.is_noisy:
-            self._twin.end()
-        if any(shadow.replica is None and not shadow.ended for shadow in self.shadows):
-            self.host.fork().release()  # If the run can no longer be copied, refuse it now.
+    def close(self) -> None:
+        """Training is over."""
+        self._control.end()
 
     def _wake_if_needed(self, shadow: Shadow) -> None:
         with self.guard(shadow):
             if shadow.hits:
-                shadow.replica = self.host.fork()
-            elif shadow.swap is None and can_be_nudged(self.host.model):
-                shadow.replica = self.host.fork()
+                shadow.wake()
+            elif shadow.swap is None and can_be_nudged(self.original.model):
+                shadow.wake()
                 nudge(shadow.model, seed=0)
+
+
+@contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """Hold back the first Ctrl-C, so that a checkpoint saved on it has shadows in step."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    interrupts = []
+
+    def note(*_: object) -> None:
+        interrupts.append(signal.signal(signal.SIGINT, signal.default_int_handler))
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupts:
+        raise KeyboardInterrupt

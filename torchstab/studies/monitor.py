@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any, Literal
 
 import torch
+from torch.utils.data import Dataset
 
+from torchstab import tags
 from torchstab.bounds.live import LiveBound
 from torchstab.dashboard.report import Example, Report, picture_in
 from torchstab.data.samples import Sample
@@ -18,9 +20,15 @@ from torchstab.errors import describe, require_count, warn
 from torchstab.isolation.weights import is_finite
 from torchstab.measures.distances import Divergence, MaxLossChange, divergence, late_growth
 from torchstab.measures.layers import LayerGroups
-from torchstab.shadows.host import Moment
+from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.shadow import Shadow
-from torchstab.studies.study import DEFAULT_PROBE_SIZE, Readings, Run, Study
+from torchstab.studies.probes import (
+    DEFAULT_PROBE_SIZE,
+    choose_probe,
+    require_examples,
+)
+from torchstab.studies.run import Progress, Run
+from torchstab.studies.study import Readings, Study
 from torchstab.swaps import Key, Swap, draw_swaps
 
 SHOWN_EXAMPLES = 6
@@ -42,20 +50,22 @@ class Monitor(Study):
         lipschitz: The loss's Lipschitz constant, or `"estimate"`. Adds the theory's bound.
         smoothness: The Lipschitz constant of the loss's gradient, for the bound.
         convex: Whether the loss is convex in the parameters. By default it is examined.
+        show_data: False keeps examples' pictures, text and names out of dashboard and report.
 
     Attributes:
         most_affected: The probe examples whose loss changed most at the last check, as
             `(index, change)`. The index is into `probe`, or else into the training set.
     """
 
+    prefixes = (tags.MONITOR, tags.LAYERS)
     most_affected: list[tuple[Key, float]]
 
     def __init__(
         self,
         swaps: int | Swap | Sequence[Swap] = 1,
         *,
-        replacements: Any = None,
-        probe: Any = None,
+        replacements: Dataset[Any] | None = None,
+        probe: Dataset[Any] | None = None,
         chaos_floor: bool = False,
         every_n_steps: int | None = None,
         seed: int = 0,
@@ -63,8 +73,13 @@ class Monitor(Study):
         lipschitz: float | Literal["estimate"] | None = None,
         smoothness: float | None = None,
         convex: bool | None = None,
+        show_data: bool = True,
     ) -> None:
-        super().__init__(replacements, probe, every_n_steps, seed, example_key)
+        super().__init__(every_n_steps, seed, example_key, show_data)
+        require_examples("probe", probe)
+        require_examples("replacements", replacements)
+        self.replacements = replacements
+        self.probe = probe
         if isinstance(swaps, Swap | Sequence):
             given = [swaps] if isinstance(swaps, Swap) else list(swaps)
             if not given or not all(isinstance(swap, Swap) for swap in given):
@@ -73,9 +88,9 @@ class Monitor(Study):
                 raise ValueError(
                     "replacements= serves drawn swaps. For your own, use Swap(..., source=)."
                 )
-            self.lanes = [Shadow(swap) for swap in given]
+            self.group = ShadowGroup(map(Shadow, given))
         else:
-            require_count("swaps", swaps, 1)
+            swaps = require_count("swaps", swaps, 1)
         if lipschitz is None and (smoothness is not None or convex is not None):
             raise ValueError('smoothness= and convex= need lipschitz=: a number, or "estimate".')
         self._count = swaps if isinstance(swaps, int) else 0
@@ -88,49 +103,54 @@ class Monitor(Study):
         self._loss_note: str | None = None
         self._set_progress({})
 
+    @property
+    def wants_noise_floor(self) -> bool:
+        """The chaos floor holds the kernels' noise too."""
+        return not self.chaos_floor
+
     def named_keys(self) -> list[Key]:
         """The training examples that the user's swaps name."""
         own = [] if self._count else self.swaps
         replacements = [key for swap in own if swap.source is None for key in swap.replacements]
         return [key for swap in own for key in swap.indices] + replacements
 
-    def plan(self, data: TrainingData) -> None:
+    def plan(self, data: TrainingData) -> list[Shadow]:
         """Draw the swaps, unless they were given."""
         swaps = self.swaps
         if self._count:
             swaps = draw_swaps(
                 self._count, data.candidates, replacements=self.replacements, seed=self.seed
             )
-        self.lanes = [Shadow(swap) for swap in swaps] + [Shadow(None)] * self.chaos_floor
+        return [Shadow(swap) for swap in swaps] + [Shadow(None)] * self.chaos_floor
 
-    def begin(self, run: Run, start: Moment) -> None:
+    def begin(self, run: Run, start: Progress) -> None:
         """Prepare the probe and the bound, and say if there will be no loss readings."""
         super().begin(run, start)
-        self._layers = LayerGroups(name for name, _ in run.host.model.named_parameters())
+        self._layers = LayerGroups(name for name, _ in run.model.named_parameters())
         self._loss_note = None
         if run.meter.problem is None:
             taken = [key for swap in self.swaps for key in swap.indices[:DEFAULT_PROBE_SIZE]]
             taken_out = Sample(run.data, run.data.examples, list(dict.fromkeys(taken)))
-            self._samples = [self._probe(run), taken_out]
+            self._samples = [choose_probe(run, self.probe, self.swaps, self.seed), taken_out]
         else:
-            self._give_up_losses(f"{run.meter.problem.rstrip('.')}. {run.host.loss_advice}")
+            self._give_up_losses(f"{run.meter.problem.rstrip('.')}. {run.loss_advice}")
         if self._bound is not None:
             self._begin_bound(self._bound, run)
 
     def before_update(self) -> None:
         """Let the bound follow the learning rates."""
         if self._bound is not None and self._run is not None:
-            self._bound.step(self._run.host.optimizers[0])
+            self._bound.step(self._run.optimization.optimizers[0])
 
-    def measure(self, moment: Moment, is_check: bool) -> Readings:
+    def measure(self, progress: Progress, is_check: bool) -> Readings:
         """Distances at every logged step; layers and losses too at a check."""
-        if not (is_check or moment.log):
+        if not (is_check or progress.is_logged):
             return {}
-        apart = self._divergences(moment)
+        apart = self._divergences(progress)
         swapped = {shadow: found for shadow, found in apart.items() if shadow.swap is not None}
         readings: Readings = {}
-        if self.chaos_floor and self.lanes[-1] in apart:
-            readings["stability/chaos_floor"] = apart[self.lanes[-1]].distance
+        for shadow in apart.keys() - swapped.keys():
+            readings[tags.CHAOS_FLOOR] = apart[shadow].distance
         if not swapped:
             return readings
         readings |= self._spread("parameter_distance", [d.distance for d in swapped.values()])
@@ -144,34 +164,34 @@ class Monitor(Study):
             for name in layers[0]:
                 readings[f"stability_layers/{name}"] = fmean(own[name] for own in layers)
             tag = "stability/parameter_distance"
-            slope = late_growth([*self.history.get(tag, ()), (moment.step, readings[tag])])
+            slope = late_growth([*self.history.get(tag, ()), (progress.step, readings[tag])])
             if math.isfinite(slope):
                 readings["stability/growth_exponent"] = slope
             try:
                 readings |= self._loss_readings(list(swapped))
             except Exception as error:  # A reading is not worth the user's run.
-                self._give_up_losses(f"at step {moment.step} it failed with {describe(error)}.")
+                self._give_up_losses(f"at step {progress.step} it failed with {describe(error)}.")
         return readings
 
-    def finish(self, in_step: bool = True) -> None:
+    def finish(self, in_step: bool) -> None:
         """Keep the examples that the dashboard shows, and let go of the data."""
         self._pictures = self._examples() if in_step else []
         self._samples = []
         super().finish(in_step)
 
-    def _divergences(self, moment: Moment) -> dict[Shadow, Divergence]:
+    def _divergences(self, progress: Progress) -> dict[Shadow, Divergence]:
         assert self._run is not None
-        main = self._run.host.model
+        main = self._run.model
         apart = {}
-        for shadow in self.lanes:
+        for shadow in self.group:
             if shadow.is_readable:
                 found = divergence(main, shadow.model)
                 if math.isfinite(found.distance):
                     apart[shadow] = found
                 elif is_finite(main):
-                    shadow.fail(f"went NaN or infinite by step {moment.step}.")
+                    shadow.fail(f"went NaN or infinite by step {progress.step}.")
                 else:
-                    shadow.fail(f"cannot be compared: the main model is NaN at step {moment.step}.")
+                    shadow.fail(f"cannot be compared: the main model is NaN at step {progress.step}.")
         return apart
 
     def _loss_readings(self, shadows: list[Shadow]) -> Readings:
@@ -179,7 +199,7 @@ class Monitor(Study):
             return {}
         meter = self._run.meter
         probe, taken_out = self._samples
-        main_probe, main_taken = meter.measure(self._run.host.model, probe, taken_out)
+        main_probe, main_taken = meter.measure(self._run.model, probe, taken_out)
         place = {key: i for i, key in enumerate(taken_out.keys)}
         largest = MaxLossChange(sync_on_compute=False)
         changes = torch.zeros_like(main_probe.values)
@@ -210,22 +230,22 @@ class Monitor(Study):
     def _give_up_losses(self, cause: str) -> None:
         self._samples = []
         self._loss_note = f"There are no loss readings. The loss cannot be taken: {cause}"
-        warn(f"{type(self).__name__} logs distances only. {self._loss_note}")
+        warn(f"{self.name} logs distances only. {self._loss_note}")
 
     def _begin_bound(self, bound: LiveBound, run: Run) -> None:
         keys = run.data.candidates
         sample = Sample(run.data, run.data.examples, run.data.spread(64))
-        losses = partial(run.meter.differentiable, run.host.model, sample)
+        losses = partial(run.meter.differentiable, run.model, sample)
         summed = "the training loss is a sum over the batch" if run.meter.sums else None
-        with run.host.streams.preserved(seed=0):
+        with run.original.surroundings.streams.preserved(seed=0):
             bound.begin(
-                run.host.model,
-                run.host.optimizers,
+                run.model,
+                run.optimization.optimizers,
                 examples=len(keys),
-                batch_size=min(run.data.batch_size * run.host.batches_per_update, len(keys)),
+                batch_size=min(run.data.batch_size * run.optimization.batches_per_update, len(keys)),
                 example_losses=losses if run.meter.problem is None else None,
                 swapped=max(len(swap.indices) for swap in self.swaps),
-                obstacle=summed or run.host.bound_obstacle or run.data.sampling_obstacle,
+                obstacle=summed or run.optimization.bound_obstacle or run.data.sampling_obstacle,
             )
 
     def _examples(self) -> list[Example]:
@@ -245,14 +265,13 @@ class Monitor(Study):
         bound = None if self._bound is None else self._bound.state_dict()
         return {"most_affected": self.most_affected, "bound": bound}
 
-    def _set_progress(self, progress: dict[str, Any]) -> None:
+    def _set_progress(self, progress: Mapping[str, Any]) -> None:
         self.most_affected = progress.get("most_affected", [])
         self._bound = None if self._new_bound is None else self._new_bound()
         if self._bound is not None and progress.get("bound") is not None:
             self._bound.load_state_dict(progress["bound"])
 
-    def _contribute(self, report: Report) -> None:
-        super()._contribute(report)
+    def contribute(self, report: Report) -> None:
         report.examples = self._examples()
         report.notes += [self._loss_note] if self._loss_note else []
         report.notes += [self._bound.note] if self._bound and self.history else []

@@ -9,7 +9,9 @@ from statistics import fmean
 from typing import Any, Literal
 
 from torch import nn
+from torch.utils.data import Dataset
 
+from torchstab import tags
 from torchstab.dashboard.report import Report
 from torchstab.data.blocks import Block, BlockPlan
 from torchstab.data.samples import Sample
@@ -17,13 +19,18 @@ from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import UnsupportedSetupError, describe, warn
 from torchstab.isolation.weights import copy_weights, is_finite, load_weights
 from torchstab.measures.distances import parameter_distance
-from torchstab.shadows.host import Moment
 from torchstab.shadows.shadow import Shadow
+from torchstab.studies.probes import (
+    choose_probe,
+    require_examples,
+    require_losses,
+)
+from torchstab.studies.run import Progress, Run
 from torchstab.studies.stopping import criteria
 from torchstab.studies.stopping.criteria import BlockCriterion, CrossingCriterion, Score
 from torchstab.studies.stopping.outcome import Outcome, leak_note
 from torchstab.studies.stopping.rules import CrossingRule, MinimumRule
-from torchstab.studies.study import Readings, Run, Study, require_examples, require_losses
+from torchstab.studies.study import Readings, Study
 from torchstab.swaps import Key, Swap, draw_swaps
 
 SHORT_RUN_CHECKS = 8
@@ -70,8 +77,11 @@ class Stopping(Study):
         smooth: Also count a check as the best if it is so with stability averaged over the checks
             so far. With False, the best check is the one with the least held-out loss.
         example_key: For an IterableDataset: returns the int or str that identifies an example.
+        show_data: False keeps examples' pictures, text and names out of dashboard and report.
     """
 
+    prefixes = (tags.STOPPING,)
+    can_stop = True
     _best_weights: dict[str, Any] | None
 
     def __init__(
@@ -83,8 +93,8 @@ class Stopping(Study):
         warmup: int = 0,
         restore_best: bool = True,
         loss_floor: float | None = None,
-        replacements: Any = None,
-        probe: Any = None,
+        replacements: Dataset[Any] | None = None,
+        probe: Dataset[Any] | None = None,
         every_n_steps: int | None = None,
         seed: int = 0,
         blocks: int = 1,
@@ -94,17 +104,21 @@ class Stopping(Study):
         deduplicate: bool = True,
         metric: Score | None = None,
         mode: Literal["min", "max"] | None = None,
-        eval_dataset: Any = None,
+        eval_dataset: Dataset[Any] | None = None,
         train_to_end: bool | None = None,
         smooth: bool = True,
         example_key: ExampleKey | None = None,
+        show_data: bool = True,
     ) -> None:
-        super().__init__(replacements, probe, every_n_steps, seed, example_key)
+        super().__init__(every_n_steps, seed, example_key, show_data)
+        require_examples("probe", probe)
+        require_examples("replacements", replacements)
+        self.replacements = replacements
+        self.probe = probe
         of_blocks = {"block": block, "groups": groups, "gap": gap, "stratify": stratify}
         of_blocks |= {"blocks": None if blocks == 1 else blocks, "metric": metric}  # type: ignore[dict-item]
         _require_rule(rule, loss_floor, probe, of_blocks)
-        if eval_dataset is not None:
-            require_examples("eval_dataset", eval_dataset)
+        require_examples("eval_dataset", eval_dataset)
         self.rule = rule
         self.patience = patience
         self.warmup = warmup
@@ -138,8 +152,15 @@ class Stopping(Study):
         return self._outcome.stopped_epoch
 
     @property
+    def best_model_path(self) -> str | None:
+        """A checkpoint with the kept weights, once `fit` is over, if the trainer saves any."""
+        return self.kept_path
+
+    @property
     def reason(self) -> str:
         """What happened and why, in words, also when the rule never fired."""
+        self._outcome.restored = self.kept_step is not None
+        self._outcome.ended |= self._outcome.restored
         loss = "smoothed held-out loss" if self.smooth else "held-out loss"
         best = loss if self.metric is None else "held-out metric"
         return " ".join(filter(None, [self._outcome.explain(self.rule, best), self._leak_note()]))
@@ -156,7 +177,7 @@ class Stopping(Study):
         own = isinstance(swap, Swap) and swap.source is None
         return self._plan.named + list(swap.replacements if own else ())  # type: ignore[union-attr]
 
-    def plan(self, data: TrainingData) -> None:
+    def plan(self, data: TrainingData) -> list[Shadow]:
         """Choose the blocks, or draw the one swap."""
         if self.eval_dataset is not None and len(self.eval_dataset) != len(data.examples):
             raise ValueError(
@@ -168,14 +189,14 @@ class Stopping(Study):
         else:
             self._blocks = self._plan.draw(data, self._scored(data))
             swaps = [block.swap for block in self._blocks]
-        self.lanes = [Shadow(swap) for swap in swaps]
+        return [Shadow(swap, may_stack=len(swaps) > 1) for swap in swaps]
 
-    def begin(self, run: Run, start: Moment) -> None:
+    def begin(self, run: Run, start: Progress) -> None:
         """Refuse a run whose loss cannot be taken, and honour a stop from before a resume."""
         if run.meter.problem is not None and self.metric is None:
             raise UnsupportedSetupError(
-                f"{type(self).__name__} needs a loss, and cannot take it: "
-                f"{run.meter.problem.rstrip('.')}. {run.host.loss_advice}"
+                f"{self.name} needs a loss, and cannot take it: "
+                f"{run.meter.problem.rstrip('.')}. {run.loss_advice}"
             )
         super().begin(run, start)
         floor, scored = self.loss_floor or 0.0, self._scored(run.data)
@@ -183,7 +204,7 @@ class Stopping(Study):
         if self.eval_dataset is not None:
             require_losses("eval_dataset", training, run)
         if self.rule == "crossing":
-            self._criterion = CrossingCriterion(run.meter, self._probe(run), training, floor)
+            self._criterion = CrossingCriterion(run.meter, choose_probe(run, self.probe, self.swaps, self.seed), training, floor)
         else:
             samples = [Sample(run.data, scored, block.scored) for block in self._blocks]
             self._criterion = BlockCriterion(run.meter, self._blocks, samples, floor, self.metric)
@@ -191,86 +212,89 @@ class Stopping(Study):
             self._try_metric(run)
         self._outcome.ended = self._outcome.restored = False
         if self.stopped_epoch is not None and (self._outcome.diverged or self._wants_to_stop()):
-            run.host.request_stop()
+            run.request_stop()
         else:
             self._outcome.stopped_epoch = None
 
     def before_update(self) -> None:
         """Follow the learning rate, and let the shadows rest if the user trains on after a stop."""
         assert self._run is not None
-        self._outcome.follow(float(self._run.host.optimizers[0].param_groups[0]["lr"]))
+        self._outcome.follow(float(self._run.optimization.optimizers[0].param_groups[0]["lr"]))
         if self.stopped_epoch is not None:
-            for shadow in self.lanes:
+            for shadow in self.group:
                 shadow.end()
 
-    def is_check(self, moment: Moment) -> bool:
+    def can_check(self, progress: Progress) -> bool:
+        """There are no checks after the stop."""
+        return self.stopped_epoch is None and super().can_check(progress)
+
+    def is_check(self, progress: Progress) -> bool:
         """At the end of each epoch, and more often in a short run."""
-        if self.stopped_epoch is not None:
-            return False
-        epochs = moment.planned_epochs
+        epochs = progress.planned_epochs
         if epochs and self.every_n_steps is None and self.patience is None and not self.warmup:
             per_epoch = math.ceil(SHORT_RUN_CHECKS / epochs)
-            slot = math.floor((moment.epoch + moment.epoch_fraction) * per_epoch + 1e-9)
+            slot = math.floor((progress.epoch + progress.epoch_fraction) * per_epoch + 1e-9)
             if slot > math.floor(self._outcome.last_position * per_epoch + 1e-9):
-                return moment.batches != self._last_check[0]
-        return super().is_check(moment)
+                return self.can_check(progress)
+        return super().is_check(progress)
 
-    def measure(self, moment: Moment, is_check: bool) -> Readings:
+    def measure(self, progress: Progress, is_check: bool) -> Readings:
         """The rule's readings, once every shadow has met its swap."""
-        if not (is_check and all(shadow.is_readable for shadow in self.lanes)):
+        if not (is_check and all(shadow.is_readable for shadow in self.group)):
             return {}
         assert self._run is not None
         assert self._criterion is not None
-        main = self._run.host.model
+        main = self._run.model
         distance = fmean(parameter_distance(main, shadow) for shadow in self.shadows)
         if not math.isfinite(distance):
             return {criteria.DISTANCE: distance}
         try:
             return {criteria.DISTANCE: distance} | self._criterion.measure(main, self.shadows)
         except Exception as error:  # A reading is not worth the user's run.
-            self._lose(f"could not be scored at step {moment.step} ({describe(error)}).")
+            self._lose(f"could not be scored at step {progress.step} ({describe(error)}).")
             return {}
 
-    def record(self, readings: Mapping[str, float], moment: Moment, is_check: bool) -> None:
+    def judge(self, readings: Mapping[str, float], progress: Progress) -> Readings:
         """Hand a check's readings to the rule, and act on its answer."""
-        super().record(readings, moment, is_check)
-        if not is_check:
-            return
         assert self._run is not None
-        host, outcome = self._run.host, self._outcome
-        outcome.last_position = moment.epoch + moment.epoch_fraction
-        outcome.last_epoch = moment.epoch
+        run, outcome = self._run, self._outcome
+        outcome.last_position = progress.epoch + progress.epoch_fraction
+        outcome.last_epoch = progress.epoch
         sound = math.isfinite(readings.get(criteria.DISTANCE, math.nan))
-        if not (sound or is_finite(host.model)):
+        if not (sound or is_finite(run.model)):
             outcome.diverged = True
         elif readings and not sound:
-            self._lose(f"went NaN or infinite by step {moment.step}.")
+            self._lose(f"went NaN or infinite by step {progress.step}.")
         elif readings and self._update_rule(readings):
-            outcome.best_epoch, outcome.best_step = moment.epoch, moment.step
+            outcome.best_epoch, outcome.best_step = progress.epoch, progress.step
             if self.restore_best:
-                self._best_weights = copy_weights(host.model)
-        outcome.lost = next((shadow.failure for shadow in self.lanes if shadow.failure), None)
+                with run.finished(run.model) as finished:
+                    self._best_weights = copy_weights(finished)
+        outcome.lost = next((shadow.failure for shadow in self.group if shadow.failure), None)
         outcome.waited = self._rule.should_stop
-        if moment.may_stop and (outcome.diverged or self._wants_to_stop(moment)):
-            outcome.stopped_epoch = moment.epoch
-            host.request_stop()
+        if progress.may_stop and (outcome.diverged or self._wants_to_stop(progress)):
+            outcome.stopped_epoch = progress.epoch
+            run.request_stop()
+        return {}
 
-    def finish(self, in_step: bool = True) -> None:
+    def finish(self, in_step: bool) -> None:
         """Say if the block seems to have leaked, and let go of the data."""
         if note := self._leak_note():
             warn(note)
-        self._outcome.lost = next((s.failure for s in self.lanes if s.failure), None)
+        self._outcome.lost = next((s.failure for s in self.group if s.failure), None)
         self._outcome.ended = True
         self._criterion = None
         super().finish(in_step)
 
-    def conclude(self, model: nn.Module) -> bool:
+    @property
+    def held_step(self) -> int | None:
+        """The best check's step, if its weights were kept."""
+        return None if self._best_weights is None else self.best_step
+
+    def should_restore(self, model: nn.Module) -> bool:
         """Restore the best weights, unless the shadow was lost and later ones went unjudged."""
-        judged = self._outcome.lost is None or self._outcome.restored or not is_finite(model)
-        if self.restore_best and self._best_weights is not None and judged:
-            self.restore(model)
-            self._outcome.restored = self._outcome.ended = True
-        return self._outcome.restored
+        judged = not (self._outcome.lost or self.group.failure) or not is_finite(model)
+        return self.restore_best and self.held_step is not None and judged
 
     def _scored(self, data: TrainingData) -> Any:
         return data.examples if self.eval_dataset is None else self.eval_dataset
@@ -278,7 +302,7 @@ class Stopping(Study):
     def _try_metric(self, run: Run) -> None:
         assert self._criterion is not None
         try:
-            self._criterion.measure(run.host.model, [run.host.model] * len(self.lanes))
+            self._criterion.measure(run.model, [run.model] * len(self.group))
         except Exception as error:
             raise ValueError(
                 f"metric= cannot be computed ({describe(error)}). It must give one number from "
@@ -294,16 +318,16 @@ class Stopping(Study):
         stability = readings[criteria.STABILITY] if self.smooth and self.metric is None else 0.0
         return self._rule.update(self._sign * readings.get(tag, math.nan), stability)
 
-    def _wants_to_stop(self, moment: Moment | None = None) -> bool:
+    def _wants_to_stop(self, progress: Progress | None = None) -> bool:
         assert self._run is not None
         outcome = self._outcome
         outcome.annealing = (
             self.train_to_end is None
             and self.rule == "minimum"
             and self.patience is None
-            and moment is not None
-            and moment.planned_epochs is not None
-            and (self._run.host.is_scheduled or outcome.rate_varies)
+            and progress is not None
+            and progress.planned_epochs is not None
+            and (bool(self._run.optimization.schedulers) or outcome.rate_varies)
             and outcome.rate > ANNEALED * outcome.peak_rate
         )
         waits = self.train_to_end or outcome.annealing or outcome.lost is not None
@@ -311,9 +335,9 @@ class Stopping(Study):
 
     def _lose(self, cause: str) -> None:
         # Losses pooled over fewer blocks could not be compared with the earlier ones.
-        culprit = next((s for s in self.lanes if not is_finite(s.model)), self.lanes[0])
+        culprit = next((s for s in self.group if not is_finite(s.model)), next(iter(self.group)))
         culprit.fail(cause)
-        for shadow in self.lanes:
+        for shadow in self.group:
             shadow.end()
 
     def _leak_note(self) -> str | None:
@@ -327,7 +351,7 @@ class Stopping(Study):
             "best_weights": self._best_weights,
         }
 
-    def _set_progress(self, progress: dict[str, Any]) -> None:
+    def _set_progress(self, progress: Mapping[str, Any]) -> None:
         rule = CrossingRule if self.rule == "crossing" else MinimumRule
         self._rule: CrossingRule | MinimumRule = rule(self.patience, self.warmup)
         self._rule.load_state_dict(progress.get("rule", {}))
@@ -341,8 +365,7 @@ class Stopping(Study):
             "late. For a sound stop, train from the start."
         )
 
-    def _contribute(self, report: Report) -> None:
-        super()._contribute(report)
+    def contribute(self, report: Report) -> None:
         report.reason, report.best_step = self.reason, self.best_step
 
 

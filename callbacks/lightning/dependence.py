@@ -1,0 +1,85 @@
+"""What training can depend on, read from the names that the user's methods use."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING
+
+from torchstab.callbacks.lightning.namespaces import overrides
+from torchstab.isolation.walk import names_in, own_methods
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
+
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+VALIDATION_HOOKS = tuple(
+    f"on_validation_{event}"
+    for event in (
+        "start",
+        "epoch_start",
+        "batch_start",
+        "batch_end",
+        "epoch_end",
+        "end",
+        "model_eval",
+        "model_train",
+    )
+)
+METRIC_NAMES = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
+_SET_UP = ("__init__", "prepare_data", "setup", "train_dataloader", "val_dataloader")
+_WRITES_WEIGHTS = frozenset({"load_state_dict", "copy_to", "copy_", "update_bn"})
+
+
+def mentions(objects: Iterable[object], *names: str) -> bool:
+    """Whether the methods that users wrote for `objects` use any of `names`."""
+    return any(not _names_used(item.__class__).isdisjoint(names) for item in objects)
+
+
+def training_reads(module: object, attribute: str) -> bool:
+    """Whether any of the module's methods uses `attribute`, but for those that build and load."""
+    return attribute.startswith("_") or attribute in _names_used(module.__class__, _SET_UP)
+
+
+def uses_datamodule(trainer: Trainer) -> bool:
+    """Whether a step can depend on the data module's attributes."""
+    datamodule = getattr(trainer, "datamodule", None)
+    return datamodule is not None and (
+        any(overrides(datamodule, hook) for hook in TRANSFER_HOOKS)
+        or training_reads(trainer.lightning_module, "datamodule")
+    )
+
+
+def training_reads_validation(trainer: Trainer, mirrored: Sequence[Callback]) -> bool:
+    """Whether any code could carry a result of validation into training."""
+    readers = [trainer.lightning_module, *mirrored]
+    return (
+        any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
+        or any(overrides(reader, hook) for reader in readers for hook in VALIDATION_HOOKS)
+        or mentions(readers, *METRIC_NAMES)
+    )
+
+
+def sets_final_weights(item: object) -> list[str]:
+    """The last hooks in which a module or callback puts in other weights, as an average does."""
+    cls: type = item.__class__
+    hooks = ("on_train_end", "on_fit_end")
+    return [hook for hook in hooks if _WRITES_WEIGHTS & _names_reached(cls, hook)]
+
+
+@cache
+def _names_used(cls: type, left_out: tuple[str, ...] = ()) -> frozenset[str]:
+    methods = [inspect.unwrap(m) for m in own_methods(cls) if m.__name__ not in left_out]
+    return frozenset(name for method in methods for name in names_in(method.__code__))
+
+
+@cache
+def _names_reached(cls: type, start: str) -> frozenset[str]:
+    """The names that the method `start` uses, and the class's own methods that it calls."""
+    reached = {start}
+    methods = [inspect.unwrap(method) for method in own_methods(cls)]
+    while called := [method for method in methods if method.__name__ in reached]:
+        methods = [method for method in methods if method not in called]
+        reached.update(name for method in called for name in names_in(method.__code__))
+    return frozenset(reached)

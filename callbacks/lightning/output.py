@@ -1,0 +1,127 @@
+"""Where a Lightning fit's results go: loggers, the module, and a checkpoint of the kept model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from torchstab import tags
+from torchstab.callbacks.lightning.kept_checkpoint import KeptCheckpoint
+from torchstab.callbacks.lightning.namespaces import both, overrides
+from torchstab.callbacks.lightning.original import LightningRun
+from torchstab.callbacks.lightning.scoring import finishing
+from torchstab.callbacks.solution import UseSolution, hold_solutions
+from torchstab.errors import describe, warn
+from torchstab.isolation.fingerprint import changes, fingerprint
+from torchstab.isolation.patches import Patches
+from torchstab.isolation.walk import reachable
+from torchstab.isolation.weights import copy_weights, load_weights
+from torchstab.shadows.evaluation_point import move_to_evaluation_point
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loggers import TensorBoardLogger
+    from torch.utils.tensorboard import SummaryWriter
+
+_BOARDS = both("loggers.TensorBoardLogger")
+
+
+class LightningOutput:
+    """See `Output`. The kept weights overrule other callbacks, and the module overrules both."""
+
+    def __init__(self, run: LightningRun, patches: Patches) -> None:
+        self._run = run
+        self._trainer = run.trainer
+        self._patches = patches
+        self._restore: Callable[[], None] | None = None
+        self._checkpoint: KeptCheckpoint | None = None
+
+    @property
+    def board_logger(self) -> TensorBoardLogger | None:
+        """The first TensorBoardLogger."""
+        return next((each for each in self._trainer.loggers if isinstance(each, _BOARDS)), None)
+
+    @property
+    def writer(self) -> SummaryWriter | None:
+        return None if self.board_logger is None else self.board_logger.experiment
+
+    @property
+    def log_dir(self) -> Path | None:
+        """Not `trainer.log_dir`: that waits for all processes, and may be shared by many runs."""
+        logger = self.board_logger or self._trainer.logger
+        if logger is None or self._trainer.fast_dev_run:
+            return None
+        if isinstance(folder := logger.log_dir, str):
+            return None if "://" in folder else Path(folder)
+        # Where ModelCheckpoint puts the run's checkpoints.
+        version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+        return Path(logger.save_dir or self._trainer.default_root_dir, str(logger.name), version)
+
+    def publish(self, readings: Mapping[str, float], step: int) -> None:
+        for logger in self._trainer.loggers:
+            logger.log_metrics(dict(readings), step)
+        shown = next((tag for tag in tags.ON_PROGRESS_BAR if tag in readings), None)
+        on_bar = {} if shown is None else {tags.ON_PROGRESS_BAR[shown]: readings[shown]}
+        tensors = {tag: torch.tensor(value) for tag, value in readings.items()}
+        self._run.internals.add_readings(tensors, on_bar)
+
+    def request_stop(self) -> None:
+        self._trainer.should_stop = True
+
+    def hand_over(self, restore: Callable[[], None], step: int) -> str | None:
+        trainer = self._trainer
+        # After an exception the other processes may be gone, and saving would wait for them.
+        can_save = not (trainer.interrupted and self._run.processes.count > 1)
+        self._checkpoint = KeptCheckpoint.before_restoring(self._run, step) if can_save else None
+        move_to_evaluation_point(trainer.optimizers)
+        if any(isinstance(callback, UseSolution) for callback in self._run.mirrored):
+            hold_solutions(trainer)
+        self._restore = restore
+        restore()
+        return self._make_result()
+
+    def end_training(self, run_last_hooks: Callable[[], None]) -> None:
+        """Keep the restored weights through the callbacks' last hooks, but not the module's."""
+        if (restore := self._restore) is None:
+            run_last_hooks()
+            return
+        model, callbacks = self._run.model, vars(self._trainer)["callbacks"]
+        self._after_callbacks("on_train_end", restore)
+        before = fingerprint(model)
+        run_last_hooks()
+        if overrides(model, "on_train_end") and changes(before, fingerprint(model)):
+            self._make_result()
+        if any(overrides(callback, "on_fit_end") for callback in callbacks):
+            weights = copy_weights(model)
+            self._after_callbacks("on_fit_end", lambda: load_weights(model, weights))
+
+    def _make_result(self) -> str | None:
+        """Make all that Lightning can give as "the model" hold the weights that it has now."""
+        model = self._run.model
+        # Averaging callbacks swap their own weights in to validate and to save, after `fit` too.
+        parts = {_layout(part): part for part in (*model.children(), model)}
+        own = set(model.modules())
+        for found in reachable(finishing(self._run.mirrored), skip=(torch.Tensor,)):
+            if isinstance(found, nn.Module) and found not in own and _layout(found) in parts:
+                load_weights(found, parts[_layout(found)].state_dict())
+        try:
+            return None if self._checkpoint is None else self._checkpoint.save()
+        except Exception as error:  # The model in memory is the kept one, and must reach the user.
+            if self._run.processes.count > 1:
+                raise
+            warn(f"The kept model is restored, but could not be saved ({describe(error)}).")
+            return None
+
+    def _after_callbacks(self, hook: str, action: Callable[[], None]) -> None:
+        def call(last: Callable[..., None], *args: object, **kwargs: object) -> None:
+            last(*args, **kwargs)
+            action()
+
+        self._patches.wrap(vars(self._trainer)["callbacks"][-1], hook, call)
+
+
+def _layout(module: nn.Module) -> tuple[object, ...]:
+    return type(module), *((name, p.shape) for name, p in module.named_parameters())

@@ -1,0 +1,186 @@
+"""A plain PyTorch loop, as a `Session` needs to see it."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.tensorboard import SummaryWriter
+
+from torchstab.dashboard import run_folder
+from torchstab.errors import UnsupportedSetupError
+from torchstab.isolation.copying import Forker, Snapshotter
+from torchstab.isolation.surroundings import Surroundings
+from torchstab.isolation.weights import load_weights
+from torchstab.measures.losses import Scorer
+from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
+from torchstab.shadows.original import State
+from torchstab.shadows.processes import Processes
+
+LogDir = str | os.PathLike[str] | SummaryWriter | None
+
+
+@dataclass
+class Objects:
+    """A model, its optimizer and the rest, in the order that the user gave them."""
+
+    items: tuple[Any, ...]
+    weakly_held: list[object] = field(default_factory=list)
+
+    @property
+    def model(self) -> nn.Module:
+        """The model."""
+        model: nn.Module = self.items[0]
+        return model
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """The optimizers."""
+        return [item for item in self.items if isinstance(item, Optimizer)]
+
+    @property
+    def averages(self) -> list[AveragedModel]:
+        """The running averages of the whole model that have been updated."""
+        return [
+            item
+            for item in self.items[1:]
+            if isinstance(item, AveragedModel)
+            and type(item.module) is type(self.model)
+            and item.n_averaged > 0
+        ]
+
+    def state_dict(self) -> State:
+        """Each object's own state."""
+        others = [item.state_dict() for item in self.items[1:]]
+        return {"state_dict": self.model.state_dict(), "others": others}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`."""
+        self.model.load_state_dict(state["state_dict"])
+        for item, saved in zip(self.items[1:], state["others"], strict=True):
+            # An optimizer keeps the tensors that it is given.
+            item.load_state_dict(copy.deepcopy(saved))
+
+    def release(self) -> None:
+        """Free everything but the model."""
+        self.model.zero_grad()
+        self.items = self.items[:1]
+
+
+@dataclass
+class LoopRun:
+    """The user's objects: see `Original` and `Optimization`."""
+
+    objects: Objects
+    surroundings: Surroundings
+    is_resumed: bool
+    batches_per_update: int
+    processes: Processes = field(default_factory=Processes)
+    can_fork_late: bool = True
+    bound_obstacle: str | None = None
+
+    @property
+    def model(self) -> nn.Module:
+        return self.objects.model
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self.objects.optimizers
+
+    @property
+    def schedulers(self) -> Sequence[LRScheduler]:
+        return [item for item in self.objects.items if isinstance(item, LRScheduler)]
+
+    def fork(self) -> Objects:
+        forker = Forker(self.surroundings.streams.generators)
+        return Objects(forker(self.objects.items), forker.weakly_held)
+
+    def copy_model(self) -> nn.Module:
+        return Forker(self.surroundings.streams.generators)(self.model)
+
+
+@dataclass
+class LoopScoring:
+    """The user's loss function: see `Scoring`."""
+
+    loss: Callable[[Any, Any], Tensor] | None
+    surroundings: Surroundings
+    objects_of: Callable[[nn.Module], Objects]
+    loss_advice: str = (
+        "Pass loss=, a function of the model and a batch that returns each example's loss."
+    )
+
+    @contextmanager
+    def finished(self, model: nn.Module) -> Iterator[nn.Module]:
+        objects = self.objects_of(model)
+        snapshotter = Snapshotter(self.surroundings.streams.generators)
+        snapshot = snapshotter(model)
+        try:
+            move_to_evaluation_point(snapshotter(with_second_iterate(objects.optimizers)))
+            for average in objects.averages[:1]:
+                load_weights(snapshot, average.module.state_dict())
+            yield snapshot
+        finally:
+            snapshotter.release()
+
+    @contextmanager
+    def scorer(self, model: nn.Module) -> Iterator[Scorer]:
+        if self.loss is None:
+            raise UnsupportedSetupError("no loss function was given")
+        with self.finished(model) as snapshot:
+            device = next(snapshot.parameters()).device
+
+            def to_device(batch: Any) -> Any:
+                return apply_to_collection(batch, Tensor, Tensor.to, device, allow_frozen=True)
+
+            yield Scorer(snapshot.eval(), to_device, partial(self.loss, snapshot))
+
+
+@dataclass
+class LoopOutput:
+    """TensorBoard's writer and the flag that the user's loop reads: see `Output`."""
+
+    objects: Objects
+    destination: LogDir
+    should_stop: bool = False
+
+    @cached_property
+    def writer(self) -> SummaryWriter | None:
+        if isinstance(self.destination, str | os.PathLike):
+            return SummaryWriter(run_folder(self.destination))
+        return self.destination
+
+    @property
+    def log_dir(self) -> Path | None:
+        return None if self.writer is None else Path(self.writer.get_logdir())
+
+    def publish(self, readings: Mapping[str, float], step: int) -> None:
+        if self.writer is not None:
+            for tag, value in readings.items():
+                self.writer.add_scalar(tag, value, step)
+
+    def request_stop(self) -> None:
+        self.should_stop = True
+
+    def hand_over(self, restore: Callable[[], None], step: int) -> None:
+        move_to_evaluation_point(self.objects.optimizers)
+        restore()
+        for average in self.objects.averages[:1]:
+            load_weights(average.module, self.objects.model.state_dict())
+
+    def close(self) -> None:
+        """Close the writer, if it was opened here."""
+        writer = vars(self).get("writer")
+        if writer is not None and writer is not self.destination:
+            writer.close()

@@ -1,0 +1,123 @@
+"""The shadows of one study, and the state that they store together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+
+from torchstab.isolation.weights import checksum
+from torchstab.shadows.original import Original, State
+from torchstab.shadows.shadow import Shadow
+from torchstab.swaps import Swap
+
+
+class ShadowGroup:
+    """Iterating gives every shadow. `swaps`, `models` and `hits` leave out the chaos floor's."""
+
+    def __init__(self, shadows: Iterable[Shadow] = ()) -> None:
+        self._shadows = list(shadows)
+        self._original: Original | None = None
+        self._final_checksum: float | None = None
+
+    def __iter__(self) -> Iterator[Shadow]:
+        return iter(self._shadows)
+
+    def __len__(self) -> int:
+        return len(self._shadows)
+
+    @property
+    def swaps(self) -> list[Swap]:
+        """The swaps."""
+        return [shadow.swap for shadow in self if shadow.swap is not None]
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """The shadows' models, in the order of the swaps."""
+        return [shadow.model for shadow in self if shadow.swap is not None]
+
+    @property
+    def hits(self) -> list[int]:
+        """How many times training has met each swap."""
+        return [shadow.hits for shadow in self if shadow.swap is not None]
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether every shadow trains, and has met its swap."""
+        return all(shadow.is_readable for shadow in self)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the first shadow that failed did so."""
+        return next((shadow.failure for shadow in self if shadow.failure), None)
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences on the shadows that have no readings, and on how folds were trained."""
+        notes = []
+        for shadow in self:
+            if shadow.failure is not None:
+                notes.append(shadow.failure)
+            elif shadow.swap is not None and not shadow.hits:
+                notes.append(f"Training never met {shadow.swap}, so it has no readings.")
+        ways = [shadow.stacking or "one by one" for shadow in self if shadow.may_stack]
+        return notes + [f"The {len(ways)} folds trained {way}." for way in ways[1:2]]
+
+    def follow(self, original: Original, saved: Mapping[str, Any]) -> str | None:
+        """Start beside `original`, from the `saved` shadows. Return why not, if they don't fit."""
+        self._original, self._final_checksum = original, None
+        for shadow in self:
+            shadow.follow(original)
+        obstacle = self._obstacle(saved, original.model)
+        if obstacle is None:
+            for shadow, state in zip(self, saved["shadows"], strict=True):
+                shadow.load_state_dict(state)
+        return obstacle
+
+    def note_last_step(self) -> None:
+        """Remember the weights that the shadows are in step with, before any are restored."""
+        assert self._original is not None
+        self._final_checksum = checksum(self._original.model)
+
+    def state_dict(self, in_step: bool = True) -> State:
+        """The shadows' state. Unless they are `in_step` with the model, it will not resume."""
+        assert self._original is not None
+        found = (self._final_checksum or checksum(self._original.model)) if in_step else None
+        shadows = [shadow.state_dict() for shadow in self]
+        return {"swaps": self._swap_records(), "shadows": shadows, "checksum": found}
+
+    def close(self, in_step: bool) -> State:
+        """End the shadows, and return their last state, off the device."""
+        state: State = apply_to_collection(self.state_dict(in_step), Tensor, Tensor.cpu)
+        self.end()
+        self._original = None
+        return state
+
+    def end(self) -> None:
+        """Let every shadow rest."""
+        for shadow in self:
+            shadow.end()
+
+    def _swap_records(self) -> list[list[object] | None]:
+        return [
+            None
+            if (swap := shadow.swap) is None
+            else [list(swap.indices), list(swap.replacements), swap.source is not None]
+            for shadow in self
+        ]
+
+    def _obstacle(self, saved: Mapping[str, Any], model: nn.Module) -> str | None:
+        if not saved:
+            return "the checkpoint holds no shadows"
+        if saved["swaps"] != self._swap_records():
+            return "the saved shadows were trained with other swaps"
+        if saved["checksum"] is None:
+            return "the shadows were out of step with the model when they were saved"
+        now = checksum(model)
+        # Another device adds up in another order. A NaN model has a NaN checksum.
+        if not math.isclose(now, saved["checksum"], rel_tol=1e-12):
+            return "the model's weights were changed or restored since its shadows last trained"
+        return None

@@ -1,0 +1,128 @@
+"""What a study knows of the run that it watches, and what a trainer must supply for that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from torchstab.data.training import TrainingData
+from torchstab.measures.losses import LossMeter, Scorer
+from torchstab.shadows.original import Original
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+
+class Stage(Enum):
+    """What has just ended."""
+
+    STEP = auto()
+    EPOCH = auto()
+    TRAINING = auto()
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where training stands, just after an optimizer step."""
+
+    step: int
+    """On the axis of the user's own metrics."""
+    epoch: int
+    batches: int
+    """Batches done in the whole run."""
+    updates: int
+    """Optimizer steps done in the whole run."""
+    stage: Stage = Stage.STEP
+    is_logged: bool = False
+    """Whether the user's own metrics are logged at this step."""
+    epoch_fraction: float = 0.0
+    planned_epochs: float | None = None
+    is_endless: bool = False
+    """Whether it is known that nothing but a study will end the run."""
+    may_stop: bool = True
+
+
+class Optimization(Protocol):
+    """How the user's model is trained."""
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        """The user's optimizers."""
+
+    @property
+    def schedulers(self) -> Sequence[LRScheduler]:
+        """The schedulers that set their learning rates at present."""
+
+    @property
+    def batches_per_update(self) -> int:
+        """How many batches, over all processes, go into one optimizer step."""
+
+    @property
+    def bound_obstacle(self) -> str | None:
+        """What is known to void the theory's bounds, as a clause."""
+
+
+class Scoring(Protocol):
+    """Throw-away copies of the user's model or a shadow's. The caller mutes them."""
+
+    @property
+    def loss_advice(self) -> str:
+        """A sentence on how the user can supply each example's loss."""
+
+    def finished(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
+        """`model`, to read only, as a run that ended now would leave it: averaged, for example."""
+
+    def scorer(self, model: nn.Module) -> AbstractContextManager[Scorer]:
+        """A copy of the `finished` model in eval mode, and the way to its loss."""
+
+
+class Output(Protocol):
+    """Where results go."""
+
+    @property
+    def writer(self) -> SummaryWriter | None:
+        """TensorBoard's writer, if the run has one. Asked for on the first process only."""
+
+    @property
+    def log_dir(self) -> Path | None:
+        """The run's log folder, if it has one. Asked for on the first process only."""
+
+    def publish(self, readings: Mapping[str, float], step: int) -> None:
+        """Hand readings to the loggers."""
+
+    def request_stop(self) -> None:
+        """End training at the next opportunity."""
+
+    def hand_over(self, restore: Callable[[], None], step: int) -> str | None:
+        """Call `restore`, which loads the weights of `step`, and make them the trainer's result.
+
+        Returns:
+            The path of a checkpoint that holds them, if this trainer saves checkpoints.
+        """
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a study works with while training lasts."""
+
+    original: Original
+    optimization: Optimization
+    data: TrainingData
+    meter: LossMeter
+    loss_advice: str
+    finished: Callable[[nn.Module], AbstractContextManager[nn.Module]]
+    """See `Scoring.finished`. The body runs muted."""
+    request_stop: Callable[[], None]
+
+    @property
+    def model(self) -> nn.Module:
+        """The user's model."""
+        return self.original.model

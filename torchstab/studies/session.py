@@ -1,0 +1,269 @@
+"""The studies of one run. A trainer's adapter talks to this, and to no study."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader
+
+from torchstab import tags
+from torchstab.dashboard.board import Board
+from torchstab.dashboard.report import Ending
+from torchstab.data.samplers import index_sampler
+from torchstab.data.samples import Sample
+from torchstab.data.tap import Tap, require_tappable
+from torchstab.data.training import ExampleKey, TrainingData
+from torchstab.errors import Problems, describe, warn
+from torchstab.isolation.surroundings import Sandbox
+from torchstab.isolation.weights import is_finite
+from torchstab.measures.losses import LossMeter, Scorer
+from torchstab.shadows.group import ShadowGroup
+from torchstab.shadows.lockstep import Lockstep
+from torchstab.shadows.original import Original
+from torchstab.studies.run import Optimization, Output, Progress, Run, Scoring, Stage
+from torchstab.studies.study import Study
+
+
+class Session:
+    """Plans the studies' swaps on one tapped loader, takes their readings, and ends them.
+
+    A trainer calls `tap` and `start`; at each optimizer step `before_update` and `read`, around
+    the work that it gives to `lockstep`; and at the end `end_training` and `close`.
+    """
+
+    def __init__(
+        self,
+        studies: Sequence[Study],
+        original: Original,
+        optimization: Optimization,
+        scoring: Scoring,
+        output: Output,
+    ) -> None:
+        self.studies = studies
+        self.lockstep = Lockstep(original, studies[0].name)
+        self._original = original
+        self._optimization = optimization
+        self._scoring = scoring
+        self._output = output
+        self._data: TrainingData | None = None
+        self._run: Run | None = None
+        self._board: Board | None = None
+        self._counted_batches = 0
+        self._last_step: int | None = None
+        for study in studies:
+            study.companions = studies
+
+    def tap(self, loader: DataLoader[Any], batches: int | None = None) -> Tap:
+        """Tap a training loader. The first one is where the studies choose their swaps.
+
+        Args:
+            loader: The loader, before it is iterated.
+            batches: How many batches an epoch takes, if not all.
+        """
+        example_key = self._example_key()
+        require_tappable(loader, self.studies[0].name, example_key is not None)
+        if self._data is None:
+            self._data = self._plan(loader, example_key, batches)
+        self.lockstep.dataset = loader.dataset
+        return Tap(loader, self.lockstep.swaps, self._data)
+
+    def start(self, progress: Progress) -> None:
+        """Prepare the studies and wake the first shadows, before any step."""
+        data, original = self._data, self._original
+        assert data is not None
+        # A hook may iterate the loader, or move a curriculum on, and each shadow will do so again.
+        loader = data.loader
+        original.surroundings.include_data(loader.dataset, loader.generator, index_sampler(loader))
+        meter = LossMeter(self._scorer)
+        meter.calibrate(original.model, Sample(data, data.examples, data.spread(64)))
+        advice, stop = self._scoring.loss_advice, self._output.request_stop
+        run = Run(original, self._optimization, data, meter, advice, self._finished, stop)
+        self._run = run
+        with Problems() as problems:
+            for study in self.studies:
+                with problems.collected():
+                    study.begin(run, progress)
+        self._counted_batches = progress.batches
+        self.lockstep.start(any(study.wants_noise_floor for study in self.studies))
+        initial_loss = self._training_loss()
+        for study in self.studies:
+            if study.initial_loss is None:
+                study.initial_loss = initial_loss
+        self.prepare_board()
+        if self._board is not None:
+            first_step = progress.step + 1 if original.is_resumed else None
+            self._board.open(self.studies[0].report, first_step)
+
+    def prepare_board(self) -> None:
+        """Let the dashboard see the hyperparameters that the trainer logs before `start`."""
+        if self._board is None and self._original.processes.rank == 0:
+            output = self._output
+            self._board = Board(output.writer, output.log_dir, self._optimization.optimizers)
+
+    def before_update(self) -> None:
+        """The model's optimizer is about to step."""
+        for study in self.studies:
+            study.before_update()
+
+    def is_due(self, progress: Progress) -> bool:
+        """Whether any study has a check at `progress`."""
+        return any(study.is_check(progress) for study in self.studies)
+
+    def read(self, progress: Progress) -> None:
+        """Take whatever readings are due. The model and shadows must have done the same steps."""
+        self._take_readings(progress, [study for study in self.studies if study.is_check(progress)])
+
+    def refresh(self, tag: str, progress: Progress) -> bool:
+        """Something is about to act on `tag`, so check now if that is how to get it.
+
+        Returns:
+            Whether the latest reading of `tag` is now of the model as it stands.
+        """
+        studies = [study for study in self.studies if tag.startswith(study.prefixes)]
+        if checked := [study for study in studies if study.can_check(progress)]:
+            self._take_readings(progress, checked)
+        histories = (study.history.get(tag) for study in studies)
+        return any(points and points[-1][0] == progress.step for points in histories)
+
+    def end_training(self, progress: Progress) -> bool:
+        """Take the last check and hand over the kept model. Return whether one was restored."""
+        assert progress.stage is Stage.TRAINING
+        self.read(progress)
+        self.lockstep.agree()
+        self._last_step = progress.step
+        return self.restore([study for study in self.studies if study.is_running])
+
+    def restore(self, studies: Sequence[Study]) -> bool:
+        """Make the model that one of `studies` has kept the run's result, if any has."""
+        model = self._original.model
+        keeper = next((study for study in studies if study.should_restore(model)), None)
+        if keeper is None or keeper.held_step is None:
+            return False
+        for study in studies:
+            if study.is_running:
+                study.group.note_last_step()
+            study.kept_step = keeper.held_step
+        keeper.kept_path = self._output.hand_over(partial(keeper.restore, model), keeper.held_step)
+        return True
+
+    def close(self, error: BaseException | None = None, in_step: bool = True) -> None:
+        """End the studies and write the report.
+
+        Args:
+            error: What broke training off. The kept model is then restored here.
+            in_step: Whether the shadows had done all that the model had.
+        """
+        # A study that never began may still hold the results of an earlier run.
+        running = [study for study in self.studies if study.is_running]
+        final_loss = self._training_loss() if running and error is None else None
+        for study in running:
+            study.ending, study.final_loss = _ending(error), final_loss
+            study.error = describe(error) if error and study.ending is Ending.FAILED else None
+            study.finish(in_step and not self.lockstep.has_trouble)
+        self.lockstep.close()
+        if running:
+            self._original.surroundings.close()
+        if self._last_step is None:
+            self.restore(running)
+        for shadow in self.lockstep.shadows if error is None and running else ():
+            if shadow.swap is not None and not shadow.hits and shadow.failure is None:
+                warn(f"Training never met {shadow.swap}, so it has no readings.")
+        if self._board is not None:
+            self._board.close(self.studies[0].report, self._last_step)
+
+    def _example_key(self) -> ExampleKey | None:
+        keys = {study.example_key for study in self.studies} - {None}
+        if len(keys) > 1:
+            raise ValueError("Pass the same function as example_key= everywhere, or only once.")
+        return next(iter(keys), None)
+
+    def _plan(
+        self, loader: DataLoader[Any], example_key: ExampleKey | None, batches: int | None
+    ) -> TrainingData:
+        named = [key for study in self.studies for key in study.named_keys()]
+        gather = self._original.processes.gather
+        data = TrainingData(loader, example_key, named=named, batches=batches, gather=gather)
+        data.require_distinct()
+        with Problems() as problems:
+            for study in self.studies:
+                with problems.collected():
+                    study.group = ShadowGroup(study.plan(data))
+                    for swap in study.swaps:
+                        with problems.collected():
+                            data.validate(swap)
+        self.lockstep.enlist((shadow for study in self.studies for shadow in study.group), data)
+        return data
+
+    def _take_readings(self, progress: Progress, checked: Sequence[Study]) -> None:
+        if checked or progress.is_logged or self.lockstep.is_on_trial:
+            self.lockstep.agree()
+            noise = self.lockstep.check_control(progress.step)
+            for study in self.studies:
+                if study in checked or progress.is_logged:
+                    self._read(study, progress, study in checked, noise)
+        if any(study.held_step == progress.step for study in checked):
+            self._note_kept(progress)
+        if progress.batches != self._counted_batches:
+            self._counted_batches = progress.batches
+            self.lockstep.count_step()
+        if checked and self._board is not None:
+            self._board.refresh(self.studies[0].report, progress.step)
+
+    def _read(self, study: Study, progress: Progress, is_check: bool, noise: float = 0.0) -> None:
+        readings = study.measure(progress, is_check)
+        if noise and study.wants_noise_floor:
+            readings[tags.NOISE_FLOOR] = noise
+        readings = self._original.processes.gather(readings)[0]
+        study.record(readings, progress, is_check)
+        if is_check:
+            readings |= study.judge(readings, progress)
+            study.record(readings, progress, is_check)
+        if readings:
+            self._output.publish(readings, progress.step)
+
+    def _note_kept(self, progress: Progress) -> None:
+        """These weights may be the ones that the user ends with, so all must describe them."""
+        for study in self.studies:
+            if not study.can_stop:
+                if study.can_check(progress):
+                    self._read(study, progress, is_check=True)
+                study.note_kept(progress)
+
+    def _training_loss(self) -> float | None:
+        """Of a few examples. A run that never learnt, or that exploded, looks stable."""
+        assert self._run is not None
+        data, meter, model = self._run.data, self._run.meter, self._run.model
+        if not is_finite(model):
+            return math.nan
+        with suppress(Exception):  # The studies say why a loss cannot be taken.
+            return meter.measure(model, Sample(data, data.examples, data.spread(64)), each=False)[0].mean
+        return None
+
+    def _sandbox_of(self, model: nn.Module) -> Sandbox | None:
+        shadow = None if model is self._original.model else self.lockstep.shadow_of(model)
+        return None if shadow is None else shadow.sandbox
+
+    @contextmanager
+    def _finished(self, model: nn.Module) -> Iterator[nn.Module]:
+        scratch = self._original.surroundings.scratch(like=self._sandbox_of(model))
+        with scratch, self._scoring.finished(model) as finished:
+            yield finished
+
+    @contextmanager
+    def _scorer(self, model: nn.Module, seed: int) -> Iterator[Scorer]:
+        surroundings = self._original.surroundings
+        scratch = surroundings.scratch(like=self._sandbox_of(model))
+        with scratch, self._scoring.scorer(model) as scorer:
+            surroundings.streams.seed(seed)
+            yield scorer
+
+
+def _ending(error: BaseException | None) -> Ending:
+    if error is None:
+        return Ending.FINISHED
+    return Ending.FAILED if isinstance(error, Exception) else Ending.INTERRUPTED
