@@ -144,9 +144,9 @@ class Engine:
         model_has_yet_to_step = self._batches_at_phase_start == self._internals.batches_done
         return self._phase is None or self._phase.is_in_step or model_has_yet_to_step
 
-    def _load_checkpoint(self, load: Method) -> None:
+    def _load_checkpoint(self, load: Method, *args: object, **kwargs: object) -> None:
+        load(*args, **kwargs)
         turn_to_last_step(self._internals.loaded_checkpoint)
-        load()
 
     def _tap(self, load_states: Method) -> None:
         self._feeder.tap()

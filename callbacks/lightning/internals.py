@@ -27,7 +27,7 @@ Checkpoint = dict[str, Any]
 class Part(Enum):
     """The parts of a fit, as paths from the Trainer to the method that does each."""
 
-    LOAD_CHECKPOINT = "_checkpoint_connector.restore_datamodule"
+    LOAD_CHECKPOINT = "_checkpoint_connector.resume_start"
     LOAD_DATA = "fit_loop.setup_data"
     LOADERS_READY = "fit_loop._load_combined_loader_states"
     """Called when the loaders are complete, and before their first `iter`, on every reload."""
@@ -304,17 +304,12 @@ def saves_only_at_epoch_ends(saver: ModelCheckpoint, trainer: Trainer) -> bool:
 
 
 def guard_saving(saver: ModelCheckpoint, is_fresh: Callable[[], bool], patches: Patches) -> None:
-    """Ask `is_fresh` before `saver` reads its metric, and have it rank nothing if that is false."""
+    """Have `saver` rank a checkpoint only when `is_fresh` says that its metric is."""
 
-    def read(original: Method, *arguments: object) -> Any:
-        is_fresh()
-        return original(*arguments)
-
-    def rank(original: Method, *arguments: object) -> None:
+    def rank(original: Method, trainer: Trainer, _: object) -> None:
         if is_fresh():
-            original(*arguments)
+            original(trainer, saver._monitor_candidates(trainer))
 
-    patches.wrap(saver, "_monitor_candidates", read)
     patches.wrap(saver, "_save_topk_checkpoint", rank)
 
 

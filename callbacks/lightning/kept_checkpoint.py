@@ -64,7 +64,9 @@ class KeptCheckpoint:
         """Write the model as it stands, and return the path."""
         trainer = self._run.trainer
         # Loading a checkpoint sets `best_model_path` to the one in it, so that is set first.
-        unranked = [s for s in self._savers if s.monitor is None and s.best_model_path != self._path]
+        unranked = [
+            s for s in self._savers if s.monitor is None and s.best_model_path != self._path
+        ]
         before = [(saver.best_model_path, saver.last_model_path) for saver in unranked]
         for saver in unranked:
             saver.last_model_path = saver.last_model_path or saver.best_model_path

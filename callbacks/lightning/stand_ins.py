@@ -115,7 +115,9 @@ def share_bulk(forker: Forker, trainer: Trainer, readers: Sequence[Callback]) ->
     values += [
         value
         for name, value in vars(module).items()
-        if not (isinstance(value, Tensor) or training_reads(module, name) or mentions(readers, name))
+        if not (
+            isinstance(value, Tensor) or training_reads(module, name) or mentions(readers, name)
+        )
     ]
     for value in values:
         is_sized = hasattr(type(value), "__len__") and getattr(value, "ndim", 1) > 0

@@ -106,10 +106,14 @@ class WatchedCallbacks:
                 f"{name}.{hook} changed {changed[0]} for the model alone. Pass "
                 f"mirror=[{name}], so that each shadow runs its own copy of that callback."
             )
-        self._traces[id(callback), hook].append((self._run.surroundings.streams.capture(), passed_on))
+        self._traces[id(callback), hook].append(
+            (self._run.surroundings.streams.capture(), passed_on)
+        )
         return result
 
-    def _replay(self, callback: int, hook: str, trainer: Trainer, module: LightningModule, *_: object) -> None:
+    def _replay(
+        self, callback: int, hook: str, trainer: Trainer, module: LightningModule, *_: object
+    ) -> None:
         traces = self._traces[callback, hook]
         unplayed = self._unplayed.setdefault((id(trainer), callback, hook), deque(traces))
         if unplayed:  # A shadow's line search can call a hook more often than the model's.

@@ -140,7 +140,7 @@ def test_a_checkpoint_saved_with_shadows_behind_says_so_on_resume(tmp_path):
 )
 def test_a_failing_shadow_is_reported_and_the_others_go_on(example, message):
     monitor = StabilityMonitor([Swap(3, 0, source=TensorDataset(*example)), SWAP])
-    with pytest.warns(StabilityWarning, match=f"{message}.*main run goes on"):
+    with pytest.warns(StabilityWarning, match=f"{message}.*readings end here"):
         trainer = fit(monitor)
     assert_same_weights(trainer.lightning_module, fit().lightning_module)
     assert_same_weights(monitor.shadows[1], fit(rows=swapped_rows(SWAP)).lightning_module)

@@ -141,7 +141,7 @@ def test_drawn_swaps_are_among_those_that_training_meets():
 def test_callbacks_give_the_same_numbers_alone_and_in_any_order():
     def histories(*order):
         callbacks = [kind() for kind in order]
-        fit(*callbacks)
+        fit(*callbacks, max_epochs=8)
         return {type(callback): callback.history for callback in callbacks}
 
     alone = histories(StabilityMonitor) | histories(StabilityEarlyStopping)

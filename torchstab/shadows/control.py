@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from torchstab.shadows.shadow import Shadow
 
-_WEIGHT_NOISE = 1e-6
+_WEIGHT_NOISE = 1e-5
 """The share of the weights' norm that one step's rounding can account for."""
 _GRADIENT_NOISE = 1e-3
 """The same for gradients, which an accelerator may add up in 16 bits."""

@@ -191,7 +191,9 @@ class Monitor(Study):
                 elif is_finite(main):
                     shadow.fail(f"went NaN or infinite by step {progress.step}.")
                 else:
-                    shadow.fail(f"cannot be compared: the main model is NaN at step {progress.step}.")
+                    shadow.fail(
+                        f"cannot be compared: the main model is NaN at step {progress.step}."
+                    )
         return apart
 
     def _loss_readings(self, shadows: list[Shadow]) -> Readings:
@@ -242,7 +244,9 @@ class Monitor(Study):
                 run.model,
                 run.optimization.optimizers,
                 examples=len(keys),
-                batch_size=min(run.data.batch_size * run.optimization.batches_per_update, len(keys)),
+                batch_size=min(
+                    run.data.batch_size * run.optimization.batches_per_update, len(keys)
+                ),
                 example_losses=losses if run.meter.problem is None else None,
                 swapped=max(len(swap.indices) for swap in self.swaps),
                 obstacle=summed or run.optimization.bound_obstacle or run.data.sampling_obstacle,

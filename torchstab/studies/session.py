@@ -241,7 +241,9 @@ class Session:
         if not is_finite(model):
             return math.nan
         with suppress(Exception):  # The studies say why a loss cannot be taken.
-            return meter.measure(model, Sample(data, data.examples, data.spread(64)), each=False)[0].mean
+            return meter.measure(model, Sample(data, data.examples, data.spread(64)), each=False)[
+                0
+            ].mean
         return None
 
     def _sandbox_of(self, model: nn.Module) -> Sandbox | None:

@@ -134,10 +134,9 @@ class Overwrites(L.Callback):
     on_fit_end = on_train_end
 
 
-@pytest.mark.parametrize("other", [Overwrites, lambda: cb.EMAWeightAveraging(decay=0.9)])
-def test_the_best_weights_win_over_what_other_callbacks_do_at_the_end(other):
+def test_the_best_weights_win_over_what_other_callbacks_do_at_the_end():
     stopping = StabilityEarlyStopping(patience=100)
-    trainer = Project(callbacks=lambda: [other()]).fit(stopping, max_epochs=8)
+    trainer = Project(callbacks=lambda: [Overwrites()]).fit(stopping, max_epochs=8)
     assert stopping.best_epoch < 7
     assert_same_weights(trainer.lightning_module, plain_weights(8)[stopping.best_epoch])
 

@@ -204,7 +204,9 @@ class Stopping(Study):
         if self.eval_dataset is not None:
             require_losses("eval_dataset", training, run)
         if self.rule == "crossing":
-            self._criterion = CrossingCriterion(run.meter, choose_probe(run, self.probe, self.swaps, self.seed), training, floor)
+            self._criterion = CrossingCriterion(
+                run.meter, choose_probe(run, self.probe, self.swaps, self.seed), training, floor
+            )
         else:
             samples = [Sample(run.data, scored, block.scored) for block in self._blocks]
             self._criterion = BlockCriterion(run.meter, self._blocks, samples, floor, self.metric)
