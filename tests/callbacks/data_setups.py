@@ -2,6 +2,8 @@
 
 import functools
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import lightning as L
@@ -187,6 +189,63 @@ def position(example):
     return example[2]
 
 
+class BatchesItself(Stream):
+    def __iter__(self):
+        examples = list(super().__iter__())
+        return (tud.default_collate(examples[at : at + 4]) for at in range(0, len(examples), 4))
+
+
+class Pipeline(tud.IterableDataset):
+    """Has stages after its DataLoader, as webdataset's WebLoader has."""
+
+    def __init__(self, data):
+        self.stages = [tud.DataLoader(data, batch_size=None), in_batches_of_six]
+
+    def __iter__(self):
+        return self.stages[1](self.stages[0])
+
+
+def in_batches_of_six(examples):
+    examples = list(examples)
+    return (tud.default_collate(examples[at : at + 6]) for at in range(0, len(examples), 6))
+
+
+class SlowlyAugmented(Points):
+    """Reading outlasts a step, so that a prefetching thread is always in the middle of it."""
+
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.rng = np.random.RandomState(0)
+
+    def example(self, row):
+        time.sleep(0.001)
+        return X[row] + 0.1 * float(self.rng.normal()), Y[row]
+
+
+class ThreadLoader(tud.DataLoader):
+    """Reads ahead in a thread, as MONAI's ThreadDataLoader does."""
+
+    def __iter__(self):
+        batches = super().__iter__()
+        with ThreadPoolExecutor(1) as thread:
+            ahead = thread.submit(next, batches, None)
+            while (batch := ahead.result()) is not None:
+                ahead = thread.submit(next, batches, None)
+                yield batch
+
+
+def stateful(data, **options):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(data, **{"batch_size": 4, "shuffle": True} | options)
+
+
+def prepared(loader, **options):
+    from accelerate.data_loader import prepare_data_loader
+
+    return prepare_data_loader(loader, torch.device("cpu"), put_on_device=True, **options)
+
+
 def loader_with(**options):
     return functools.partial(shuffled, **options)
 
@@ -268,5 +327,21 @@ DATA = {
         loaders=loader_with(shuffle=False, num_workers=2),
         options={"example_key": position},
         has_source=False,
+    ),
+    "stream_of_batches": Project(
+        dataset=BatchesItself,
+        loaders=loader_with(shuffle=False, batch_size=None),
+        options={"example_key": position},
+        has_source=False,
+    ),
+    "prefetching_thread": Project(
+        dataset=SlowlyAugmented,
+        loaders=lambda data: ThreadLoader(data, batch_size=4, shuffle=True),
+        has_source=False,
+    ),
+    "stateful_loader": Project(dataset=Augmented, loaders=stateful),
+    "accelerate": Project(
+        dataset=Augmented,
+        loaders=lambda data: prepared(shuffled(data), use_seedable_sampler=True),
     ),
 }

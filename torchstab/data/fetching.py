@@ -19,6 +19,7 @@ from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.walk import reachable
 
 _Saved = tuple[RandomState, list[int]]
+_LONGEST_RUN = 64
 
 
 class Attributes:
@@ -78,6 +79,10 @@ class DataState:
             while len(cache) > length:
                 cache.popitem() if isinstance(cache, dict) else cache.pop()
 
+    def is_at(self, saved: _Saved) -> bool:
+        """Whether nothing has advanced since `capture` gave `saved`."""
+        return _is_same(self.capture(), saved)
+
     @contextmanager
     def preserved(self, seed: int | None = None) -> Iterator[None]:
         """Undo what the body advances. With `seed`, the body always gets the same draws."""
@@ -93,9 +98,34 @@ class DataState:
         """Yield the examples at `keys`, each read with the same random draws."""
         with self.preserved(seed=0):
             same_draws = self.capture()
-            for key in keys:
+            start = 0
+            while start < len(keys):
+                # Most data sets draw nothing, so read ever longer runs while that holds.
+                run = keys[start : start + min(start + 1, _LONGEST_RUN)]
+                examples = [dataset[key] for key in run]
+                if not self.is_at(same_draws):
+                    break
+                yield from examples
+                start += len(run)
+            for key in keys[start:]:
                 self.restore(same_draws)
                 yield dataset[key]
+
+
+def _is_same(now: Any, then: Any) -> bool:
+    if now is then or type(now) is not type(then):
+        return now is then
+    if type(now) is Tensor:
+        return now.dtype is torch.uint8 and torch.equal(now, then)  # A generator's state.
+    if type(now) is np.ndarray:
+        return np.array_equal(now, then)
+    if type(now) is dict:
+        return now.keys() == then.keys() and all(map(_is_same, now.values(), then.values()))
+    if type(now) is tuple and all(type(part) is int for part in now[:8]) and len(now) > 600:
+        return bool(now == then)  # The state of Python's generator.
+    if type(now) in (list, tuple):
+        return len(now) == len(then) and all(map(_is_same, now, then))
+    return type(now) in (int, float, str, bytes) and now == then
 
 
 def reads_in_batches(dataset: Any) -> bool:
@@ -114,16 +144,23 @@ def fetch(dataset: Any, keys: Sequence[Any]) -> Any:
 
 def tensors_of(dataset: Any, keys: Sequence[Any]) -> list[Tensor] | None:
     """The examples at `keys`, stacked field by field, if `dataset` is no more than its tensors."""
-    while type(dataset) is Subset:
-        dataset, keys = dataset.dataset, [int(dataset.indices[key]) for key in keys]
+    if type(dataset) is Subset and tensors_of(dataset.dataset, [0]):
+        return tensors_of(dataset.dataset, [int(dataset.indices[key]) for key in keys])
     if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
         return None
-    rows = torch.as_tensor(keys, device="cpu")
-    return [tensor[rows] for tensor in dataset.tensors]
+    rows = np.asarray(keys)
+    if rows.dtype.kind != "i" or rows.ndim != 1 or rows.min() < 0:
+        return None
+    index = torch.from_numpy(rows)
+    return [
+        tensor.index_select(0, index) if tensor.is_cpu else tensor[index]
+        for tensor in dataset.tensors
+    ]
 
 
 def _is_plain(tensor: Any) -> bool:
-    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_contiguous() and not tensor.requires_grad
 
 
 def bytes_of(value: Any) -> int:

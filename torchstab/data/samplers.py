@@ -1,14 +1,24 @@
-"""Which indices a loader's sampler can yield."""
+"""Which indices a loader's sampler can yield, and how often."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils import data
+from torch.utils.data import DataLoader, Sampler, SequentialSampler, WeightedRandomSampler
 
+from torchstab.data.loader_internals import wrapped_sampler
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.randomness import RandomStreams
+
+_LIBRARIES = ("accelerate", "lightning", "pytorch_lightning", "torch", "torchdata", "transformers")
+_REGROUPING = ("BatchSampler", "BatchSamplerShard", "SkipBatchSampler", "DistributedSamplerWrapper")
+_SHUFFLING = ("RandomSampler", "SeedableRandomSampler", "SubsetRandomSampler")
+_DISTRIBUTED = ("DistributedSampler", "StatefulDistributedSampler")
+_BY_LENGTH = ("LengthGroupedSampler", "DistributedLengthGroupedSampler")
+_MAX_PASSES = 30
 
 
 @dataclass
@@ -17,39 +27,51 @@ class Draws:
 
     Attributes:
         is_uniform: Whether all are known to be drawn equally often, whatever they hold.
+        is_shuffled: Whether they are also known to come in a random order.
         weights: How often each is drawn, if the sampler says so.
         traits: A number by which the sampler tells them apart: a weight, or a length.
     """
 
     is_uniform: bool = True
+    is_shuffled: bool = False
     weights: np.ndarray | None = None
     traits: np.ndarray | None = None
 
 
-def draws_of(sampler: Any, size: int, candidates: Sequence[Any]) -> Draws:
-    """How `sampler`, on a dataset of `size` examples, treats `candidates`."""
-    sampler = getattr(sampler, "sampler", sampler)
-    if type(sampler).__name__ == "DistributedSamplerWrapper":
-        sampler = sampler.dataset._sampler
-    uniform = (
-        data.RandomSampler,
-        data.SequentialSampler,
-        data.SubsetRandomSampler,
-        data.DistributedSampler,
-    )
-    found = {
-        name: np.array(values.tolist() if hasattr(values, "tolist") else values, dtype=float)[
-            candidates
-        ]
-        for name in ("weights", "lengths")
-        if isinstance(values := getattr(sampler, name, None), Sized) and len(values) == size
-    }
-    return Draws(type(sampler) in uniform, found.get("weights"), next(iter(found.values()), None))
-
-
-def index_sampler(loader: data.DataLoader[Any]) -> Any:
+def index_sampler(loader: DataLoader[Any]) -> Any:
     """The sampler whose items the loader hands to its dataset."""
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def layers_of(sampler: Any) -> list[Any]:
+    """`sampler` and those inside it, down to the first that does more than regroup indices."""
+    if _kind(sampler) not in _REGROUPING:
+        return [sampler]
+    if _kind(sampler) == "DistributedSamplerWrapper":
+        return [sampler, *layers_of(wrapped_sampler(sampler))]
+    inner = sampler.sampler if _kind(sampler) == "BatchSampler" else sampler.batch_sampler
+    return [sampler, *layers_of(inner)]
+
+
+def batch_size_of(sampler: Any) -> int | None:
+    """How many indices one process gets from `sampler` at a time, if it says so."""
+    for layer in layers_of(sampler):
+        if size := getattr(layer, "batch_size", None):
+            return int(size // layer.num_processes if getattr(layer, "split_batches", 0) else size)
+    return None
+
+
+def draws_of(sampler: Any, size: int, candidates: Sequence[Any]) -> Draws:
+    """How `sampler`, on a dataset of `size` examples, treats `candidates`."""
+    inner = layers_of(sampler)[-1]
+    kind = _kind(inner)
+    weights, lengths = (_column(inner, name, size, candidates) for name in ("weights", "lengths"))
+    return Draws(
+        is_uniform=kind in (*_SHUFFLING, *_DISTRIBUTED, "SequentialSampler"),
+        is_shuffled=kind in _SHUFFLING or (kind in _DISTRIBUTED and inner.shuffle),
+        weights=weights,
+        traits=lengths if weights is None else weights,
+    )
 
 
 def possible_indices(sampler: Any, size: int, batches: int | None = None) -> Sequence[int]:
@@ -60,34 +82,60 @@ def possible_indices(sampler: Any, size: int, batches: int | None = None) -> Seq
         size: The length of the dataset.
         batches: How many batches an epoch takes, if not all.
     """
-    if type(sampler) is data.BatchSampler:
-        indices = possible_indices(sampler.sampler, size)
-        if type(sampler.sampler) is data.SequentialSampler:
-            taken = len(sampler) if batches is None else min(batches, len(sampler))
-            return indices[: taken * sampler.batch_size]
-        return indices
-    if type(sampler) in (data.SequentialSampler, data.RandomSampler):
-        return range(len(sampler.data_source))
-    if type(sampler) is data.WeightedRandomSampler:
-        return list(map(int, np.flatnonzero(sampler.weights.cpu().numpy())))
-    if type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's, around the user's.
-        return possible_indices(sampler.dataset._sampler, size)
-    if type(sampler) is data.DistributedSampler:
-        return range(size)
-    return _one_pass(sampler, size)
+    *outer, inner = layers_of(sampler)
+    kind = _kind(inner)
+    if type(inner) is SequentialSampler and list(map(_kind, outer)) == ["BatchSampler"]:
+        taken = len(sampler) if batches is None else min(batches, len(sampler))
+        return range(len(inner.data_source))[: taken * sampler.batch_size]  # type: ignore[arg-type]
+    if kind in ("SequentialSampler", "RandomSampler", "SeedableRandomSampler"):
+        return range(len(inner.data_source))
+    if type(inner) is WeightedRandomSampler:
+        return list(map(int, np.flatnonzero(inner.weights.cpu().numpy())))
+    return range(size) if kind in (*_DISTRIBUTED, *_BY_LENGTH) else _tried(inner, size)
 
 
-def _one_pass(sampler: Any, size: int) -> list[int]:
+def _kind(sampler: Any) -> str | None:
+    """The name of a library's sampler class. A user's class of the same name may do anything."""
+    library = type(sampler).__module__.partition(".")[0]
+    return type(sampler).__name__ if library in _LIBRARIES else None
+
+
+def _column(sampler: Any, name: str, size: int, candidates: Sequence[Any]) -> np.ndarray | None:
+    values: Any = getattr(sampler, name, None)
+    if not isinstance(values, Sized) or len(values) != size:
+        return None
+    column = np.array(values.tolist() if hasattr(values, "tolist") else list(values))  # type: ignore[call-overload]
+    return (
+        column[candidates].astype(float)
+        if column.ndim == 1 and column.dtype.kind in "iuf"
+        else None
+    )
+
+
+def _tried(sampler: Any, size: int) -> list[int]:
+    """What a copy of `sampler` yields, in as many passes as keep finding more."""
     streams = RandomStreams(sampler)
-    fork = Forker(streams.generators)
-    sampler = fork.by_attributes(sampler) if isinstance(sampler, data.Sampler) else fork(sampler)
+    sampler = _copied(sampler, Forker(streams.generators))
     seen: set[int] = set()
-    count = 0
+    count = idle = 0
     with streams.preserved(seed=0):
-        for item in sampler:
-            indices = np.ravel(item).tolist()
-            seen.update(indices)
-            count += len(indices)
-            if count >= 10 * size:  # The sampler may be endless.
+        for _ in range(_MAX_PASSES):
+            known = len(seen)
+            for item in sampler:
+                indices = [item] if type(item) is int else np.ravel(item).tolist()
+                seen.update(indices)
+                count += len(indices)
+                if count >= _MAX_PASSES * size or len(seen) == size:  # It may be endless.
+                    return sorted(seen)
+            idle = idle + 1 if len(seen) == known else 0
+            if idle == 3:
                 break
     return sorted(seen)
+
+
+def _copied(sampler: Any, fork: Forker) -> Any:
+    # A fork shares samplers, and those inside this one may count their passes too.
+    for inner in getattr(sampler, "__dict__", {}).values():
+        if isinstance(inner, Sampler):
+            _copied(inner, fork)
+    return fork.by_attributes(sampler) if isinstance(sampler, Sampler) else fork(sampler)

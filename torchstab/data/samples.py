@@ -6,13 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from torch.utils.data import default_collate
 
-from torchstab.data.fetching import DataState, fetch, reads_in_batches
+from torchstab.data.fetching import DataState, bytes_of, fetch, reads_in_batches, tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.isolation.copying import copy_batch
-from torchstab.isolation.walk import reachable
 from torchstab.swaps import Key
 
 CACHE_BYTES = 2**27
@@ -32,9 +30,10 @@ class Sample:
         self.data = data
         self.dataset = dataset
         self.keys = keys
-        self._state = DataState(dataset, data.loader.collate_fn)
+        self._state = DataState(dataset, data.collate)
         self._cache: dict[tuple[int, ...], Any] = {}
         self._cached_bytes = 0
+        self._reading_draws = False
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -52,29 +51,42 @@ class Sample:
             if self._cached_bytes > CACHE_BYTES:
                 return batch
             self._cache[places] = batch
-            arrays = (part for part in reachable(batch) if isinstance(part, Tensor | np.ndarray))
-            self._cached_bytes += sum(array.nbytes for array in arrays)
+            self._cached_bytes += bytes_of(batch)
         return copy_batch(self._cache[places])
 
     def read(self, places: Sequence[int], seed: int) -> Any:
         """Build a batch. An example has the same draws in any batch; `seed` is for the rest."""
-        data, streams = self.data, self._state.streams
+        data = self.data
         keys = [self.keys[place] for place in places]
+        if data.collate is default_collate and (batch := tensors_of(self.dataset, keys)):
+            return batch
         with self._state.preserved(seed):
             if data.indexed_by_lists:
                 items = self.dataset[keys]
             elif reads_in_batches(self.dataset) and not data.items_are_batches:
                 items = fetch(self.dataset, keys)
             else:
-                items = []
-                for place, key in zip(places, keys, strict=True):
-                    streams.seed(place)
-                    items.append(self.dataset[key])
-                streams.seed(seed)
-            collate = data.loader.collate_fn
+                items = self._read_each(places, keys, seed)
+            collate = data.collate
             items = items[0] if data.items_are_batches else items
             # Other collate functions may change, or hand on, the dataset's own objects.
             return collate(items if collate is default_collate else copy_batch(items))
+
+    def _read_each(self, places: Sequence[int], keys: Sequence[Key], seed: int) -> list[Any]:
+        state = self._state
+        if not self._reading_draws:  # Seeding costs more than reading a small example does.
+            before = state.capture()
+            items = [self.dataset[key] for key in keys]
+            if state.is_at(before):
+                return items
+            state.restore(before)
+            self._reading_draws = True
+        items = []
+        for place, key in zip(places, keys, strict=True):
+            state.streams.seed(place)
+            items.append(self.dataset[key])
+        state.streams.seed(seed)
+        return items
 
     def example(self, place: int) -> Any:
         """One example as its dataset gives it."""

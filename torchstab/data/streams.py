@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
+import cloudpickle
+
 from torchstab.data.fetching import DataState, bytes_of, progress
+from torchstab.data.loaders import has_stages, source_of, untapped_copy
+from torchstab.data.rows import Rows
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
 from torchstab.swaps import Key
@@ -23,66 +29,118 @@ MAX_STREAM_BYTES = 2**32
 """Folds need every example of a stream in memory, and refuse one that is larger than these."""
 
 
-def key_of(example_key: ExampleKey, example: Any) -> Any:
-    """The example's key as a plain value: tensors hash by identity, and would never match."""
-    key = example_key(example)
-    return key.item() if hasattr(key, "item") else key
+@dataclass
+class KeyOf:
+    """The user's `example_key`, which gives plain values and reaches spawned workers."""
+
+    function: ExampleKey
+
+    def __call__(self, example: Any) -> Any:
+        """Tensors hash by identity, and would never match."""
+        key = self.function(example)
+        return key.item() if hasattr(key, "item") else key
+
+    def __getstate__(self) -> bytes:
+        return bytes(cloudpickle.dumps(self.function))  # It may be a lambda.
+
+    def __setstate__(self, state: bytes) -> None:
+        self.function = pickle.loads(state)
 
 
-def read_head(stream: Any, example_key: ExampleKey, named: set[Key]) -> dict[Key, Any]:
-    """The first examples of `stream` by key, and those in `named`."""
-    head: dict[Key, Any] = {}
-    with _reading(stream, example_key) as examples:
-        for position, (key, example) in enumerate(islice(examples, STREAM_SEARCH)):
-            if position < STREAM_HEAD or key in named:
-                head.setdefault(key, example)
-            named.discard(key)
-            if position >= STREAM_HEAD and not named:
-                break
-    if not head:
-        raise ValueError("The training stream is empty. Pass a dataset that yields examples.")
-    return head
+class StreamReader:
+    """Reads copies of a loader's stream, and leaves the stream itself where it is.
 
+    Attributes:
+        rows: If the stream makes its own batches, how to take them apart. Set by the first read.
+    """
 
-def read_all(stream: Any, example_key: ExampleKey) -> dict[Key, Any]:
-    """Every example of `stream` by key. An endless one is read until it only repeats itself."""
-    whole: dict[Key, Any] = {}
-    size = repeats = 0
-    with _reading(stream, example_key) as examples, progress("Reading the stream") as bar:
-        for key, example in examples:
-            bar.update()
-            repeats = repeats + 1 if key in whole else 0
-            if repeats > max(10 * len(whole), STREAM_HEAD):
-                break
-            if not repeats:
-                whole[key] = example
-                size += bytes_of(example)
-            if len(whole) > MAX_STREAM_EXAMPLES or size > MAX_STREAM_BYTES:
-                raise UnsupportedSetupError(
-                    f"Folds of a stream keep all its examples in memory, up to "
-                    f"{MAX_STREAM_EXAMPLES:,} examples and {MAX_STREAM_BYTES / 2**30:g} GiB, and "
-                    f"this stream holds more. Use a map-style Dataset, which has no such limit, or "
-                    f"a part of the stream."
-                )
-    return whole
+    def __init__(self, loader: Any, key_of: KeyOf) -> None:
+        self._loader, self._source, self._key_of = loader, source_of(loader), key_of
+        self.rows: Rows | None = None
 
+    def head(self, named: set[Key]) -> dict[Key, Any]:
+        """The first examples by key, and those in `named`."""
+        head: dict[Key, Any] = {}
+        with self._reading() as examples:
+            for position, (key, example) in enumerate(islice(examples, STREAM_SEARCH)):
+                if position < STREAM_HEAD or key in named:
+                    head.setdefault(key, example)
+                named.discard(key)
+                if position >= STREAM_HEAD and not named:
+                    break
+        if not head:
+            raise ValueError("The training stream is empty. Pass a dataset that yields examples.")
+        return head
 
-@contextmanager
-def _reading(stream: Any, example_key: ExampleKey) -> Iterator[Iterator[tuple[Key, Any]]]:
-    state = DataState(stream)
-    # Read from a copy, in case the stream keeps its place or a buffer between passes.
-    try:
-        reader = Forker(state.streams.generators).by_attributes(stream)
-    except UnsupportedSetupError as error:
-        raise UnsupportedSetupError(
-            "This IterableDataset wraps a running iterator, so reading ahead would use up its "
-            "examples. Start the iterator inside __iter__."
-        ) from error
-    with state.preserved(seed=0):
-        yield ((_checked(key_of(example_key, example)), example) for example in reader)
+    def whole(self) -> dict[Key, Any]:
+        """Every example by key. An endless stream is read until it only repeats itself."""
+        whole: dict[Key, Any] = {}
+        size = repeats = 0
+        with self._reading() as examples, progress("Reading the stream") as bar:
+            for key, example in examples:
+                bar.update()
+                repeats = repeats + 1 if key in whole else 0
+                if repeats > max(10 * len(whole), STREAM_HEAD):
+                    break
+                if not repeats:
+                    whole[key] = example
+                    size += bytes_of(example)
+                if len(whole) > MAX_STREAM_EXAMPLES or size > MAX_STREAM_BYTES:
+                    raise UnsupportedSetupError(
+                        f"Folds of a stream keep all its examples in memory, up to "
+                        f"{MAX_STREAM_EXAMPLES:,} examples and {MAX_STREAM_BYTES / 2**30:g} GiB, "
+                        f"and this stream holds more. Use a map-style Dataset, which has no such "
+                        f"limit, or a part of the stream."
+                    )
+        return whole
 
+    @contextmanager
+    def _reading(self) -> Iterator[Iterator[tuple[Key, Any]]]:
+        state = DataState(self._loader if has_stages(self._loader) else self._source.dataset)
+        items = self._copy(Forker(state.streams.generators))
+        with state.preserved(seed=0):
+            yield ((self._checked_key(example), example) for example in self._examples(items))
 
-def _checked(key: object) -> Key:
-    if not isinstance(key, int | str):
-        raise ValueError(f"example_key must return an int or a str; it gave {key!r}.")
-    return key
+    def _copy(self, fork: Forker) -> Any:
+        """The stream may keep its place or a buffer between passes."""
+        try:
+            stream = fork.by_attributes(self._source.dataset)
+            if hasattr(stream, "reset_state_dict"):  # A resumed stream of litdata would skip ahead.
+                stream.reset_state_dict()
+            if not has_stages(self._loader):
+                return stream
+            source = fork.substitute(self._source, untapped_copy(self._source))
+            vars(source).update(dataset=stream, num_workers=0, timeout=0, pin_memory=False)
+            return fork.by_attributes(self._loader)
+        except UnsupportedSetupError as error:
+            raise UnsupportedSetupError(
+                "This IterableDataset wraps a running iterator, so reading ahead would use up its "
+                "examples. Start the iterator inside __iter__."
+            ) from error
+
+    def _examples(self, stream: Any) -> Iterator[Any]:
+        items = (item for item in stream)
+        for first in items:
+            every: Iterator[Any] = chain([first], items)
+            if not has_stages(self._loader):
+                if self._source.batch_sampler is not None or not self._is_batch(first):
+                    return every
+                first, every = self._source.collate_fn(first), map(self._source.collate_fn, every)
+            self.rows = Rows(first)
+            return chain.from_iterable(map(Rows.of, every))
+        return items
+
+    def _is_batch(self, item: Any) -> bool:
+        """Whether `example_key` names the rows of `item`, and not `item` as a whole."""
+        with suppress(Exception):
+            if isinstance(self._key_of(item), int | str):
+                return False
+        with suppress(Exception):
+            return isinstance(self._key_of(Rows.of(item)[0]), int | str)
+        return False
+
+    def _checked_key(self, example: Any) -> Key:
+        key = self._key_of(example)
+        if not isinstance(key, int | str):
+            raise ValueError(f"example_key must return an int or a str; it gave {key!r}.")
+        return key

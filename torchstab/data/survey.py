@@ -8,7 +8,7 @@ import numbers
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -45,6 +45,16 @@ class Survey:
     """Class labels, if every example has one in a usual place."""
     digest: str
     """Equal for data sets with the same examples in the same order."""
+    identities: np.ndarray
+    """A number for each example's contents, which does not depend on its index or its path."""
+    identifying: frozenset[str]
+    """The parts of an example that `identities` are made of."""
+
+    def identify(self, data: TrainingData, dataset: Any, keys: Sequence[Key]) -> list[int]:
+        """The `identities` of the examples at `keys` in another data set."""
+        return list(
+            _combined(_read(data, dataset, keys).columns, self.identifying, len(keys)).tolist()
+        )
 
 
 def survey(data: TrainingData, dataset: Any) -> Survey:
@@ -58,52 +68,65 @@ def survey(data: TrainingData, dataset: Any) -> Survey:
 
 def _survey(data: TrainingData, dataset: Any) -> Survey:
     size = len(data.candidates)
-    columns: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(size, dtype=np.uint64))
-    contents: set[str] = set()
-    labels: list[Any] = []
+    whole = _read(data, dataset, data.candidates)
+    columns, classes = whole.columns, set(whole.labels)
+    is_classes = None not in classes and len(classes) <= min(MAX_CLASSES, size // 2)
+    paths = _identifying(whole)
+    copies = _copies(data, dataset, columns, paths)
+    if copies is None and len(paths) < len(columns):
+        copies = _copies(data, dataset, columns, frozenset(columns))
+    return Survey(
+        copies,
+        cast(list[int], whole.labels) if is_classes else None,
+        hashlib.sha256(_combined(columns, columns, size).tobytes()).hexdigest()[:16],
+        _combined(columns, paths, size),
+        paths,
+    )
+
+
+def _read(data: TrainingData, dataset: Any, keys: Sequence[Key]) -> _Run:
+    whole = _Run(columns=defaultdict(lambda: np.zeros(len(keys), dtype=np.uint64)))
     try:
-        with progress("Looking for duplicates and labels", size) as bar:
-            for run in _runs(data, dataset):
+        with progress("Looking for duplicates and labels", len(keys)) as bar:
+            for run in _runs(data, dataset, keys):
                 for path, digests in run.columns.items():
-                    columns[path][len(labels) :][: len(digests)] = digests
-                contents |= run.contents
-                labels += run.labels
+                    whole.columns[path][len(whole.labels) :][: len(digests)] = digests
+                whole.contents |= run.contents
+                whole.labels += run.labels
                 bar.update(len(run.labels))
     except Exception as error:
         raise UnsupportedSetupError(
             f"Blocks and folds read examples outside the loader's workers, and that failed with "
             f"{describe(error)}. If a worker_init_fn opens the data, open it on first use too."
         ) from error
-    classes = set(labels)
-    is_classes = None not in classes and len(classes) <= min(MAX_CLASSES, size // 2)
-    return Survey(
-        _copies(data, dataset, columns, contents),
-        labels if is_classes else None,
-        hashlib.sha256(_combined(columns, columns, size).tobytes()).hexdigest()[:16],
-    )
+    return whole
+
+
+def _identifying(whole: _Run) -> frozenset[str]:
+    """The paths of the parts that are not an index, an id or a file's name."""
+    size, columns = len(whole.labels), whole.columns
+    # Ids repeat where two sets were joined. With no other contents, though, that could be a text.
+    least = size / 4 if whole.contents else size
+    names = {path for path in columns.keys() - whole.contents if _distinct(columns[path]) >= least}
+    rest = frozenset(columns.keys() - names)
+    # If little is left, what looked like a name was the example itself.
+    is_enough = _distinct(_combined(columns, rest, size)) >= max(size / 50, min(size / 4, 10), 2)
+    return rest if is_enough else frozenset(columns)
+
+
+def _distinct(digests: np.ndarray) -> int:
+    return 1 + int(np.count_nonzero(np.diff(np.sort(digests))))
 
 
 def _copies(
-    data: TrainingData, dataset: Any, columns: Mapping[str, np.ndarray], contents: set[str]
+    data: TrainingData, dataset: Any, columns: Mapping[str, np.ndarray], paths: frozenset[str]
 ) -> np.ndarray | None:
-    """Examples are copies if they differ at most in an index, an id or a path."""
-    size = len(data.candidates)
-    distinct = {path: len(np.unique(columns[path])) for path in columns.keys() - contents}
-    # Ids repeat where two sets were joined. Without other contents, that could be a text.
-    names = {path for path, count in distinct.items() if count >= (size / 4 if contents else size)}
-    for paths in (columns.keys() - names, columns.keys()):
-        digests = _combined(columns, paths, size)
-        kinds, copies = np.unique(digests, return_inverse=True)
-        if len(kinds) == size:
-            return None
-        # If so little is left, what looked like a name was the example itself.
-        if len(paths) < len(columns) and len(kinds) < max(size / 50, min(size / 4, 10)):
-            continue
-        examples = data.spread_examples(dataset, 256)
-        parts = [[part for path, part in fields(one) if path in paths] for one in examples]
-        if not repeats_by_chance(digests, parts):
-            return copies
-    return None
+    digests = _combined(columns, paths, len(data.candidates))
+    if _distinct(digests) == len(digests):
+        return None
+    examples = data.spread_examples(dataset, 256)
+    parts = [[part for path, part in fields(one) if path in paths] for one in examples]
+    return None if repeats_by_chance(digests, parts) else np.unique(digests, return_inverse=True)[1]
 
 
 def _combined(columns: Mapping[str, np.ndarray], paths: Iterable[str], size: int) -> np.ndarray:
@@ -113,8 +136,8 @@ def _combined(columns: Mapping[str, np.ndarray], paths: Iterable[str], size: int
     return total
 
 
-def _runs(data: TrainingData, dataset: Any) -> Iterable[_Run]:
-    keys, reader = data.candidates, _Reader(dataset)
+def _runs(data: TrainingData, dataset: Any, keys: Sequence[Key]) -> Iterable[_Run]:
+    reader = _Reader(dataset)
     runs: Any = [keys[start : start + _RUN] for start in range(0, len(keys), _RUN)]
     is_in_memory = data.is_stream or tensors_of(dataset, keys[:1]) is not None
     if is_in_memory or not data.loader.num_workers or len(keys) <= _WORTH_WORKERS:

@@ -6,48 +6,52 @@ training set.
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from torchstab.data.fetching import fetch
-from torchstab.data.streams import key_of
+from torchstab.data.loaders import has_stages, source_of, untapped_copy
+from torchstab.data.reloads import Replacing, in_indices_of
+from torchstab.data.rows import Rows
+from torchstab.data.streams import KeyOf
 from torchstab.data.tap import start_worker
 from torchstab.data.training import TrainingData
+from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.patches import Patches
 from torchstab.swaps import Swap
 
 
-def swap_loader(loader: DataLoader[Any], swap: Swap, data: TrainingData, patches: Patches) -> None:
+def swap_loader(loader: Any, swap: Swap, data: TrainingData, patches: Patches) -> None:
     """Make `loader` yield data with `swap`, until `patches` are undone."""
-    if data.example_key is None:
-        patches.set(loader, "dataset", _Swapped(loader.dataset, swap))
-        patches.set(loader, "worker_init_fn", partial(start_worker, loader.worker_init_fn))
+    source = source_of(loader)
+    if data.key_of is None:
+        (replacing,) = in_indices_of(source.dataset, [swap], data)
+        patches.set(source, "dataset", _Swapped(source.dataset, replacing))
+        patches.set(source, "worker_init_fn", partial(start_worker, source.worker_init_fn))
+    elif has_stages(data.outer_loader):
+        raise UnsupportedSetupError(
+            f"A {type(data.outer_loader).__name__} with stages of its own is swapped only on "
+            f"its way to the step. Move its stages into the data set."
+        )
     else:
-        source = data.examples if swap.source is None else swap.source
-        new = {old: source[key] for old, key in swap.pairs.items()}
-        identify = partial(key_of, data.example_key)
-        batched = loader.batch_sampler is not None
-        patches.wrap(loader, "collate_fn", partial(_collate, new, identify, batched))
+        examples = data.examples if swap.source is None else swap.source
+        new = {old: examples[key] for old, key in swap.pairs.items()}
+        batched = source.batch_sampler is not None
+        patches.wrap(source, "collate_fn", partial(_collate, new, data.key_of, batched, data.rows))
 
 
-def private_loader(
-    loader: DataLoader[Any], swap: Swap | None, data: TrainingData
-) -> DataLoader[Any]:
-    """A copy of `loader` with no tap and no lasting workers, and with `swap` if one is given."""
-    own = copy.copy(loader)
-    vars(own).pop("_get_iterator", None)
-    vars(own).update(_iterator=None, persistent_workers=False)
+def private_loader(loader: Any, swap: Swap | None, data: TrainingData) -> DataLoader[Any]:
+    """A copy of `loader`'s DataLoader with no tap and no lasting workers, and with any `swap`."""
+    own = untapped_copy(source_of(loader))
     if swap is not None:
         swap_loader(own, swap, data, Patches())
     return own
 
 
 class _Swapped:
-    def __init__(self, dataset: Any, swap: Swap) -> None:
+    def __init__(self, dataset: Any, swap: Replacing) -> None:
         self.dataset = dataset
         self._swap = swap
 
@@ -71,7 +75,8 @@ class _Swapped:
 
 
 def _collate(
-    new: dict[Any, Any], identify: Callable[[Any], Any], batched: bool, collate: Any, data: Any
+    new: dict[Any, Any], key_of: KeyOf, batched: bool, rows: Rows | None, collate: Any, data: Any
 ) -> Any:
-    items = [new.get(identify(item), item) for item in (data if batched else [data])]
-    return collate(items if batched else items[0])
+    items = rows.of(collate(data)) if rows else data if batched else [data]
+    items = [new.get(key_of(item), item) for item in items]
+    return rows(items) if rows else collate(items if batched else items[0])

@@ -2,120 +2,251 @@
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data.dataloader import (
-    _MultiProcessingDataLoaderIter,
-    _SingleProcessDataLoaderIter,
-)
+from torch.utils.data import DataLoader, get_worker_info
 
+from torchstab.data import loader_internals as torch_internals
+from torchstab.data.batches import Contents, Path, repack
+from torchstab.data.hooks import Hook
+from torchstab.data.loaders import has_stages, is_untapped_copy, require_tappable, source_of
+from torchstab.data.reloads import in_indices_of
+from torchstab.data.samplers import index_sampler, layers_of
+from torchstab.data.threads import Gate
 from torchstab.data.training import TrainingData
-from torchstab.data.variants import Bundle, SwappingCollate, SwappingDataset, Variant
-from torchstab.errors import UnsupportedSetupError
+from torchstab.data.variants import Bundle, SwappingCollate, Variant, swapping_dataset
+from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.patches import Patches
+from torchstab.isolation.randomness import RandomStreams
 from torchstab.swaps import Swap
 
+__all__ = ["Tap", "require_tappable", "start_worker"]
 
-def require_tappable(loader: object, who: str, has_example_key: bool) -> None:
-    """Raise unless examples can be swapped in what `loader` yields."""
-    if not isinstance(loader, DataLoader):
-        raise UnsupportedSetupError(
-            f"{who} cannot swap an example in a {type(loader).__name__}, which does not say which "
-            f"examples a batch holds. Train from a torch.utils.data.DataLoader."
-        )
-    if type(loader)._get_iterator is not DataLoader._get_iterator:
-        raise UnsupportedSetupError(
-            f"{who} cannot swap an example in a {type(loader).__name__}, which brings its own "
-            f"iterator. Train from a plain torch.utils.data.DataLoader."
-        )
-    if isinstance(loader.dataset, IterableDataset) and not has_example_key:
-        raise UnsupportedSetupError(
-            f"{who} cannot swap an example in an IterableDataset, which has no indices. "
-            f"Pass example_key= to say how an example is identified, or use a map-style Dataset."
-        )
-    if loader._iterator is not None and not isinstance(loader._iterator, _Unbundling):
-        raise UnsupportedSetupError(
-            f"{who} cannot reach this loader's persistent workers, which started before training "
-            f"did. Train from a new DataLoader that has not been iterated."
-        )
+
+class _Built(NamedTuple):
+    contents: Contents
+    variants: dict[int, Variant]
+
+
+@dataclass(eq=False)
+class _Pass:
+    """The batches that one iterator has built and no step has taken yet, in their order."""
+
+    iterator: Callable[[], object]
+    waiting: deque[_Built] = field(default_factory=deque)
 
 
 class Tap:
-    """Makes one loader build the variants for `swaps`, until `remove`."""
+    """Makes one loader build the variants for `swaps`, until `remove`.
 
-    def __init__(self, loader: DataLoader[Any], swaps: Sequence[Swap], data: TrainingData) -> None:
+    The loader keeps its own iterator, sampler and workers. Only the data set and the collate
+    function that a new iterator takes from it are stood in for.
+
+    Args:
+        loader: A DataLoader of any subclass, or a wrapper around one.
+        swaps: What to build variants for.
+        data: The training set that the swaps were planned on.
+        ahead: How many batches the trainer may fetch before their steps.
+    """
+
+    def __init__(
+        self, loader: Any, swaps: Sequence[Swap], data: TrainingData, ahead: int = 8
+    ) -> None:
         self.loader = loader
-        self._swaps = swaps
-        self._data = data
-        self._iterators: weakref.WeakSet[_Unbundling] = weakref.WeakSet()
-        self._newest: deque[Bundle] = deque()  # Outlives `next(iter(loader))`'s iterator.
-        self._patches = Patches()
-        self._patches.set(loader, "_get_iterator", self._iterate)
+        self._source = source_of(loader)
+        self._swaps, self._data, self._ahead = swaps, data, ahead
+        self._passes: list[_Pass] = []  # The one that was used last comes first.
+        self._taken: list[_Built] = []
+        self._gate = Gate()
+        self._hooks: list[Hook] = []
+        self._taps_output = has_stages(loader)
+        must_restart = not self._taps_output and _must_restart(self._source)
+        if not self._taps_output:
+            name = torch_internals.MAKES_LOADER_ITERATOR
+            for cls in {type(self._source), DataLoader}:
+                self._hooks.append(Hook(cls, name, self._is_source, self._tap_source))
+        if type(loader).__iter__ is not DataLoader.__iter__:
+            is_loader = partial(_is, loader)
+            self._hooks.append(Hook(type(loader), "__iter__", is_loader, self._tap_output))
+        if must_restart:
+            _restart(self._source)
 
     def variants(self, batch: object) -> dict[int, Variant]:
-        """The variants that were built with `batch`, by the position of their swap."""
-        for bundles in (self._newest, *(iterator.bundles for iterator in self._iterators)):
-            for waiting, bundle in enumerate(bundles):
-                if bundle.batch is batch:
-                    for _ in range(waiting + 1):
-                        bundles.popleft()
-                    return bundle.variants
+        """The variants that were built with `batch`, by the position of their swap.
+
+        It is the next batch of a pass over the loader, unless some were skipped. It may have been
+        moved, cast or repacked since, and then so are the variants.
+        """
+        given = Contents(batch)
+        for by_value in (False, True):
+            for own in self._passes:
+                for skipped, built in enumerate(list(own.waiting)):
+                    if (origins := built.contents.origins(given, by_value)) is not None:
+                        self._take(own, skipped)
+                        return _repacked(built, batch, given, origins)
+        for built in self._taken:  # A loader may repeat a batch.
+            if (origins := built.contents.origins(given, by_value=True)) is not None:
+                return _repacked(built, batch, given, origins)
+        name = type(self.loader).__name__
+        if not self._passes:
+            raise UnsupportedSetupError(
+                f"This batch is not one that the {name} built since training began, so shadows "
+                f"cannot get theirs. Start iterating that loader once training has begun."
+            )
         raise UnsupportedSetupError(
-            f"This batch is not one that the {type(self.loader).__name__} built, so shadows cannot "
-            f"get theirs the same way. Change batches in collate_fn or in the training step, not "
-            f"between the loader and the step."
+            f"This batch is not one that the {name} built, so shadows cannot get theirs the same "
+            f"way. Change batches in collate_fn or in the training step, not between the loader "
+            f"and the step, and fetch at most {self._ahead} ahead."
         )
 
-    def remove(self) -> None:
-        """Stop the tapped workers, and leave the loader as it was."""
-        self._patches.undo()
-        for iterator in self._iterators:
-            if isinstance(iterator, _MultiProcessingDataLoaderIter):
-                iterator._shutdown_workers()
-        if isinstance(self.loader._iterator, _Unbundling):
-            self.loader._iterator = None
+    def paused(self) -> AbstractContextManager[None]:
+        """While this lasts, no other thread reads from the loader."""
+        return self._gate.closed()
 
-    def _iterate(self) -> Any:
-        loader, data = self.loader, self._data
-        parts = (loader.dataset, loader.collate_fn, self._swaps, loader.batch_sampler is not None)
-        tapped = copy.copy(loader)
-        if data.example_key is not None:
-            own = [swap for swap in self._swaps if swap.source is None]
-            known = {key: data.examples[key] for swap in own for key in swap.replacements}
-            tapped.collate_fn = SwappingCollate(*parts, data.example_key, known)
+    def remove(self) -> None:
+        """Stop the tapped workers that would last, and leave the loader as it was."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._gate.remove()
+        self._ahead = 0
+        for own in self._passes:
+            own.waiting.clear()
+        self._taken = []
+        lasting = torch_internals.loader_iterator(self._source)
+        if self._source.persistent_workers and _is_tapped(lasting):
+            torch_internals.stop_loader_workers(self._source)
+
+    def _take(self, own: _Pass, skipped: int) -> None:
+        self._taken = [own.waiting.popleft() for _ in range(skipped + 1)][-1:]
+        if own is not self._passes[0]:
+            self._passes = [own, *(other for other in self._passes if other is not own)]
+
+    def _new_pass(self, iterator: object) -> _Pass:
+        # A batch outlives its iterator in `next(iter(loader))`, and when it is an epoch's last.
+        older = [own for own in self._passes[1:] if own.iterator() is not None]
+        self._passes = [_Pass(weakref.ref(iterator)), *self._passes[:1], *older]
+        return self._passes[0]
+
+    def _unbundle(self, own: _Pass, bundle: Bundle) -> Any:
+        own.waiting.append(_Built(Contents(bundle.batch), bundle.variants))
+        # Whoever iterates the loader to evaluate never asks for variants.
+        while own.waiting and len(own.waiting) > self._ahead + self._gate.lead:
+            own.waiting.popleft()
+        return bundle.batch
+
+    def _is_source(self, loader: DataLoader[Any]) -> bool:
+        """Whether `loader` is the tapped one, or was made from it to skip an epoch's start."""
+        source = self._source
+        if loader.collate_fn is _as_it_is or isinstance(loader.collate_fn, SwappingCollate):
+            return False  # A subclass's method was tapped already, and calls its base's.
+        if loader.dataset is not source.dataset or loader.collate_fn != source.collate_fn:
+            return False
+        shares_sampler = any(
+            map(partial(_is, index_sampler(source)), layers_of(index_sampler(loader)))
+        )
+        return (shares_sampler or self._data.is_stream) and not is_untapped_copy(loader)
+
+    def _tap_source(self, loader: DataLoader[Any], make_iterator: Callable[[], Any]) -> Any:
+        patches, collate = Patches(), loader.collate_fn
+        is_batched = loader.batch_sampler is not None
+        if self._data.is_stream:
+            stand_in = SwappingCollate.of(self._data, self._swaps, collate, is_batched)
+            patches.set(loader, "collate_fn", stand_in)
         else:
-            vars(tapped)["dataset"] = SwappingDataset(*parts)
-            tapped.collate_fn = _as_it_is
-            tapped.worker_init_fn = partial(start_worker, loader.worker_init_fn)
-        iterator = (_WorkersIterator if loader.num_workers else _InProcessIterator)(tapped)
-        self._iterators.add(iterator)
-        self._newest = iterator.bundles
+            swaps = in_indices_of(loader.dataset, self._swaps, self._data)
+            dataset = swapping_dataset(loader.dataset, collate, swaps, is_batched)
+            patches.set(loader, "dataset", dataset)
+            patches.set(loader, "collate_fn", _as_it_is)
+            patches.set(loader, "worker_init_fn", partial(start_worker, loader.worker_init_fn))
+        try:
+            iterator = make_iterator()
+        finally:
+            patches.undo()
+        iterator.__class__ = _tapped_class(type(iterator))
+        iterator.tap = (self._gate, partial(self._unbundle, self._new_pass(iterator)))
         return iterator
 
+    def _tap_output(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
+        with self._gate.opened():
+            iterator = make_iterator()
+            if iterator is loader or _is_tapped(iterator):
+                return iterator
+            return self._gate.guarded(self._by_rows(iterator) if self._taps_output else iterator)
 
-class _Unbundling:
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        # Trainers read one batch ahead. A consumer that never asks for variants must not pile up.
-        self.bundles: deque[Bundle] = deque(maxlen=3)
-        super().__init__(loader)  # type: ignore[call-arg]
-
-    def __next__(self) -> Any:
-        self.bundles.append(super().__next__())  # type: ignore[misc]
-        return self.bundles[-1].batch
-
-
-class _InProcessIterator(_Unbundling, _SingleProcessDataLoaderIter):
-    pass
+    def _by_rows(self, batches: Iterator[Any]) -> Iterator[Any]:
+        bundle = SwappingCollate.of(self._data, self._swaps, _as_it_is, batched=False)
+        own = self._new_pass(bundle)
+        for batch in batches:
+            yield self._unbundle(own, bundle(batch))
 
 
-class _WorkersIterator(_Unbundling, _MultiProcessingDataLoaderIter):
-    pass
+def _repacked(
+    built: _Built, batch: object, given: Contents, origins: dict[Path, Path]
+) -> dict[int, Variant]:
+    if not built.variants or built.contents.is_as(given, origins):
+        return built.variants
+    variants = dict(built.variants)
+    for position, (hits, own, fault) in built.variants.items():
+        try:
+            if fault is None:
+                variants[position] = Variant(
+                    hits, repack(own, built.contents, batch, given, origins)
+                )
+        except Exception as error:
+            variants[position] = Variant(hits, fault=describe(error))
+    return variants
+
+
+@cache
+def _tapped_class(cls: Any) -> type:
+    """A subclass of a loader's iterator, which hands its `Bundle`s to the tap."""
+
+    class Tapped(cls):  # type: ignore[misc]
+        tap: tuple[Gate, Callable[[Bundle], Any]]
+
+        def __next__(self) -> Any:
+            gate, unbundle = self.tap
+            return gate.read(lambda: unbundle(cls.__next__(self)))
+
+    return Tapped
+
+
+def _is_tapped(iterator: object) -> bool:
+    return "tap" in getattr(iterator, "__dict__", ())
+
+
+def _must_restart(source: DataLoader[Any]) -> bool:
+    """Whether the loader's next pass would come from an iterator that is running already."""
+    iterator = torch_internals.loader_iterator(source)
+    if iterator is None:
+        return False
+    if torch_internals.holds_unused_iterator(source):
+        # Workers have drawn the order already, which only a sampler with a state can draw again.
+        if not source.num_workers or torch_internals.has_stateful_sampler(iterator):
+            return True
+    elif not source.persistent_workers:
+        return False
+    raise UnsupportedSetupError(
+        "torchstab cannot reach this loader's persistent workers, which started before training "
+        "did. Train from a new DataLoader that has not been iterated or asked for its state."
+    )
+
+
+def _restart(source: Any) -> None:
+    """Replace the iterator that a stateful loader made when it was asked for its state."""
+    with RandomStreams(source.generator, index_sampler(source)).preserved():
+        source.load_state_dict(source.state_dict())
+        source.state_dict()
+
+
+def _is(one: object, other: object) -> bool:
+    return one is other
 
 
 def _as_it_is(bundle: Any) -> Any:

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, cast
+from itertools import islice
+from typing import Any
 
 import numpy as np
 from torch.utils.data import (
     BatchSampler,
-    DataLoader,
     IterableDataset,
 )
 
 from torchstab.data.digests import digest
 from torchstab.data.fetching import DataState, reads_in_batches
+from torchstab.data.loaders import dataset_of, source_of
 from torchstab.data.names import name_of
-from torchstab.data.samplers import Draws, draws_of, index_sampler, possible_indices
-from torchstab.data.streams import STREAM_SEARCH, ExampleKey, read_all, read_head
+from torchstab.data.rows import Rows
+from torchstab.data.samplers import Draws, batch_size_of, draws_of, index_sampler, possible_indices
+from torchstab.data.streams import STREAM_HEAD, STREAM_SEARCH, ExampleKey, KeyOf, StreamReader
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.copying import copy_batch
 from torchstab.swaps import Key, Swap
 
 __all__ = ["ExampleKey", "TrainingData", "dataset_of"]
-
-
-def dataset_of(loader: Any) -> Any:
-    """The data set behind `loader`, or None."""
-    return getattr(loader, "dataset", None)
 
 
 class TrainingData:
@@ -40,58 +37,73 @@ class TrainingData:
         gather: Collects a value from every process of a distributed run.
 
     Attributes:
+        outer_loader: The loader that training iterates.
+        loader: The DataLoader that builds its batches: itself, or the one inside it.
+        dataset: That DataLoader's data set.
         examples: What a key indexes: the dataset, or the examples read from a stream.
         candidates: The keys that training can meet.
+        collate: Makes a batch of examples.
     """
 
     def __init__(
         self,
-        loader: DataLoader[Any],
+        loader: Any,
         example_key: ExampleKey | None = None,
         *,
         named: Collection[Key] = (),
         batches: int | None = None,
         gather: Callable[[Any], list[Any]] = lambda value: [value],
     ) -> None:
-        self.loader = loader
-        self.dataset = dataset_of(loader)
+        self.outer_loader, self.loader = loader, source_of(loader)
+        self.dataset: Any = self.loader.dataset
+        self.is_stream = isinstance(self.dataset, IterableDataset)
+        self.key_of = KeyOf(example_key) if self.is_stream and example_key else None
         self.surveys: dict[int, Any] = {}
-        self._gather = gather
-        self._is_whole = False
-        self.draws = Draws()
-        self.is_stream = isinstance(loader.dataset, IterableDataset)
-        self.example_key = example_key if self.is_stream else None
-        self.examples: Any = cast(Any, loader.dataset)
+        self.rows: Rows | None = None
         self.candidates: Sequence[Key]
-        sampler = index_sampler(loader)
-        self.indexed_by_lists = loader.batch_sampler is None and isinstance(sampler, BatchSampler)
-        self.items_are_batches = loader.batch_sampler is None and not self.indexed_by_lists
-        self.batch_size: int = getattr(sampler, "batch_size", None) or 8
-        if self.is_stream:
-            assert example_key is not None
-            heads = gather(read_head(loader.dataset, example_key, set(named)))
-            self.examples = {key: example for head in heads for key, example in head.items()}
-            self.candidates = list(self.examples)
+        self._gather = gather
+        self._reader = StreamReader(loader, self.key_of) if self.key_of else None
+        sampler = index_sampler(self.loader)
+        if self._reader is not None:
+            self.examples: Any = _joined(gather(self._reader.head(set(named))))
+            self.candidates, self.rows, self.draws = list(self.examples), self._reader.rows, Draws()
         else:
+            self.examples = self.dataset
             own = possible_indices(sampler, len(self.examples), batches)
             everyone = gather(own)
             agree = all(other == own for other in everyone)
             self.candidates = own if agree else sorted(set().union(*everyone))
             self.draws = draws_of(sampler, len(self.examples), self.candidates)
+        self.size = len(self.examples)
+        self.collate = self.rows or self.loader.collate_fn
+        is_unbatched = self.loader.batch_sampler is None and self.rows is None
+        self.indexed_by_lists = is_unbatched and isinstance(sampler, BatchSampler)
+        self.items_are_batches = is_unbatched and not self.indexed_by_lists
+        size = len(Rows.of(self.rows.pattern)) if self.rows else batch_size_of(sampler)
+        self.batch_size: int = size or 8
 
     def read_whole_stream(self) -> None:
         """Make `examples` and `candidates` cover all of a stream, and not just its head."""
-        if self.example_key is not None and not self._is_whole:
-            parts = self._gather(read_all(self.dataset, self.example_key))
-            whole = {key: example for part in parts for key, example in part.items()}
-            self.examples.update(whole | self.examples)
-            self.candidates = list(self.examples)
-            self.surveys.clear()
-            self._is_whole = True
+        reader, self._reader = self._reader, None
+        if reader is None:
+            return
+        parts = self._gather(reader.whole())
+        whole = _joined(parts)
+        self.examples.update(whole | self.examples)
+        start = list(islice(parts[0], STREAM_HEAD))
+        # A stream that shuffles by the clock has no order, and runs must agree on their folds.
+        has_order = start == self.candidates[: len(start)]
+        keys = list(whole | self.examples)
+        self.candidates = (
+            keys if has_order else sorted(keys, key=lambda key: (isinstance(key, str), key))
+        )
+        self.surveys.clear()
 
-    def name_of(self, key: Key) -> str | None:
-        """The file or name that the data set has for an example, if it lists any."""
-        return name_of(self.dataset, key) if isinstance(key, int) and not self.is_stream else None
+    def name_of(self, key: Key, dataset: Any = None) -> str | None:
+        """The file or name that the training set, or else `dataset`, lists for an example."""
+        if dataset is None or dataset is self.examples:
+            dataset = None if self.is_stream else self.dataset
+        return name_of(dataset, key) if isinstance(key, int) and dataset is not None else None
 
     def require_several(self) -> None:
         """Raise if there is no other example to put in the place of one."""
@@ -105,9 +117,15 @@ class TrainingData:
 
     @property
     def sampling_obstacle(self) -> str | None:
-        """A clause for the bounds, unless every example is known to be drawn equally often."""
-        is_uniform = self.draws.is_uniform and not self.is_stream
-        return None if is_uniform else "examples may not be drawn equally often"
+        """A clause for the bounds, unless each step is known to draw its examples at random."""
+        if self.is_stream or not self.draws.is_uniform:
+            return "examples may not be drawn equally often"
+        if self.draws.is_shuffled or self.batch_size >= len(self.candidates):
+            return None
+        return (
+            "the examples come in a fixed order, and the theorem needs random draws "
+            "(pass shuffle=True)"
+        )
 
     def spread(self, count: int) -> list[Key]:
         """Up to `count` candidates, from all over the training set."""
@@ -116,12 +134,7 @@ class TrainingData:
 
     def spread_examples(self, dataset: Any, count: int) -> list[Any]:
         """The examples at `spread(count)`, each read with the same random draws."""
-        state = DataState(dataset)
-        examples = []
-        for key in self.spread(count):
-            with state.preserved(seed=0):
-                examples.append(dataset[key])
-        return examples
+        return list(DataState(dataset).read_alike(dataset, self.spread(count)))
 
     def require_distinct(self) -> None:
         """Raise if the dataset ignores its index, so that any swap would read 0."""
@@ -152,7 +165,7 @@ class TrainingData:
             self._require_collates(swap)
 
     def _require_collates(self, swap: Swap) -> None:
-        collate = self.loader.collate_fn
+        collate = self.collate
         with DataState(self.examples, swap.source, collate).preserved():
             try:
                 own = self.examples[swap.indices[0]]
@@ -177,6 +190,10 @@ class TrainingData:
                 f"stream's first {STREAM_SEARCH:,} examples. Use a key such as "
                 f"{self.candidates[0]!r}."
             )
+
+
+def _joined(parts: Sequence[dict[Key, Any]]) -> dict[Key, Any]:
+    return {key: example for part in parts for key, example in part.items()}
 
 
 def _require_indices(keys: Sequence[Key], size: int, subject: str, where: str) -> None:

@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate, get_worker_info
 
-from torchstab.data.fetching import DataState, fetch, reads_in_batches
-from torchstab.data.streams import ExampleKey, key_of
+from torchstab.data.fetching import DataState, fetch, reads_in_batches, tensors_of
+from torchstab.data.reloads import Replacing
+from torchstab.data.rows import Rows
+from torchstab.data.streams import KeyOf
+from torchstab.data.training import TrainingData
 from torchstab.errors import describe
 from torchstab.isolation.copying import copy_batch
 from torchstab.swaps import Key, Swap
+
+_Hits = dict[int, list[int]]
+"""For each swap that touches a batch, by its position, the places in the batch that it touches."""
 
 
 class Variant(NamedTuple):
@@ -33,18 +39,14 @@ class Bundle(NamedTuple):
     variants: dict[int, Variant]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Builder:
     dataset: Any
     collate: Callable[[Any], Any]
-    swaps: Sequence[Swap]
+    swaps: Sequence[Replacing]
     batched: bool
 
     def __post_init__(self) -> None:
-        self._swaps_of: dict[Key, list[int]] = {}
-        for position, swap in enumerate(self.swaps):
-            for key in swap.indices:
-                self._swaps_of.setdefault(key, []).append(position)
         self._state: tuple[Any, DataState] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,17 +61,16 @@ class _Builder:
             self._state = (worker, DataState(self.dataset, self.collate, *sources))
         return self._state[1]
 
-    def _hits(self, keys: Sequence[Key]) -> dict[int, list[int]]:
-        """For each swap that touches `keys`, the places in the batch that it touches."""
-        hits: dict[int, list[int]] = {}
-        for place, key in enumerate(keys):
-            for position in self._swaps_of.get(key, ()):
-                hits.setdefault(position, []).append(place)
-        return hits
+    def _hits(self, keys: Sequence[Key]) -> _Hits:
+        return {
+            position: [place for place, key in enumerate(keys) if key in pairs]
+            for position, (pairs, _) in enumerate(self.swaps)
+            if not pairs.keys().isdisjoint(keys)
+        }
 
-    def _bundle(
-        self, items: Any, hits: Mapping[int, list[int]], swapped: Callable[[int], Any]
-    ) -> Bundle:
+    def _variants(
+        self, hits: _Hits, swapped: Callable[[int], Any], collate: Any
+    ) -> dict[int, Variant]:
         variants = {}
         before = self.state.capture() if hits else None
         for position, places in hits.items():
@@ -77,28 +78,35 @@ class _Builder:
             try:
                 own = swapped(position)
                 # Other collate functions may pad or mix their items in place.
-                own = own if self.collate is default_collate else copy_batch(own)
-                variants[position] = Variant(len(places), self._collate(own))
+                own = own if collate is default_collate else copy_batch(own)
+                variants[position] = Variant(len(places), collate(own))
             except Exception as error:  # A bad replacement must not end the user's run.
                 variants[position] = Variant(len(places), fault=describe(error))
             self.state.restore(before)
-        return Bundle(self._collate(items), variants)
+        return variants
 
-    def _collate(self, items: Any) -> Any:
-        return self.collate(items if self.batched else items[0])
+    def _bundle(self, items: Any, hits: _Hits, swapped: Callable[[int], Any]) -> Bundle:
+        collate = self.collate if self.batched else lambda items: self.collate(items[0])
+        variants = self._variants(hits, swapped, collate)
+        return Bundle(collate(items), variants)
 
     def _attempt(self, read: Callable[..., Any], *arguments: Any) -> Any:
-        """Read from the current state and leave it as it was. An error is kept for `_bundle`."""
+        """Read from the current state and leave it as it was."""
         with self.state.preserved():
-            try:
-                return read(*arguments)
-            except Exception as error:
-                return _Failed(error)
+            return _tried(read, *arguments)
 
 
 @dataclass
 class _Failed:
     error: Exception
+
+
+def _tried(read: Callable[..., Any], *arguments: Any) -> Any:
+    """What `read` returns. An error is kept, and raised when the variant is put together."""
+    try:
+        return read(*arguments)
+    except Exception as error:
+        return _Failed(error)
 
 
 def _unwrap(value: Any) -> Any:
@@ -110,18 +118,32 @@ def _unwrap(value: Any) -> Any:
 def _substitute(items: Any, replacements: Mapping[int, Any]) -> list[Any]:
     if not isinstance(items, list):
         raise TypeError("__getitems__ must return a list for a Swap with a source")
-    return [_unwrap(replacements.get(place, item)) for place, item in enumerate(items)]
+    items = list(items)
+    for place, replacement in replacements.items():
+        items[place] = _unwrap(replacement)
+    return items
+
+
+def swapping_dataset(dataset: Any, *arguments: Any) -> SwappingDataset:
+    """The stand-in for `dataset`. The `arguments` are those of `SwappingDataset`."""
+    has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+    return (_StatefulSwappingDataset if has_state else SwappingDataset)(dataset, *arguments)
 
 
 class SwappingDataset(_Builder):
     """Stands in for a map-style dataset and its collate function, and returns `Bundle`s."""
 
+    _reading_draws: bool | None = None
+    """Whether reading was ever seen to draw or to change something. None before the first try."""
+
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitems__(self, indices: Sequence[Any]) -> Bundle:
-        keys = [_plain(index) for index in indices]
+        keys = [index if type(index) is int else _plain(index) for index in indices]
         hits = self._hits(keys)
+        if self.collate is default_collate and (bundle := self._index_tensors(keys, hits)):
+            return bundle
         if not hits:
             return Bundle(self.collate(fetch(self.dataset, indices)), {})
         if reads_in_batches(self.dataset):
@@ -134,28 +156,61 @@ class SwappingDataset(_Builder):
             return self._read_at_once(index, hits, lambda dataset, keys: [dataset[keys]])
         return self._read_one_by_one([index], self._hits([_plain(index)]))
 
-    def _replacement(self, position: int, index: Any) -> Any:
-        swap = self.swaps[position]
-        source = self.dataset if swap.source is None else swap.source
-        return source[swap.pairs[_plain(index)]]
+    def _index_tensors(self, keys: list[Any], hits: _Hits) -> Bundle | None:
+        """A TensorDataset's batches are rows of its tensors, so nothing is read or collated."""
+        if any(self.swaps[position].source is not None for position in hits):
+            return None
+        if (batch := tensors_of(self.dataset, keys)) is None:
+            return None
+        variants = {}
+        for position, places in hits.items():
+            swapped = list(map(self.swaps[position].pairs.get, keys, keys))
+            variants[position] = Variant(len(places), tensors_of(self.dataset, swapped))
+        return Bundle(batch, variants)
 
-    def _read_one_by_one(self, indices: Sequence[Any], hits: dict[int, list[int]]) -> Bundle:
+    def _replacement(self, position: int, index: Any) -> Any:
+        pairs, source = self.swaps[position]
+        return (self.dataset if source is None else source)[pairs[_plain(index)]]
+
+    def _read_one_by_one(self, indices: Sequence[Any], hits: _Hits) -> Bundle:
         """Each replacement gets the draws that the example in its place gets."""
+        items, replacements = self._read_freely(indices, hits) or self._read_in_step(indices, hits)
+        return self._bundle(items, hits, lambda at: _substitute(items, replacements[at]))
+
+    def _read_freely(self, indices: Sequence[Any], hits: _Hits) -> Any:
+        """Read with no care for the state. None, with the state put back, if that moved it."""
+        if self._reading_draws is not False:
+            return None
+        before = self.state.capture()
+        items = [self.dataset[index] for index in indices]
+        replacements = {
+            position: {at: _tried(self._replacement, position, indices[at]) for at in places}
+            for position, places in hits.items()
+        }
+        if self.state.is_at(before):
+            return items, replacements
+        self.state.restore(before)
+        self._reading_draws = True
+        return None
+
+    def _read_in_step(self, indices: Sequence[Any], hits: _Hits) -> Any:
+        before = self.state.capture() if self._reading_draws is None else None
         items = []
         replacements: dict[int, dict[int, Any]] = {position: {} for position in hits}
         for place, index in enumerate(indices):
-            for position in self._swaps_of.get(_plain(index), ()):
-                replacements[position][place] = self._attempt(self._replacement, position, index)
+            for position, own in replacements.items():
+                if _plain(index) in self.swaps[position].pairs:
+                    own[place] = self._attempt(self._replacement, position, index)
             items.append(self.dataset[index])
-        return self._bundle(items, hits, lambda at: _substitute(items, replacements[at]))
+        if before is not None:
+            self._reading_draws = not self.state.is_at(before)
+        return items, replacements
 
-    def _read_at_once(
-        self, indices: Any, hits: dict[int, list[int]], read: Callable[[Any, Any], Any]
-    ) -> Bundle:
+    def _read_at_once(self, indices: Any, hits: _Hits, read: Callable[[Any, Any], Any]) -> Bundle:
         def read_swapped(position: int) -> Any:
-            swap = self.swaps[position]
-            if swap.source is None:
-                return read(self.dataset, [swap.pairs.get(k, k) for k in map(_plain, indices)])
+            pairs, source = self.swaps[position]
+            if source is None:
+                return read(self.dataset, [pairs.get(key, key) for key in map(_plain, indices)])
             places = hits[position]
             fresh = {at: self._attempt(self._replacement, position, indices[at]) for at in places}
             return _substitute(read(self.dataset, indices), fresh)
@@ -164,30 +219,56 @@ class SwappingDataset(_Builder):
         return self._bundle(read(self.dataset, indices), hits, lambda at: _unwrap(swapped[at]))
 
 
-@dataclass
+class _StatefulSwappingDataset(SwappingDataset):
+    """torchdata saves and restores a data set that has these two methods."""
+
+    def state_dict(self) -> Any:
+        return self.dataset.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.dataset.load_state_dict(state)
+
+
+@dataclass(eq=False)
 class SwappingCollate(_Builder):
     """Stands in for a stream's collate function, and returns `Bundle`s."""
 
-    example_key: ExampleKey
+    key_of: KeyOf
     known: Mapping[Key, Any]
+    rows: Rows | None
+
+    @classmethod
+    def of(
+        cls, data: TrainingData, swaps: Sequence[Swap], collate: Any, batched: bool
+    ) -> SwappingCollate:
+        """The stand-in for `collate`, with the examples of `data` that `swaps` put in."""
+        assert data.key_of is not None
+        own = [swap for swap in swaps if swap.source is None]
+        known = {key: data.examples[key] for swap in own for key in swap.replacements}
+        replacing = [Replacing(swap.pairs, swap.source) for swap in swaps]
+        return cls(data.dataset, collate, replacing, batched, data.key_of, known, data.rows)
 
     def __call__(self, data: Any) -> Bundle:
-        items = data if self.batched else [data]
-        keys = [key_of(self.example_key, item) for item in items]
+        if self.rows is not None:
+            data = self.collate(data)
+        items = self.rows.of(data) if self.rows else data if self.batched else [data]
+        keys = list(map(self.key_of, items))
         hits = self._hits(keys)
 
         def swapped(position: int) -> list[Any]:
-            swap = self.swaps[position]
-            source = self.known if swap.source is None else swap.source
-            places = [
-                place
-                for place in hits[position]
-                if swap.source is not None or swap.pairs[keys[place]] != keys[place]
-            ]
-            read = source.__getitem__
-            return _substitute(items, {p: self._attempt(read, swap.pairs[keys[p]]) for p in places})
+            pairs, source = self.swaps[position]
+            olds = {place: keys[place] for place in hits[position]}
+            if source is None:
+                new = {at: self.known[pairs[old]] for at, old in olds.items() if pairs[old] != old}
+            else:
+                new = {
+                    at: self._attempt(source.__getitem__, pairs[old]) for at, old in olds.items()
+                }
+            return _substitute(items, new)
 
-        return self._bundle(items, hits, swapped)
+        if self.rows is None:
+            return self._bundle(items, hits, swapped)
+        return Bundle(data, self._variants(hits, swapped, self.rows))
 
 
 def _plain(index: Any) -> Any:

@@ -1,0 +1,162 @@
+"""Recognising a batch that was moved or repacked on its way, and doing the same to its variants."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from torchstab.data.loader_internals import version_of
+
+Path = tuple[Any, ...]
+
+_SCALARS = (int, float, str, bytes, np.generic)
+_MAX_DEPTH = 6
+
+
+class Contents:
+    """What a batch holds at one time.
+
+    Attributes:
+        leaves: Its tensors, arrays and other values, by their path.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        self.leaves: dict[Path, Any] = {}
+        self._containers: list[type] = []
+        self._versions: dict[int, int] = {}
+        self._add(batch, ())
+
+    def _add(self, item: Any, path: Path) -> None:
+        if isinstance(item, Tensor):
+            self.leaves[path] = item
+            self._versions[id(item)] = version_of(item)
+        elif (parts := _parts(item, path)) is None:
+            # These do not count their changes, as tensors do.
+            self.leaves[path] = item.copy() if isinstance(item, np.ndarray | list) else item
+        else:
+            self._containers.append(type(item))
+            for name, part in parts.items():
+                self._add(part, (*path, name))
+
+    def origins(self, given: Contents, by_value: bool) -> dict[Path, Path] | None:
+        """For each leaf of `given`, where it is here. None if one is new, or was changed.
+
+        Args:
+            given: Of the batch that reached the step.
+            by_value: Whether a tensor with equal values counts, on any device.
+        """
+        origins = {}
+        for path, leaf in given.leaves.items():
+            others = (other for other in self.leaves if other != path)
+            if path in self.leaves and self._holds(path, leaf, by_value):
+                origins[path] = path
+            elif found := [other for other in others if self._holds(other, leaf, by_value)]:
+                origins[path] = found[0]
+            else:
+                return None
+        return origins
+
+    def has_form_of(self, given: Contents, origins: Mapping[Path, Path]) -> bool:
+        """Whether `given` has every leaf where it is here, in containers of the same types."""
+        is_in_place = list(origins.values()) == list(origins) == list(self.leaves)
+        return is_in_place and self._containers == given._containers
+
+    def is_as(self, given: Contents, origins: Mapping[Path, Path]) -> bool:
+        """Whether `given` was neither repacked, moved nor cast."""
+        kinds = (map(_kind, contents.leaves.values()) for contents in (self, given))
+        return self.has_form_of(given, origins) and all(map(operator.eq, *kinds))
+
+    def _holds(self, path: Path, leaf: Any, by_value: bool) -> bool:
+        own = self.leaves[path]
+        if not isinstance(own, Tensor):
+            return _is_equal(own, leaf)
+        if version_of(own) != self._versions[id(own)]:
+            return False
+        return own is leaf or (by_value and _is_equal(own, leaf))
+
+
+def repack(
+    variant: Any, built: Contents, batch: Any, given: Contents, origins: Mapping[Path, Path]
+) -> Any:
+    """`variant` on the devices and in the containers that `batch` was put in after it was built."""
+    has_same_form = built.has_form_of(given, origins)
+    own = Contents(variant).leaves
+    if own.keys() == built.leaves.keys():
+        # Objects keep what is not among their leaves, so start from the variant's where possible.
+        return _mapped(
+            variant if has_same_form else batch,
+            (),
+            lambda path, _: _like(own[origins[path]], given.leaves[path]),
+        )
+    # Its lists have other lengths, so only what was done to all tensors alike can be followed.
+    pairs = zip(built.leaves.values(), given.leaves.values(), strict=False)
+    tensors = [(old, new) for old, new in pairs if isinstance(new, Tensor)]
+    devices = {new.device for _, new in tensors}
+    if (
+        not has_same_form
+        or len(devices) != 1
+        or any(old.dtype != new.dtype for old, new in tensors)
+    ):
+        raise ValueError("the batch was repacked before the step, and its variant has other parts")
+    (device,) = devices
+    return _mapped(
+        variant, (), lambda _, leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf
+    )
+
+
+def _kind(leaf: Any) -> object:
+    return (leaf.device, leaf.dtype) if isinstance(leaf, Tensor) else None
+
+
+def _like(leaf: Any, pattern: Any) -> Any:
+    return (
+        torch.as_tensor(leaf).to(pattern.device, pattern.dtype)
+        if isinstance(pattern, Tensor)
+        else leaf
+    )
+
+
+def _is_equal(own: Any, leaf: Any) -> bool:
+    if isinstance(own, Tensor | np.ndarray) and isinstance(leaf, Tensor):
+        own = _like(own, leaf)
+        if own.shape != leaf.shape:
+            return False
+        own, leaf = own.to_dense(), leaf.to_dense()
+        return torch.equal(own, leaf) or bool(((own == leaf) | (own.isnan() & leaf.isnan())).all())
+    if isinstance(own, np.ndarray) and isinstance(leaf, np.ndarray):
+        return np.array_equal(own, leaf, equal_nan=own.dtype.kind == "f")
+    return own is leaf or (type(own) is type(leaf) and (own == leaf) is True)
+
+
+def _parts(item: Any, path: Path) -> Mapping[Any, Any] | None:
+    """What a container or an object holds. None for a leaf, such as a list of words."""
+    if len(path) == _MAX_DEPTH or isinstance(item, (Tensor, np.ndarray, Dataset, *_SCALARS)):
+        return None
+    if isinstance(item, list | tuple):
+        return None if all(isinstance(part, _SCALARS) for part in item) else dict(enumerate(item))
+    if isinstance(item, Mapping):
+        return item
+    return None if callable(item) and path else getattr(item, "__dict__", None)
+
+
+def _mapped(item: Any, path: Path, change: Callable[[Path, Any], Any]) -> Any:
+    if (parts := _parts(item, path)) is None:
+        return change(path, item)
+    changed = {name: _mapped(part, (*path, name), change) for name, part in parts.items()}
+    kind: Any = type(item)
+    if isinstance(item, list | tuple):
+        return kind(*changed.values()) if hasattr(item, "_fields") else kind(changed.values())
+    if isinstance(item, Mapping) and not isinstance(item, MutableMapping):
+        return kind(changed)
+    new = copy.copy(item)
+    target = new if isinstance(item, Mapping) else vars(new)
+    for name, part in changed.items():
+        target[name] = part
+    return new
