@@ -50,7 +50,7 @@ def require_losses(name: str, sample: Sample, run: Run) -> None:
     """Raise unless the loss that works on training examples works on `sample`'s too."""
     if run.meter.problem is None:
         try:
-            run.meter.measure(run.model, Sample(run.data, sample.dataset, sample.keys[:2]))
+            run.meter.tables(run.model, Sample(run.data, sample.dataset, sample.keys[:2]))
         except Exception as error:
             raise ValueError(
                 f"The loss of {name}= cannot be taken ({describe(error)}). Its examples must have "

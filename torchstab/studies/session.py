@@ -130,13 +130,26 @@ class Session:
         histories = (study.history.get(tag) for study in studies)
         return any(points and points[-1][0] == progress.step for points in histories)
 
-    def end_training(self, progress: Progress) -> bool:
-        """Take the last check and hand over the kept model. Return whether one was restored."""
+    def note_best(self, progress: Progress) -> None:
+        """The trainer holds the present weights, to load them at the end unless a study does."""
+        if all(study.held_step is None for study in self.studies):
+            self._note_kept(progress)
+
+    def end_training(self, progress: Progress, best_step: int | None = None) -> bool:
+        """Take the last check and hand over the kept model. Return whether a study restored one.
+
+        Args:
+            progress: Where training ended.
+            best_step: The step of the last `note_best`, if the trainer will load its weights.
+        """
         assert progress.stage is Stage.TRAINING
         self.read(progress)
         self.lockstep.agree()
         self._last_step = progress.step
-        return self.restore([study for study in self.studies if study.is_running])
+        for study in self.studies:
+            study.group.note_last_step()
+            study.kept_step = best_step
+        return self.restore(self.studies)
 
     def restore(self, studies: Sequence[Study]) -> bool:
         """Make the model that one of `studies` has kept the run's result, if any has."""
@@ -145,8 +158,6 @@ class Session:
         if keeper is None or keeper.held_step is None:
             return False
         for study in studies:
-            if study.is_running:
-                study.group.note_last_step()
             study.kept_step = keeper.held_step
         keeper.kept_path = self._output.hand_over(partial(keeper.restore, model), keeper.held_step)
         return True
@@ -241,9 +252,7 @@ class Session:
         if not is_finite(model):
             return math.nan
         with suppress(Exception):  # The studies say why a loss cannot be taken.
-            return meter.measure(model, Sample(data, data.examples, data.spread(64)), each=False)[
-                0
-            ].mean
+            return meter.tables(model, Sample(data, data.examples, data.spread(64)))[0].mean
         return None
 
     def _sandbox_of(self, model: nn.Module) -> Sandbox | None:
