@@ -35,10 +35,10 @@ def network(activation=nn.ReLU):
 
 def losses_of(model, loss=logistic, scale=1):
     def example_losses():
-        twin = copy.deepcopy(model).eval()
-        parameters = [p for p in twin.parameters() if p.requires_grad]
+        clone = copy.deepcopy(model).eval()
+        parameters = [p for p in clone.parameters() if p.requires_grad]
         for x, y in zip(X * scale, Y, strict=True):
-            yield loss(twin(x[None]), y[None]), parameters
+            yield loss(clone(x[None]), y[None]), parameters
 
     return example_losses
 

@@ -76,6 +76,7 @@ class MonitorFindings:
     swaps: int = 1
     changes: Mapping[int, LossChanges] = field(default_factory=dict)
     is_lost: bool = False
+    is_probe_held_out: bool = False
     gallery: Gallery = field(default_factory=Gallery)
     probe_gallery: Gallery = field(default_factory=Gallery)
 

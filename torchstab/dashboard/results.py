@@ -145,9 +145,20 @@ def generalization_gap(report: Report) -> Gap | None:
     return Gap(heldout, value, value - reach, value + reach)
 
 
+def training_loss(report: Report) -> float | None:
+    """Of the user's weights. A run that has not ended well has only its latest readings."""
+    if report.final_loss is not None:
+        return report.final_loss
+    if (gap := generalization_gap(report)) is not None:
+        return gap.train_loss
+    effect, monitor = swap_effect(report), report.monitor
+    is_known = effect and effect.is_current and monitor and not monitor.is_probe_held_out
+    return effect.probe_loss if effect and is_known else None
+
+
 def verdict(report: Report) -> Verdict:
     """Judge the training first, then the gap, and failing that the monitor's swaps."""
-    first, last = report.initial_loss, report.final_loss
+    first, last = report.initial_loss, training_loss(report)
     if last is not None and not math.isfinite(last):
         return Verdict.NAN
     if first is not None and last is not None:
@@ -194,7 +205,7 @@ FINAL_READINGS = (
 def final_readings(report: Report) -> dict[str, float]:
     """What runs are ranked by. A broken run has only its losses, lest it rank as the stablest."""
     gap, effect, judged = generalization_gap(report), swap_effect(report), verdict(report)
-    found = {"train_loss": report.final_loss}
+    found = {"train_loss": training_loss(report)}
     if judged is not Verdict.NAN:
         accuracy = report.audit and report.audit.estimates.get("accuracy")
         found["heldout_loss"] = gap and gap.heldout_loss

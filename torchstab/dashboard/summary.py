@@ -36,7 +36,8 @@ def headline(report: Report) -> str:
         what = "failed: the loss exploded" if verdict is Verdict.EXPLODED else "barely helped"
         return (
             f"Training {what}. The training loss went from {number(report.initial_loss)} to "
-            f"{number(report.final_loss)}, so small differences below are no sign of stability."
+            f"{number(results.training_loss(report))}, so small differences are no sign of "
+            f"stability."
         )
     if gap is not None:
         words = _BY_GAP.get(verdict, "No clear verdict: the gap cannot be called small or large.")
