@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ _SHUFFLING = ("RandomSampler", "SeedableRandomSampler", "SubsetRandomSampler")
 _DISTRIBUTED = ("DistributedSampler", "StatefulDistributedSampler")
 _BY_LENGTH = ("LengthGroupedSampler", "DistributedLengthGroupedSampler")
 _MAX_PASSES = 30
+_MEASURED_BATCHES = 1000
 
 
 @dataclass
@@ -53,12 +55,19 @@ def layers_of(sampler: Any) -> list[Any]:
     return [sampler, *layers_of(inner)]
 
 
-def batch_size_of(sampler: Any) -> int | None:
-    """How many indices one process gets from `sampler` at a time, if it says so."""
+def batch_size_of(sampler: Any) -> int:
+    """How many indices one process gets at a time from a sampler of batches.
+
+    Where that varies, as under a budget of tokens, it is a size that fits the longest examples.
+    """
     for layer in layers_of(sampler):
         if size := getattr(layer, "batch_size", None):
             return int(size // layer.num_processes if getattr(layer, "split_batches", 0) else size)
-    return None
+    streams = RandomStreams(sampler)
+    with streams.preserved(seed=0):
+        batches = _copied(layers_of(sampler)[-1], Forker(streams.generators))
+        sizes = sorted(map(len, islice(batches, _MEASURED_BATCHES)))
+    return max(sizes[len(sizes) // 10], 1) if sizes else 1  # The very smallest are leftovers.
 
 
 def draws_of(sampler: Any, size: int, candidates: Sequence[Any]) -> Draws:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from torch.utils.data import default_collate
 
 from torchstab.data.fetching import DataState, bytes_of, fetch, reads_in_batches, tensors_of
@@ -37,11 +36,6 @@ class Sample:
 
     def __len__(self) -> int:
         return len(self.keys)
-
-    def batches(self, size: int) -> Iterator[tuple[int, Any]]:
-        """Yield batches of at most `size` examples, as even as can be, each after its length."""
-        for run in np.array_split(np.arange(len(self)), -(-len(self) // size)):
-            yield len(run), self.batch(run.tolist())
 
     def batch(self, places: Sequence[int]) -> Any:
         """A fresh batch of the examples at `places` in this sample."""

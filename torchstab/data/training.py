@@ -79,8 +79,11 @@ class TrainingData:
         is_unbatched = self.loader.batch_sampler is None and self.rows is None
         self.indexed_by_lists = is_unbatched and isinstance(sampler, BatchSampler)
         self.items_are_batches = is_unbatched and not self.indexed_by_lists
-        size = len(Rows.of(self.rows.pattern)) if self.rows else batch_size_of(sampler)
-        self.batch_size: int = size or 8
+        self.batch_size = 8  # Of ready batches, of which one is read at a time.
+        if self.rows is not None:
+            self.batch_size = len(Rows.of(self.rows.pattern))
+        elif not self.items_are_batches:
+            self.batch_size = batch_size_of(sampler)
 
     def read_whole_stream(self) -> None:
         """Make `examples` and `candidates` cover all of a stream, and not just its head."""
