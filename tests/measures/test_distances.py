@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -8,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parameters_to_vector
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from torchstab import measures
+from torchstab.isolation.weights import share_frozen
 from torchstab.measures.layers import LayerGroups
 
 losses = st.lists(st.floats(0, 100), min_size=2, max_size=30)
@@ -24,6 +28,31 @@ def test_distances_match_the_flattened_vectors(dtype):
     )
     expected = (a - b).norm().item() / math.hypot(a.norm(), b.norm())
     assert measures.normalized_distance(first, second) == pytest.approx(expected, rel=1e-6)
+    relative = ((a - b).norm() / a.norm()).item()
+    assert measures.divergence(first, second).relative == pytest.approx(relative, rel=1e-6)
+
+
+def test_shared_frozen_weights_are_read_once_and_again_after_a_change():
+    first = nn.Sequential(nn.Embedding(50, 4).requires_grad_(False), nn.Linear(4, 1))
+    second = copy.deepcopy(first)
+    nn.init.zeros_(second[1].bias)
+    read = []
+
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            read.extend(x.shape for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+            return func(*args, **(kwargs or {}))
+
+    for _ in range(2):
+        share_frozen(first, second)
+        found = measures.divergence(first, second)
+        norm = parameters_to_vector(first.parameters()).norm().item()
+        assert found.relative == pytest.approx(first[1].bias.abs().item() / norm, rel=1e-5)
+        with Reads():
+            measures.divergence(first, second)
+        assert (50, 4) not in read
+        for model in (first, second):
+            model[0].weight.data.mul_(3)  # As a teacher's average is written: no version changes.
 
 
 def test_a_large_layer_is_summed_accurately():

@@ -97,7 +97,7 @@ def class_losses(outputs: Tensor, targets: Tensor, loss: ClassLoss, temperature:
         )
     return F.cross_entropy(
         logits,
-        targets,
+        targets.to(logits) if targets.is_floating_point() else targets,
         loss.weight,
         ignore_index=loss.ignore_index,
         label_smoothing=loss.label_smoothing,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchstab.data.samples import Sample
 from torchstab.measures.loss_capture import LossCapture
-from torchstab.measures.method import LossMethod, Reduction, by_group, divides
+from torchstab.measures.method import LossMethod, Reduction, Watch, by_group, divides
 from torchstab.measures.step import Needs, StepResult
 from torchstab.measures.tasks import Evidence, main_call, task_of
 
@@ -35,7 +35,7 @@ class _Inspection(LossCapture):
     """Also notes what is too slow to note at every check."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(masks=True)
         self.layer_inputs: list[Tensor] = []
         self.rounding = _ROUNDING
 
@@ -59,7 +59,7 @@ def discover(step: Step, sample: Sample, needs: Needs, limit: int) -> LossMethod
         raise StepError(f"it has shape {tuple(result.loss.shape)} for {len(batch)} examples")
     is_vector = result.loss.numel() == len(batch) > 1
     try:
-        method = _compare(step, sample, LossMethod(needs, captures=True), batch, _Inspection)
+        method = _compare(step, sample, LossMethod(needs, watch=Watch.CALLS), batch, _Inspection)
     except StepError:
         method = _compare(step, sample, LossMethod(needs), batch, lambda: None)
     return replace(method, reduction=Reduction.NONE, least_batches=1) if is_vector else method
@@ -123,6 +123,10 @@ def _compare(
         is_exact = method.splits and together.is_plain
         reduction = method.reduction if is_exact else Reduction.POOLED
         method = replace(method, reduction=reduction, least_batches=1)
+    results = [*tried.values(), together if method.reduction.is_additive else None]
+    calls = [call for result in results if result for call in result.calls if not call.is_reduced]
+    if not all(call.counted.all() for call in calls):
+        method = replace(method, watch=Watch.MASKS)
     task, outputs = task_of(evidence, method)
     return replace(method, task=task, outputs=outputs)
 
@@ -149,11 +153,9 @@ def _relate(method: LossMethod, evidence: Evidence, rounding: float) -> LossMeth
     """Which reduction of the single examples' losses gives the batch's."""
     together, size, copies = evidence.together, evidence.size, evidence.copies
     weighted = replace(method, reduction=Reduction.WEIGHTED_MEAN)
-    if together.loss.numel() > 1 and not evidence.items_are_batches:
-        singles = [replace(single, loss=single.loss.mean()) for single in evidence.singles]
-    else:
-        singles = [replace(single, loss=single.loss.sum()) for single in evidence.singles]
-    columns = torch.stack([weighted.columns(single, 1)[:, 0] for single in singles]).cpu().double()
+    columns = (
+        torch.stack([weighted.columns(one, 1)[:, 0] for one in evidence.singles]).cpu().double()
+    )
     alone, weights = columns[:, 0], columns[:, 2]
     total, scale = float(together.loss.mean()), float(alone.abs().max())
     errors = {
@@ -164,7 +166,7 @@ def _relate(method: LossMethod, evidence: Evidence, rounding: float) -> LossMeth
     reduction = Reduction.WEIGHTED_MEAN
     if errors[Reduction.SUM] * size < errors[Reduction.MEAN] and size > 1:
         reduction = Reduction.SUM
-    elif not (weights > 0).all() or (
+    elif not weights.any() or (
         not evidence.is_random and errors[reduction] > 4 * errors[Reduction.MEAN] + 1e-6 * scale
     ):
         reduction = Reduction.MEAN

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,6 +16,10 @@ from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from torchstab.isolation.weights import same_memory
+
+_SMALL = 2**16
+_SHARED_NORMS: WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int | torch.SymInt, int], float]]
+_SHARED_NORMS = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,22 +58,28 @@ class Divergence:
 
 @torch.no_grad()
 def divergence(main: nn.Module, shadow: nn.Module) -> Divergence:
-    """Compare two models' parameters, paired by name, with one device synchronisation."""
+    """Compare two models' parameters, paired by name, with one device synchronisation.
+
+    Frozen weights whose memory the two share cost nothing after the first call.
+    """
     ours, theirs = _parameters(main), _parameters(shadow)
     if ours.keys() != theirs.keys():
         raise ValueError(
             f"The models cannot be compared: only one of them has the parameter "
             f"{min(ours.keys() ^ theirs.keys())!r}."
         )
-    rows = []
+    small, large, shared = [], [], []
     for name, parameter in ours.items():
-        first, second = _real(parameter), _real(theirs[name])
-        if same_memory(parameter, theirs[name]):
-            rows += [first.new_zeros(()), *[_squared_norm(first)] * 2]
+        if not parameter.requires_grad and same_memory(parameter, theirs[name]):
+            shared.append(name)
         else:
-            apart = F.mse_loss(first, second, reduction="sum")
-            rows += [apart, _squared_norm(first), _squared_norm(second)]
-    table = torch.stack([row.to(rows[0].device) for row in rows]).cpu().double().view(-1, 3).numpy()
+            (small if parameter.numel() <= _SMALL else large).append(name)
+    rows = [_small_squares([ours[n] for n in small], [theirs[n] for n in small])] if small else []
+    rows += [_large_squares(ours[name], theirs[name]) for name in large]
+    found = torch.cat([row.to(rows[0].device) for row in rows]).tolist() if rows else []
+    squares = dict(zip(small + large, found, strict=True))
+    squares |= {name: [0.0, *[_shared_squared_norm(theirs[name])] * 2] for name in shared}
+    table = np.array([squares[name] for name in ours]).reshape(-1, 3)
     return Divergence(list(ours), table[:, 0], table[:, 1] + table[:, 2], table[:, 1].sum())
 
 
@@ -162,13 +173,34 @@ def _parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return tensor if tensor.dtype is torch.float64 else tensor.float()
+    if tensor.dtype in (torch.float32, torch.float64):
+        return tensor
+    return _real(torch.view_as_real(tensor)) if tensor.is_complex() else tensor.float()
 
 
-def _squared_norm(tensor: Tensor) -> Tensor:
+def _small_squares(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
+    """For each pair: the squared distance and both squared norms, in a few calls for them all."""
+    ours, theirs = list(map(_real, ours)), list(map(_real, theirs))
+    norms = torch._foreach_norm([*torch._foreach_sub(ours, theirs), *ours, *theirs])
+    if len({tensor.device for tensor in ours}) > 1:
+        norms = tuple(norm.cpu() for norm in norms)
+    return torch.stack(norms).view(3, -1).T.square()
+
+
+def _large_squares(ours: Tensor, theirs: Tensor) -> Tensor:
     # `norm` adds up in one run, and is off by 0.1% on 20 million floats. `sum` adds up in a tree.
-    return tensor.square().sum()
+    first, second = _real(ours), _real(theirs)
+    apart = F.mse_loss(first, second, reduction="sum")
+    return torch.stack([apart, first.square().sum(), second.square().sum()])[None]
+
+
+def _shared_squared_norm(frozen: Tensor) -> float:
+    """Memory that is still shared has not been written to, so its norm is taken once."""
+    known = _SHARED_NORMS.setdefault(frozen.untyped_storage(), {})
+    view = frozen.storage_offset(), frozen.numel()
+    if view not in known:
+        known[view] = float(_real(frozen).square().sum())
+    return known[view]
 
 
 def _normalize(squared_distance: float, squared_norm: float) -> float:

@@ -39,6 +39,7 @@ class LossCall:
         terms: Its result before any reduction.
         counted: Which terms are neither ignored nor masked.
         weights: What each term adds to the divisor of a weighted mean.
+        is_reduced: Whether the step was given one number, and so cannot mask the terms.
         slopes: The derivative of the step's loss with respect to each term.
     """
 
@@ -47,6 +48,7 @@ class LossCall:
     terms: Tensor
     counted: Tensor
     weights: Tensor
+    is_reduced: bool
     slopes: Tensor | float = 1.0
 
     @property
@@ -57,26 +59,33 @@ class LossCall:
     @property
     def parts(self) -> Tensor:
         """What each term adds to the step's loss."""
-        return (self.terms * self.slopes).where(self.counted, 0.0)
+        parts = self.terms * self.slopes
+        if not self.is_reduced and isinstance(self.slopes, Tensor):
+            return parts.where(self.slopes != 0, 0.0)  # A masked term may be NaN.
+        return parts
 
-    def follow(self, slopes: Tensor) -> None:
-        """Take the derivatives, and count as masked the terms on which nothing depends."""
-        used = slopes != 0
+    def mask(self) -> None:
+        """Stop counting the terms on which the step's loss does not depend."""
+        used = torch.as_tensor(self.slopes) != 0
         if self.is_classifying:  # A focal loss is flat where the model is sure and right.
-            used |= self.terms < _NEGLIGIBLE
-        self.slopes, self.counted, self.weights = slopes, self.counted & used, self.weights * used
+            used |= self.terms.abs() < _NEGLIGIBLE
+        self.counted, self.weights = self.counted & used, self.weights * used
 
 
 class LossCapture(TorchFunctionMode):
     """Records the loss functions that are called inside it. It turns gradients on at the first.
+
+    Args:
+        masks: Whether terms that the step gives no weight are taken to be masked.
 
     Attributes:
         divisor: What the last division or mean that gave one number divided by.
         is_plain: After `used`: whether the step returned one call's result as it was.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, masks: bool = False) -> None:
         super().__init__()
+        self._masks = masks
         self._calls: list[tuple[LossCall, Tensor, int]] = []
         self.divisor: Tensor | float | None = None
         self.is_plain = False
@@ -112,7 +121,9 @@ class LossCapture(TorchFunctionMode):
         for call, slopes in zip(calls, found, strict=True):
             call.terms = call.terms.detach()
             if slopes is not None:
-                call.follow(slopes)
+                call.slopes = slopes
+                if self._masks and not call.is_reduced:
+                    call.mask()
         return [call for call, slopes in zip(calls, found, strict=True) if slopes is not None]
 
     def _record(self, function: Any, arguments: dict[str, Any]) -> Tensor:
@@ -123,9 +134,10 @@ class LossCapture(TorchFunctionMode):
             reduction = "none"
         terms: Tensor = function(**arguments | {"reduction": "none"})
         terms = terms.to(torch.promote_types(terms.dtype, torch.float32))
-        call = LossCall(function, arguments, terms, *_counted(function, arguments, terms))
+        counted, weights = _counted(function, arguments, terms)
+        call = LossCall(function, arguments, terms, counted, weights, reduction != "none")
         if reduction == "mean":
-            call.slopes = call.weights.sum().reciprocal()
+            call.slopes = weights.sum().reciprocal()
         torch.set_grad_enabled(True)
         terms.requires_grad_()
         value = terms.clone() if reduction == "none" else terms.sum() * call.slopes

@@ -8,7 +8,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from torchstab.measures.loss_capture import LossCall
+from torchstab.measures.loss_capture import LossCall, LossCapture
 from torchstab.measures.step import Needs, StepResult
 from torchstab.measures.table import Task
 
@@ -33,6 +33,20 @@ class Reduction(Enum):
         return self not in (Reduction.POOLED, Reduction.BATCH)
 
 
+class Watch(Enum):
+    """How much of the inside of a step is read."""
+
+    NOTHING = auto()
+    CALLS = auto()
+    """Its calls of torch's loss functions."""
+    MASKS = auto()
+    """Also which of their terms it masks. A clamp looks like a mask, so this needs evidence."""
+
+    def capture(self) -> LossCapture | None:
+        """What to run one batch under."""
+        return None if self is Watch.NOTHING else LossCapture(self is Watch.MASKS)
+
+
 class Outputs(Enum):
     """Where a model's outputs and their targets are found."""
 
@@ -51,8 +65,8 @@ class LossMethod:
         needs: What the step needs to run.
         reduction: How it combines examples.
         copies: How often an example is repeated in the batch that gives its own loss.
-        captures: Whether the step's calls of loss functions are watched.
-        main: Which of those calls is the main one, if any.
+        watch: How much of its inside is read.
+        main: Which of its calls of loss functions is the main one, if any.
         splits: Whether their terms come example by example, so that one pass tells them apart.
         least_batches: Where only batches' means may be known, an error needs this many.
         task: The kind of model.
@@ -62,7 +76,7 @@ class LossMethod:
     needs: Needs = Needs.NOTHING
     reduction: Reduction = Reduction.BATCH
     copies: int = 1
-    captures: bool = False
+    watch: Watch = Watch.NOTHING
     main: int | None = None
     splits: bool = False
     least_batches: int = 1
@@ -101,7 +115,9 @@ class LossMethod:
         if groups < size:
             weights, counts = (weights / size).expand(size), (counts / size).expand(size)
         if self.reduction not in (Reduction.WEIGHTED_MEAN, Reduction.POOLED):
-            weights = counts = counts > 0
+            # Every example counts once, unless it has no label.
+            is_labelled = counts > 0 if call and call.is_classifying else torch.ones_like(counts)
+            weights = counts = is_labelled
         if self.reduction is Reduction.NONE:
             parts = loss.reshape(size)
         elif groups == size and call is not None:
@@ -109,7 +125,7 @@ class LossMethod:
             parts = sum(rest, first)
         else:
             parts = loss.new_zeros(size)
-        return torch.stack([loss.sum().expand(size), parts, weights, counts])
+        return torch.stack([loss.mean().expand(size), parts, weights, counts])
 
 
 def divides(call: LossCall, size: int) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from torchstab.measures.estimates import Scores
-from torchstab.measures.table import LossTable
+from torchstab.measures.table import LossTable, Task
 
 Score = Metric | Callable[[Tensor, Tensor], Any]
 
@@ -25,10 +25,14 @@ def metric_scores(table: LossTable, metric: Score) -> Scores:
     The units are split into at most 20 groups, and the metric is taken without each in turn.
     Tables of the same examples get the same groups, so their scores can be paired.
     """
+    if table.task is Task.TOKENS and table.counted is not None and not table.counted.all():
+        table = table.flattened()  # Padding must not reach the metric.
     outputs, targets, rows = _arguments(table)
     groups = table.scores().units.unique(return_inverse=True)[1] % JACKKNIFE_GROUPS
     count = int(groups.max()) + 1
     kept, groups = ~table.left_out[rows], groups[rows]
+    if table.counted is not None and table.counted.ndim == 1:
+        kept &= table.counted
     compute = _computer(metric)
     value = compute(outputs[kept], targets[kept]) if kept.any() else math.nan
     without = torch.full((JACKKNIFE_GROUPS,), math.nan, dtype=torch.float64)

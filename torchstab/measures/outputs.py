@@ -13,7 +13,14 @@ from torch import Tensor
 from torchstab.measures.classes import are_correct, class_losses, counted_means
 from torchstab.measures.loss_capture import BINARY, LossCall
 from torchstab.measures.method import LossMethod, Outputs
-from torchstab.measures.table import OUTPUT_LIMIT, TEMPERATURES, ClassLoss, Detail, Task
+from torchstab.measures.table import (
+    OUTPUT_LIMIT,
+    TEMPERATURES,
+    ClassLoss,
+    Detail,
+    Task,
+    flatten_outputs,
+)
 
 _ON_DEVICE = 2**24
 """Outputs move to the CPU, which waits for the device, once there are this many numbers."""
@@ -101,7 +108,7 @@ class OutputCollector:
     def _kept_columns(self) -> dict[str, Tensor]:
         batches = list(self._kept.values())
         if len({columns[0].shape[1:] for _, columns in batches}) > 1:
-            batches = [_flattened(*batch) for batch in batches]
+            batches = [flatten_outputs(*batch) for batch in batches]
         if self._moved:
             batches = [(rows, [column.cpu() for column in columns]) for rows, columns in batches]
         rows = torch.cat([rows for rows, _ in batches])
@@ -158,13 +165,3 @@ def _summary(
         for logits, labels in zip(outputs.split(rows), targets.split(rows), strict=True)
     ]
     return torch.stack([counted_means(row, counted, groups) for row in torch.cat(chunks, 1)], 1)
-
-
-def _flattened(rows: Tensor, columns: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """One row for each prediction, for batches that are padded to different lengths."""
-    terms = columns[-1]
-    flat = [
-        column.movedim(1, -1).flatten(0, -2) if column.ndim > terms.ndim else column.flatten()
-        for column in columns
-    ]
-    return rows.repeat_interleave(terms.shape[1:].numel()), flat

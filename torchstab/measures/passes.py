@@ -14,7 +14,6 @@ from torch.utils.data import SequentialSampler
 
 from torchstab.data.samples import Sample
 from torchstab.isolation.weights import is_finite
-from torchstab.measures.loss_capture import LossCapture
 from torchstab.measures.method import LossMethod, Outputs, Reduction
 from torchstab.measures.outputs import OutputCollector
 from torchstab.measures.step import run_step
@@ -128,8 +127,7 @@ class Pass:
         size, result = len(members), None
         if self._loss is not None:
             batch = self._prepare(self._sample.batch(members))
-            capture = LossCapture() if method.captures else None
-            result = run_step(self._loss, batch, method.needs, capture)
+            result = run_step(self._loss, batch, method.needs, method.watch.capture())
         if result is None:
             columns = torch.tensor([math.nan, 0, *[self._loss is None] * 2])[:, None]
             self._batches[number] = _Batch(places, columns.expand(4, len(places)), True)

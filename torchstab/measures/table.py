@@ -79,7 +79,7 @@ class LossTable:
         targets: Its second argument.
         counted: Which of a classifier's targets are neither ignored nor masked.
         class_loss: A classifier's other arguments.
-        output_rows: For each row of `outputs`, the row of its example.
+        output_rows: Otherwise: for each row of `outputs`, the row of its example.
         tempered: In place of a large classifier's outputs: its losses at `TEMPERATURES`.
         correct: And the share of each example's predictions that are right.
     """
@@ -148,31 +148,53 @@ class LossTable:
             **fields,
         )
 
+    def flattened(self) -> LossTable:
+        """The same table with one row of outputs for each prediction: a token, a pixel."""
+        if self.outputs is None or self.targets is None:
+            return self
+        rows = torch.arange(len(self)) if self.output_rows is None else self.output_rows
+        columns = [self.outputs, self.targets, *([] if self.counted is None else [self.counted])]
+        rows, (outputs, targets, *counted) = flatten_outputs(rows, columns)
+        flat = replace(self, outputs=outputs, targets=targets, output_rows=rows)
+        return replace(flat, counted=counted[0]) if counted else flat
+
     @classmethod
     def joined(cls, tables: Sequence[LossTable]) -> LossTable:
         """The tables' rows, one table after another. `shadows` says which a row came from."""
+        if len({t.outputs.shape[1:] for t in tables if t.outputs is not None}) > 1:
+            tables = [table.flattened() for table in tables]
         sizes = torch.tensor([len(table) for table in tables])
-        shadows = torch.repeat_interleave(sizes)
         starts = (sizes.cumsum(0) - sizes).tolist()
 
         def column(name: str) -> Any:
             parts = [getattr(table, name) for table in tables]
-            if name == "batches" and any(part is not None for part in parts):
-                parts = [torch.arange(len(t)) if t.batches is None else t.batches for t in tables]
+            if name in ("batches", "output_rows") and any(part is not None for part in parts):
+                parts = [
+                    start + (torch.arange(len(table)) if part is None else part)
+                    for table, part, start in zip(tables, parts, starts, strict=True)
+                ]
             if any(part is None for part in parts):
                 return None
-            if name in ("batches", "output_rows"):
-                parts = [part + start for part, start in zip(parts, starts, strict=True)]
             return parts[0] if len(parts) == 1 else torch.cat(parts)
 
         names = vars(tables[0]).keys() - {"keys", "shadows", "task", "class_loss"}
         return cls(
             keys=[key for table in tables for key in table.keys],
-            shadows=shadows,
+            shadows=torch.repeat_interleave(sizes),
             task=tables[0].task,
             class_loss=tables[0].class_loss,
             **{name: column(name) for name in names},
         )
+
+
+def flatten_outputs(rows: Tensor, columns: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Give `columns` one row for each element of the last, whose shape lacks any class axis."""
+    terms = columns[-1]
+    flat = [
+        column.movedim(1, -1).flatten(0, -2) if column.ndim > terms.ndim else column.flatten()
+        for column in columns
+    ]
+    return rows.repeat_interleave(terms.shape[1:].numel()), flat
 
 
 def _on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
