@@ -18,6 +18,7 @@ from torch.nn.parameter import is_lazy
 from torchstab.callbacks.base import StudyCallback
 from torchstab.callbacks.lightning.internals import Internals, Part
 from torchstab.callbacks.lightning.namespaces import DualCallback
+from torchstab.data.loaders import dataset_of, source_of
 from torchstab.data.swapped import swap_loader
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import UnsupportedSetupError
@@ -143,12 +144,9 @@ class _OnSwappedData(DualCallback):
         def swap(load_states: Callable[[], None]) -> None:
             assert internals.loaders is not None
             loaders = internals.loaders.flattened
-            dataset = loaders[self._position].dataset
-            for loader in {id(one): one for one in loaders}.values():
-                if (
-                    getattr(loader, "dataset", None) is dataset
-                    and loader not in self._patches.owners
-                ):
+            dataset = dataset_of(loaders[self._position])
+            for loader in loaders:
+                if dataset_of(loader) is dataset and source_of(loader) not in self._patches.owners:
                     swap_loader(loader, self._monitor.swaps[1], self._monitor.data, self._patches)
             load_states()
 

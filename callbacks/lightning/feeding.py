@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchstab.callbacks.lightning.internals import Internals
+from torchstab.data.loaders import dataset_of
 from torchstab.data.tap import Tap
 from torchstab.data.variants import Variant
 from torchstab.isolation.copying import copy_batch
@@ -44,7 +45,7 @@ class Feeder:
         taps = {id(chosen): self._session.tap(chosen, limit if isinstance(limit, int) else None)}
         # A swap changes the dataset, and so every loader that reads it.
         for position, loader in enumerate(loaders):
-            if loader is chosen or getattr(loader, "dataset", None) is chosen.dataset:
+            if dataset_of(loader) is dataset_of(chosen):
                 if id(loader) not in taps:
                     taps[id(loader)] = self._session.tap(loader)
                 self._taps[position] = taps[id(loader)]

@@ -281,7 +281,7 @@ def replace_loggers(trainer: Trainer, make: Callable[[], Logger]) -> None:
     trainer._loggers = [make() for _ in trainer._loggers]
 
 
-def logger_prefix(logger: Logger) -> str:
+def logger_prefix(logger: Logger | None) -> str:
     """What a TensorBoardLogger puts before each tag."""
     prefix = getattr(logger, "_prefix", "")
     return f"{prefix}-" if prefix else ""

@@ -13,6 +13,7 @@ from torchstab.callbacks.lightning.dependence import mentions
 from torchstab.callbacks.lightning.internals import Internals
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
+from torchstab.data.loaders import dataset_of
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Surroundings
@@ -86,7 +87,7 @@ class LightningRun:
         """What copies refer to as it is."""
         loaders = self.internals.loaders
         assert loaders is not None
-        datasets = [getattr(loader, "dataset", None) for loader in loaders.flattened]
+        datasets = [dataset_of(loader) for loader in loaders.flattened]
         return [*self._never_copied, *self.surroundings.streams.generators, *datasets]
 
     @property

@@ -182,11 +182,11 @@ def test_a_change_that_bypasses_the_shadows_ends_their_readings():
     assert {value for _, value in run.history["stability/parameter_distance"]} == {0.0}
 
 
-def test_a_batch_that_is_not_the_loaders_is_refused():
+def test_a_batch_that_was_changed_after_loading_is_refused():
     objects, loader = build()
     run = StabilityLoop(*objects, loader=loader, loss=loss)
-    with pytest.raises(UnsupportedSetupError, match="not one that the DataLoader built"), run:
-        run.step(train_step, [part.clone() for part in next(iter(loader))])
+    with pytest.raises(UnsupportedSetupError, match="collate_fn"), run:
+        run.step(train_step, [part * 2 for part in next(iter(loader))])
 
 
 def test_the_core_does_not_import_lightning():

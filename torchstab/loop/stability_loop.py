@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
+from torchstab.data.loaders import dataset_of
+from torchstab.data.variants import Variant
 from torchstab.errors import Problems, require_count
 from torchstab.isolation.fingerprint import Fingerprint, changes, fingerprint
 from torchstab.isolation.outer_objects import OuterObjects
@@ -57,7 +59,7 @@ class StabilityLoop:
         self,
         model: nn.Module,
         *objects: Any,
-        loader: DataLoader[Any],
+        loader: Iterable[Any],
         loss: Callable[[Any, Any], Tensor] | None = None,
         studies: Study | Sequence[Study] = (),
         logdir: LogDir = None,
@@ -103,7 +105,7 @@ class StabilityLoop:
         scoring = LoopScoring(self._loss, surroundings, self._objects_of)
         self._output = LoopOutput(objects, self._output.destination)
         session = Session(self.studies, run, run, scoring, self._output)
-        self._tap = session.tap(self._loader)
+        self._tap = session.tap(self._loader, ahead=self._accumulate + 8)
         self._session, self._outer_objects = session, {}
         try:
             session.start(self._progress())
@@ -129,28 +131,15 @@ class StabilityLoop:
 
         Args:
             function: One training step: forward, backward, the optimizer's step.
-            batch: The batch just as the loader gave it. Move it to the device in `function`.
+            batch: The loader's batch. It may be moved or cast, but its contents must not change.
 
         Returns:
             What `function` returned for your model.
         """
-        session, counts = self._running(), self._counts
+        self._running()
         variants = self._tap.variants(batch)
-        self._notice_outside_changes()
-        versions = session.lockstep.meet(batch, variants)
-        counts.batches += 1
-        counts.batches_in_epoch += 1
-        is_last = counts.batches_in_epoch == self._batches_per_epoch()
-        updates = is_last or counts.batches_in_epoch % self._accumulate == 0
-        if updates:
-            session.before_update()
-        result = self._everywhere(function, (batch,), lambda shadow: (versions.take(shadow),))
-        counts.updates += updates
-        # The last step's readings wait for `end_epoch`, after whatever is applied before it.
-        if updates and not is_last:
-            session.read(self._progress())
-        self._left_as = self._fingerprint()
-        return result
+        with self._tap.paused():
+            return self._step(function, batch, variants)
 
     def apply(self, function: Callable[..., T]) -> T:
         """Call `function(model, *objects)` for your model, then for each shadow.
@@ -158,7 +147,8 @@ class StabilityLoop:
         Use it for what changes training between steps, such as an epoch's scheduler step.
         """
         self._notice_outside_changes()
-        result = self._everywhere(function, (), lambda _: ())
+        with self._tap.paused():
+            result = self._everywhere(function, (), lambda _: ())
         self._left_as = self._fingerprint()
         return result
 
@@ -166,7 +156,8 @@ class StabilityLoop:
         """Take the epoch's check, and return `should_stop`."""
         session = self._running()
         self._notice_outside_changes()
-        session.read(self._progress(Stage.EPOCH))
+        with self._tap.paused():
+            session.read(self._progress(Stage.EPOCH))
         session.lockstep.share_memory()
         self._left_as = self._fingerprint()
         self._counts.epoch += 1
@@ -200,6 +191,24 @@ class StabilityLoop:
     def _objects_of(self, model: nn.Module) -> Objects:
         shadow = self._running().lockstep.shadow_of(model)
         return self._objects if shadow is None else _objects_of(shadow)
+
+    def _step(self, function: Callable[..., T], batch: Any, variants: Mapping[int, Variant]) -> T:
+        session, counts = self._running(), self._counts
+        self._notice_outside_changes()
+        versions = session.lockstep.meet(batch, variants)
+        counts.batches += 1
+        counts.batches_in_epoch += 1
+        is_last = counts.batches_in_epoch == self._batches_per_epoch()
+        updates = is_last or counts.batches_in_epoch % self._accumulate == 0
+        if updates:
+            session.before_update()
+        result = self._everywhere(function, (batch,), lambda shadow: (versions.take(shadow),))
+        counts.updates += updates
+        # The last step's readings wait for `end_epoch`, after whatever is applied before it.
+        if updates and not is_last:
+            session.read(self._progress())
+        self._left_as = self._fingerprint()
+        return result
 
     def _everywhere(
         self,
@@ -240,7 +249,7 @@ class StabilityLoop:
                     own.training = users.training
 
     def _batches_per_epoch(self) -> int | None:
-        is_stream = isinstance(getattr(self._loader, "dataset", None), IterableDataset)
+        is_stream = isinstance(dataset_of(self._loader), IterableDataset)
         return len(self._loader) if isinstance(self._loader, Sized) and not is_stream else None
 
     def _progress(self, stage: Stage = Stage.STEP) -> Progress:

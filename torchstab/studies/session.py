@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader
 
 from torchstab import tags
 from torchstab.dashboard.board import Board
 from torchstab.dashboard.report import Ending
+from torchstab.data.loaders import dataset_of
 from torchstab.data.samplers import index_sampler
 from torchstab.data.samples import Sample
 from torchstab.data.tap import Tap, require_tappable
@@ -58,19 +58,20 @@ class Session:
         for study in studies:
             study.companions = studies
 
-    def tap(self, loader: DataLoader[Any], batches: int | None = None) -> Tap:
+    def tap(self, loader: Iterable[Any], batches: int | None = None, ahead: int = 8) -> Tap:
         """Tap a training loader. The first one is where the studies choose their swaps.
 
         Args:
             loader: The loader, before it is iterated.
             batches: How many batches an epoch takes, if not all.
+            ahead: How many batches the trainer may fetch before it asks for their variants.
         """
         example_key = self._example_key()
         require_tappable(loader, self.studies[0].name, example_key is not None)
         if self._data is None:
             self._data = self._plan(loader, example_key, batches)
-        self.lockstep.dataset = loader.dataset
-        return Tap(loader, self.lockstep.swaps, self._data)
+        self.lockstep.dataset = dataset_of(loader)
+        return Tap(loader, self.lockstep.swaps, self._data, ahead)
 
     def start(self, progress: Progress) -> None:
         """Prepare the studies and wake the first shadows, before any step."""
@@ -90,20 +91,26 @@ class Session:
                     study.begin(run, progress)
         self._counted_batches = progress.batches
         self.lockstep.start(any(study.wants_noise_floor for study in self.studies))
-        initial_loss = self._training_loss()
-        for study in self.studies:
-            if study.initial_loss is None:
+        if progress.batches == 0:
+            initial_loss = self._training_loss()
+            for study in self.studies:
                 study.initial_loss = initial_loss
         self.prepare_board()
         if self._board is not None:
             first_step = progress.step + 1 if original.is_resumed else None
             self._board.open(self.studies[0].report, first_step)
 
-    def prepare_board(self) -> None:
-        """Let the dashboard see the hyperparameters that the trainer logs before `start`."""
+    def prepare_board(self, prefix: str = "") -> None:
+        """Let the dashboard see the hyperparameters that the trainer logs before `start`.
+
+        Args:
+            prefix: What the trainer's logger puts before each tag.
+        """
         if self._board is None and self._original.processes.rank == 0:
             output = self._output
-            self._board = Board(output.writer, output.log_dir, self._optimization.optimizers)
+            self._board = Board(
+                output.writer, output.log_dir, self._optimization.optimizers, prefix
+            )
 
     def before_update(self) -> None:
         """The model's optimizer is about to step."""
@@ -194,11 +201,12 @@ class Session:
         return next(iter(keys), None)
 
     def _plan(
-        self, loader: DataLoader[Any], example_key: ExampleKey | None, batches: int | None
+        self, loader: Iterable[Any], example_key: ExampleKey | None, batches: int | None
     ) -> TrainingData:
         named = [key for study in self.studies for key in study.named_keys()]
         gather = self._original.processes.gather
         data = TrainingData(loader, example_key, named=named, batches=batches, gather=gather)
+        data.require_several()
         data.require_distinct()
         with Problems() as problems:
             for study in self.studies:

@@ -276,6 +276,6 @@ class Study:
         )
 
     def _repr_html_(self) -> str:
-        from torchstab.dashboard.page import render
+        from torchstab.dashboard.page import in_notebook
 
-        return render(self.report(), all_examples=False)
+        return in_notebook(self.report())
