@@ -47,7 +47,9 @@ def tabulate(
     if evidence is not None:
         columns |= _verdicts(snapshot, evidence, notes)
     index = pd.Index(keys, name="example")
-    table = pd.DataFrame({name: column.numpy() for name, column in columns.items()}, index, copy=True)
+    table = pd.DataFrame(
+        {name: column.numpy() for name, column in columns.items()}, index, copy=True
+    )
     if snapshot.labels is not None and snapshot.probabilities is not None:
         if snapshot.task is Task.MULTI_LABEL:
             table["label"] = _present(snapshot.labels > 0)
@@ -67,7 +69,7 @@ def _verdicts(snapshot: Snapshot, evidence: Tensor, notes: list[str]) -> dict[st
         return {"label_score": scores, "is_label_issue": scores < labels.FLAGGED}
     if given is None or (task is Task.MULTI_CLASS and evidence.shape[1] > labels.MAX_CLASSES):
         notes.append(
-            f"Flagging labels takes at most {labels.MAX_CLASSES:,} classes and {PROBABILITY_LIMIT}, "
+            f"Flags take at most {labels.MAX_CLASSES:,} classes and {PROBABILITY_LIMIT}, "
             f"so label_score is only the probability of the label."
         )
         if given is None:
@@ -108,8 +110,8 @@ def _missing_losses(snapshot: Snapshot) -> list[str]:
         )
     if missing := int((snapshot.heldout["loss"].weights == 0).sum()):
         notes.append(
-            f"{missing:,} of {len(snapshot.fold_of):,} examples have no finite loss under the model "
-            f"or under their shadow, and are left out of the estimates."
+            f"{missing:,} of {len(snapshot.fold_of):,} examples have no finite loss under the "
+            f"model or under their shadow, and are left out of the estimates."
         )
     return notes
 

@@ -23,6 +23,13 @@ def of_model(heldout: Scores, trained: Scores, folds: int) -> Estimate:
     return _widened(plain, _inflation(plain, gap, folds), gap.value / (folds + 1))
 
 
+def of_loss(heldout: Scores, trained: Scores, folds: int) -> Estimate:
+    """`of_model` for a loss, which is taken not to go below 0 if no example's does."""
+    found = of_model(heldout, trained, folds)
+    is_signed = bool((heldout.values < 0).any() or (trained.values < 0).any())
+    return found if is_signed else replace(found, low=max(found.low, 0.0))
+
+
 def of_share(heldout: Scores, trained: Scores, folds: int) -> Estimate:
     """`of_model` for an accuracy, which lies between 0 and 1."""
     found = of_model(heldout, trained, folds)

@@ -38,7 +38,7 @@ class Evidence:
     total: Tensor | None = None
     counts: Tensor | None = None
     checks: int = 0
-    best_check: int = 0
+    best_check: int = 1
     best_loss: float = math.inf
 
     def admits(self, heldout_loss: float) -> bool:

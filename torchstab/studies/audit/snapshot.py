@@ -73,7 +73,7 @@ class Snapshot:
     def estimates(self) -> dict[str, Estimate]:
         """The estimates, by name."""
         makers = {
-            "loss": (intervals.of_model, "loss"),
+            "loss": (intervals.of_loss, "loss"),
             "gap": (intervals.of_gap, "loss"),
             "accuracy": (intervals.of_share, "accuracy"),
             "metric": (intervals.of_model, "metric"),
