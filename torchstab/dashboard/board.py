@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
@@ -34,9 +33,9 @@ class Board:
 
     def __init__(
         self,
-        writer: SummaryWriter | None = None,
-        log_dir: Path | None = None,
-        optimizers: Sequence[Optimizer] = (),
+        writer: SummaryWriter | None,
+        log_dir: Path | None,
+        optimizers: Sequence[Optimizer],
         prefix: str = "",
     ) -> None:
         self._folder = None if log_dir is None else Path(log_dir, "torchstab")
@@ -47,11 +46,9 @@ class Board:
             with _spared("The dashboard could not be set up"):
                 self._tabs = Tabs(writer, optimizers, prefix)
 
-    def open(self, report: Any, first_step: Any = None) -> None:
+    def open(self, report: Callable[[], Report], first_step: int | None) -> None:
         """Training starts, or resumes at `first_step` with the history so far in `report`."""
-        if not callable(report):
-            self.__init__(report, report and report.get_logdir(), first_step)  # type: ignore[misc]
-        elif self._tabs is not None and first_step:
+        if self._tabs is not None and first_step:
             with _spared("The earlier readings could not be written to TensorBoard"):
                 self._tabs.resume(report().history, first_step)
 

@@ -66,6 +66,10 @@ class Gallery:
         """Read these examples now, so that they can be shown without the dataset."""
         self._kept = {key: self[key] for key in keys}
 
+    def release(self) -> None:
+        """Let go of the dataset."""
+        self._data = self._dataset = None
+
     def name(self, key: Key) -> str | None:
         """An example's name, which takes no reading."""
         if key in self._kept:

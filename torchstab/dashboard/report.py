@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-import PIL.Image
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from torchstab import tags
 from torchstab.dashboard.gallery import Gallery
-from torchstab.isolation.walk import reachable
 from torchstab.swaps import Key
 
 if TYPE_CHECKING:
@@ -23,7 +18,6 @@ if TYPE_CHECKING:
 
 SHOWN_EXAMPLES = 12
 """The dashboard, and the page that is written unasked, show this many of the audit's examples."""
-_THUMBNAIL = 96
 
 History = dict[str, list[tuple[int, float]]]
 
@@ -62,6 +56,10 @@ class LossChanges:
     swapped: list[tuple[Key, float, float]] = field(default_factory=list)
     affected: list[tuple[Key, float]] = field(default_factory=list)
     floor: float | None = None
+
+    def shown(self, count: int) -> list[tuple[Key, float, float]]:
+        """The swaps that stand out most."""
+        return sorted(self.swapped, key=lambda swap: swap[2] - swap[1])[:count]
 
 
 @dataclass
@@ -140,16 +138,6 @@ class AuditFindings:
 
 
 @dataclass
-class Example:
-    """An example worth showing."""
-
-    role: str
-    key: Key
-    loss_change: float | None
-    picture: np.ndarray | None
-
-
-@dataclass
 class Report:
     """The findings of all the studies of one run.
 
@@ -174,7 +162,6 @@ class Report:
     monitor: MonitorFindings | None = None
     stop: StopFindings | None = None
     audit: AuditFindings | None = None
-    examples: list[Example] = field(default_factory=list)
     reason: str | None = None
     best_step: int | None = None
 
@@ -204,20 +191,3 @@ class Report:
             for tag, points in self.history.items()
             if tag.startswith(tags.LAYERS)
         }
-
-
-def picture_in(example: Any) -> np.ndarray | None:
-    """A thumbnail (height x width x 3, from 0 to 1) of an example's image, if it has one."""
-    parts = reversed(list(reachable(example)))  # The walk takes the last item first.
-    for part in parts:
-        if isinstance(part, PIL.Image.Image):
-            part = torch.from_numpy(np.array(part.convert("RGB"))).permute(2, 0, 1)
-        is_image = isinstance(part, Tensor) and part.ndim == 3 and len(part) in (1, 3)
-        if is_image and min(part.shape[1:]) >= 8:
-            image = part.detach().cpu().float()
-            if (scale := _THUMBNAIL / max(image.shape)) < 1:
-                size = [max(round(side * scale), 1) for side in image.shape[1:]]
-                image = F.adaptive_avg_pool2d(image, (size[0], size[1]))
-            image = (image - image.min()) / (image.max() - image.min()).clamp(min=1e-12)
-            return np.asarray(image.expand(3, -1, -1).permute(1, 2, 0))
-    return None

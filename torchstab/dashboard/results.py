@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any
 
 from torchstab import tags
-from torchstab.dashboard.report import SHOWN_EXAMPLES, LossChanges, Report
+from torchstab.dashboard.report import SHOWN_EXAMPLES, Ending, LossChanges, Report
 from torchstab.swaps import Key
 
 CLEAR_OF_FLOOR = 3.0
@@ -111,7 +111,9 @@ def swap_effect(report: Report) -> SwapEffect | None:
     monitor = report.monitor
     layers = {name: report.at(tags.LAYERS + name, step) for name in report.layers}
     shares = {name: math.sqrt(2) * value for name, value in layers.items() if value is not None}
-    is_last = not (monitor and monitor.is_lost) and step == report.history[tags.DISTANCE][-1][0]
+    # A run that broke off, or still goes on, is described as of its last check.
+    is_last = report.ending is not Ending.FINISHED or step == report.latest_step(tags.DISTANCE)
+    is_last &= not (monitor and monitor.is_lost)
     return SwapEffect(
         step=step,
         is_current=is_last if report.kept_step is None else step == report.kept_step,
@@ -129,7 +131,10 @@ def swap_effect(report: Report) -> SwapEffect | None:
 
 def stopping_step(report: Report) -> int | None:
     """The step at which the stopping rule scored the user's weights, if it did."""
-    return report.last_step if report.kept_step is None else report.kept_step
+    if report.kept_step is not None:
+        return report.kept_step
+    is_finished = report.ending is Ending.FINISHED
+    return report.last_step if is_finished else report.latest_step(tags.STABILITY)
 
 
 def generalization_gap(report: Report) -> Gap | None:

@@ -49,8 +49,10 @@ def monitor_examples(report: Report) -> dict[str, list[Shown]]:
     if effect is None or monitor is None or results.verdict(report).is_broken:
         return {}
     swapped = [
-        _show(report, monitor.gallery, key, f"loss {rise:+.2g}" if rise > noise else "only noise")
-        for key, rise, noise in effect.changes.swapped[:PER_ROW]
+        _show(
+            report, monitor.gallery, key, f"loss {rise:+.2g}" + "\n(no finding)" * (rise <= noise)
+        )
+        for key, rise, noise in effect.changes.shown(PER_ROW)
     ]
     affected = [
         _show(report, monitor.probe_gallery, key, f"loss ±{change:.2g}")

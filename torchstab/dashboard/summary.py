@@ -176,10 +176,9 @@ def _on_new_data(report: Report, gap: Gap | None) -> Iterator[str]:
         for name, words in wording.items()
         if name in audit.estimates
     ]
-    stacked = {True: ", trained as one stack", False: ", trained one by one", None: ""}
     yield (
         f"Expect {' and '.join(expected)}. These are 95% intervals, from {len(audit.examples):,} "
-        f"examples in {audit.folds} folds{stacked[audit.stacked]}."
+        f"examples in {audit.folds} folds."
     )
 
 
@@ -264,6 +263,8 @@ def _stop(report: Report) -> Iterator[str]:
         yield f"Training was interrupted{after}."
     elif report.ending is Ending.FAILED:
         yield f"Training broke off{after}" + (f" ({report.error})." if report.error else ".")
+    if report.ending is not Ending.FINISHED and report.kept_step is None and report.history:
+        yield "The figures here are those of the last check."
     if (stop := report.stop) is None:
         if report.reason:
             yield report.reason
@@ -298,8 +299,3 @@ def _next(report: Report, gap: Gap | None, effect: SwapEffect | None) -> Iterato
         yield "Look at the most memorized examples, in the report page or in examples()."
     if effect is not None and effect.chaos_floor is None:
         yield "To learn whether the distance is more than noise, pass chaos_floor=True."
-
-
-def sentences(report: Report) -> list[str]:
-    """The summary's lines."""
-    return summary_text(report).splitlines()

@@ -1,41 +1,37 @@
-"""The monitor: how far shadows have moved from the main model."""
+"""The monitor: how far shadows have moved from the model."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from statistics import fmean
 from typing import Any, Literal
 
-import torch
 from torch.utils.data import Dataset
 
 from torchstab import tags
 from torchstab.bounds.live import LiveBound
-from torchstab.dashboard.report import Example, Report, picture_in
+from torchstab.dashboard.gallery import Gallery
+from torchstab.dashboard.report import LossChanges, MonitorFindings, Report
 from torchstab.data.samples import Sample
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import describe, require_count, warn
 from torchstab.isolation.weights import is_finite
-from torchstab.measures.distances import Divergence, MaxLossChange, divergence, late_growth
+from torchstab.measures.distances import Divergence, divergence, late_growth
 from torchstab.measures.layers import LayerGroups
 from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.shadow import Shadow
-from torchstab.studies.probes import (
-    DEFAULT_PROBE_SIZE,
-    choose_probe,
-    require_examples,
-)
+from torchstab.studies.probes import choose_probe, require_examples
 from torchstab.studies.run import Progress, Run
 from torchstab.studies.study import Readings, Study
+from torchstab.studies.swap_losses import MOST_AFFECTED, SwapLosses
 from torchstab.swaps import Key, Swap, draw_swaps
-
-SHOWN_EXAMPLES = 6
 
 
 class Monitor(Study):
-    """Trains one shadow for each swap, and reads how far each is from the main model.
+    """Trains one shadow for each swap, and reads how far each is from the model.
 
     Args:
         swaps: How many one-point swaps to draw, or the swaps themselves.
@@ -51,14 +47,9 @@ class Monitor(Study):
         smoothness: The Lipschitz constant of the loss's gradient, for the bound.
         convex: Whether the loss is convex in the parameters. By default it is examined.
         show_data: False keeps examples' pictures, text and names out of dashboard and report.
-
-    Attributes:
-        most_affected: The probe examples whose loss changed most at the last check, as
-            `(index, change)`. The index is into `probe`, or else into the training set.
     """
 
     prefixes = (tags.MONITOR, tags.LAYERS)
-    most_affected: list[tuple[Key, float]]
 
     def __init__(
         self,
@@ -94,14 +85,23 @@ class Monitor(Study):
         if lipschitz is None and (smoothness is not None or convex is not None):
             raise ValueError('smoothness= and convex= need lipschitz=: a number, or "estimate".')
         self._count = swaps if isinstance(swaps, int) else 0
-        self.chaos_floor = chaos_floor
+        self.chaos_floor = bool(chaos_floor)
         self._new_bound = (
             None if lipschitz is None else partial(LiveBound, lipschitz, smoothness, convex)
         )
-        self._samples: list[Sample] = []  # The probe, and the examples that are taken out.
-        self._pictures: list[Example] = []
-        self._loss_note: str | None = None
+        self._losses: SwapLosses | None = None
+        self._gallery = self._probe_gallery = Gallery()
         self._set_progress({})
+
+    @property
+    def most_affected(self) -> list[tuple[Key, float]]:
+        """The probe examples whose loss changed most, as `(index, change)`, noise or not.
+
+        They are those of the kept weights after a stop, and else of the last check. The index is
+        into `probe`, or else into the training set.
+        """
+        step = max(self._changes, default=0) if self.kept_step is None else self.kept_step
+        return self._changes.get(step, LossChanges()).affected
 
     @property
     def wants_noise_floor(self) -> bool:
@@ -127,13 +127,14 @@ class Monitor(Study):
         """Prepare the probe and the bound, and say if there will be no loss readings."""
         super().begin(run, start)
         self._layers = LayerGroups(name for name, _ in run.model.named_parameters())
+        self._gallery = Gallery(run.data)
+        self._probe_gallery = Gallery(run.data, probe=self.probe)
         self._loss_note = None
-        if run.meter.problem is None:
-            taken = [key for swap in self.swaps for key in swap.indices[:DEFAULT_PROBE_SIZE]]
-            taken_out = Sample(run.data, run.data.examples, list(dict.fromkeys(taken)))
-            self._samples = [choose_probe(run, self.probe, self.swaps, self.seed), taken_out]
+        if (problem := run.meter.per_example_problem) is None:
+            probe = choose_probe(run, self.probe, self.swaps, self.seed)
+            self._losses = SwapLosses(run, probe, self.swaps)
         else:
-            self._give_up_losses(f"{run.meter.problem.rstrip('.')}. {run.loss_advice}")
+            self._give_up_losses(f"{problem.rstrip('.')}. {run.loss_advice}")
         if self._bound is not None:
             self._begin_bound(self._bound, run)
 
@@ -144,8 +145,6 @@ class Monitor(Study):
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
         """Distances at every logged step; layers and losses too at a check."""
-        if not (is_check or progress.is_logged):
-            return {}
         apart = self._divergences(progress)
         swapped = {shadow: found for shadow, found in apart.items() if shadow.swap is not None}
         readings: Readings = {}
@@ -153,31 +152,53 @@ class Monitor(Study):
             readings[tags.CHAOS_FLOOR] = apart[shadow].distance
         if not swapped:
             return readings
-        readings |= self._spread("parameter_distance", [d.distance for d in swapped.values()])
-        readings |= self._spread("normalized_distance", [d.normalized for d in swapped.values()])
+        readings |= self._spread(tags.DISTANCE, [d.distance for d in swapped.values()])
+        readings |= self._spread(tags.NORMALIZED_DISTANCE, [d.normalized for d in swapped.values()])
         if len(self.swaps) > 1:
-            readings["stability/swaps_met"] = len(swapped)
+            readings[tags.SWAPS_MET] = len(swapped)
         if self._bound is not None:
             readings |= self._bound.readings()
         if is_check:
             layers = [found.by_layer(self._layers) for found in swapped.values()]
             for name in layers[0]:
-                readings[f"stability_layers/{name}"] = fmean(own[name] for own in layers)
-            tag = "stability/parameter_distance"
-            slope = late_growth([*self.history.get(tag, ()), (progress.step, readings[tag])])
-            if math.isfinite(slope):
-                readings["stability/growth_exponent"] = slope
-            try:
-                readings |= self._loss_readings(list(swapped))
-            except Exception as error:  # A reading is not worth the user's run.
-                self._give_up_losses(f"at step {progress.step} it failed with {describe(error)}.")
+                readings[tags.LAYERS + name] = fmean(own[name] for own in layers)
+            latest = (progress.step, readings[tags.DISTANCE])
+            earlier = [p for p in self.history.get(tags.DISTANCE, ()) if p[0] < progress.step]
+            if math.isfinite(slope := late_growth([*earlier, latest])):
+                readings[tags.GROWTH_EXPONENT] = slope
+            readings |= self._loss_readings(list(apart), progress.step)
         return readings
 
+    def note_kept(self, progress: Progress) -> None:
+        """Hold on to this check's examples."""
+        self._held_check = progress.step
+
     def finish(self, in_step: bool) -> None:
-        """Keep the examples that the dashboard shows, and let go of the data."""
-        self._pictures = self._examples() if in_step else []
-        self._samples = []
+        """Keep the examples that the dashboard may show, and let go of the data."""
+        shows = all(study.show_data for study in self.companions)
+        checks = list(self._changes.values()) if shows else []
+        self._gallery.keep(swap[0] for check in checks for swap in check.shown(MOST_AFFECTED))
+        self._probe_gallery.keep(
+            key for check in checks if check.floor is not None for key, _ in check.affected
+        )
+        self._gallery.release()
+        self._probe_gallery.release()
+        self._losses = None
         super().finish(in_step)
+
+    def contribute(self, report: Report) -> None:
+        """Add what the swaps did to single examples."""
+        report.monitor = MonitorFindings(
+            swaps=len(self.swaps),
+            changes=self._changes,
+            is_lost=all(shadow.failure for shadow in self.group if shadow.swap is not None)
+            and bool(self.swaps),
+            is_probe_held_out=self.probe is not None,
+            gallery=self._gallery,
+            probe_gallery=self._probe_gallery,
+        )
+        report.notes += [self._loss_note] if self._loss_note else []
+        report.notes += [self._bound.note] if self._bound and self.history else []
 
     def _divergences(self, progress: Progress) -> dict[Shadow, Divergence]:
         assert self._run is not None
@@ -191,46 +212,33 @@ class Monitor(Study):
                 elif is_finite(main):
                     shadow.fail(f"went NaN or infinite by step {progress.step}.")
                 else:
-                    shadow.fail(
-                        f"cannot be compared: the main model is NaN at step {progress.step}."
-                    )
+                    shadow.fail(f"cannot be compared: the model is NaN at step {progress.step}.")
         return apart
 
-    def _loss_readings(self, shadows: list[Shadow]) -> Readings:
-        if self._run is None or not self._samples:
+    def _loss_readings(self, shadows: list[Shadow], step: int) -> Readings:
+        if self._losses is None:
             return {}
-        meter = self._run.meter
-        probe, taken_out = self._samples
-        main_probe, main_taken = meter.measure(self._run.model, probe, taken_out)
-        place = {key: i for i, key in enumerate(taken_out.keys)}
-        largest = MaxLossChange(sync_on_compute=False)
-        changes = torch.zeros_like(main_probe.values)
-        swapped_example = []
-        for shadow in shadows:
-            assert shadow.swap is not None
-            own_probe, own_taken = meter.measure(shadow.model, probe, taken_out)
-            largest.update(main_probe.values, own_probe.values)
-            changes = torch.maximum(changes, (own_probe.values - main_probe.values).abs())
-            places = [place[key] for key in shadow.swap.indices[:DEFAULT_PROBE_SIZE]]
-            swapped_example.append(float((own_taken.values - main_taken.values)[places].mean()))
-        values, order = changes.topk(min(SHOWN_EXAMPLES, len(probe)))
-        self.most_affected = [
-            (probe.keys[i], change)
-            for i, change in zip(order.tolist(), values.tolist(), strict=True)
-        ]
-        return self._spread("swapped_example", swapped_example) | {
-            "stability/max_loss_change": float(largest.compute()),
-            "stability/probe_loss": main_probe.mean,
+        try:
+            found = self._losses.compare(shadows)
+        except Exception as error:  # A reading is not worth the user's run.
+            self._give_up_losses(f"at step {step} it failed with {describe(error)}.")
+            return {}
+        held = {at: changes for at, changes in self._changes.items() if at == self._held_check}
+        self._changes = held | {step: found.changes}
+        rises = [rise for _, rise, _ in found.changes.swapped]
+        return self._spread(tags.SWAPPED_EXAMPLE, rises) | {
+            tags.MAX_LOSS_CHANGE: found.largest,
+            tags.PROBE_LOSS: found.probe_loss,
         }
 
-    def _spread(self, name: str, values: list[float]) -> Readings:
-        tag = f"stability/{name}"
+    def _spread(self, tag: str, values: list[float]) -> Readings:
         if len(self.swaps) == 1:
             return {tag: values[0]}
-        return {tag: fmean(values), f"{tag}_min": min(values), f"{tag}_max": max(values)}
+        least, greatest = tags.extremes(tag)
+        return {tag: fmean(values), least: min(values), greatest: max(values)}
 
     def _give_up_losses(self, cause: str) -> None:
-        self._samples = []
+        self._losses = None
         self._loss_note = f"There are no loss readings. The loss cannot be taken: {cause}"
         warn(f"{self.name} logs distances only. {self._loss_note}")
 
@@ -247,35 +255,30 @@ class Monitor(Study):
                 batch_size=min(
                     run.data.batch_size * run.optimization.batches_per_update, len(keys)
                 ),
-                example_losses=losses if run.meter.problem is None else None,
+                example_losses=losses if run.meter.per_example_problem is None else None,
                 swapped=max(len(swap.indices) for swap in self.swaps),
                 obstacle=summed or run.optimization.bound_obstacle or run.data.sampling_obstacle,
             )
 
-    def _examples(self) -> list[Example]:
-        if not self._samples:
-            return self._pictures
-        probe, taken_out = self._samples
-        examples = [
-            Example("swapped out", key, None, picture_in(taken_out.example(place)))
-            for place, key in enumerate(taken_out.keys[:SHOWN_EXAMPLES])
-        ]
-        return examples + [
-            Example("most affected", key, change, picture_in(probe.example(probe.keys.index(key))))
-            for key, change in self.most_affected
-        ]
-
     def _progress(self) -> dict[str, Any]:
-        bound = None if self._bound is None else self._bound.state_dict()
-        return {"most_affected": self.most_affected, "bound": bound}
+        return {
+            "changes": {step: asdict(changes) for step, changes in self._changes.items()},
+            "held_check": self._held_check,
+            "loss_note": self._loss_note,
+            "bound": None if self._bound is None else self._bound.state_dict(),
+        }
 
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
-        self.most_affected = progress.get("most_affected", [])
+        stored = progress.get("changes", {})
+        self._changes = {step: LossChanges(**fields) for step, fields in stored.items()}
+        self._held_check: int | None = progress.get("held_check")
+        self._loss_note: str | None = progress.get("loss_note")
         self._bound = None if self._new_bound is None else self._new_bound()
         if self._bound is not None and progress.get("bound") is not None:
             self._bound.load_state_dict(progress["bound"])
 
-    def contribute(self, report: Report) -> None:
-        report.examples = self._examples()
-        report.notes += [self._loss_note] if self._loss_note else []
-        report.notes += [self._bound.note] if self._bound and self.history else []
+    def _from_format_1(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        old, checks = state["progress"], state["history"].get(tags.MAX_LOSS_CHANGE, [])
+        changes = {step: {"affected": old["most_affected"]} for step, _ in checks[-1:]}
+        progress = {"changes": changes, "bound": old["bound"]}
+        return super()._from_format_1({**state, "progress": progress})
