@@ -32,11 +32,11 @@ class Classifier(lightning.LightningModule):
         return [optimizer], [{"scheduler": PowerDecayLR(optimizer), "interval": "step"}]
 
 
-def fit(module, monitor=None, epochs=5, batch_size=N, checkpoint=None):
+def fit(module, monitor=None, epochs=5, batch_size=N, checkpoint=None, shuffle=False):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     callbacks = [monitor] if monitor else []
     trainer = lightning.Trainer(max_epochs=epochs, accelerator="cpu", callbacks=callbacks, **quiet)
-    trainer.fit(module, DataLoader(DATA, batch_size), ckpt_path=checkpoint)
+    trainer.fit(module, DataLoader(DATA, batch_size, shuffle), ckpt_path=checkpoint)
     return trainer
 
 
@@ -84,6 +84,15 @@ def test_a_network_gets_only_the_reference(convex):
     assert len(values(monitor, "convex_reference")) == 2
     assert not [tag for tag in monitor.history if "bound" in tag]
     assert "not convex" in monitor.summary()
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_minibatches_have_a_bound_only_if_they_are_drawn_at_random(shuffle):
+    monitor = StabilityMonitor(lipschitz="estimate")
+    fit(Classifier(), monitor, epochs=2, batch_size=4, shuffle=shuffle)
+    assert ("stability/distance_bound" in monitor.history) == shuffle
+    assert ("is proved" in monitor.summary()) == shuffle
+    assert ("fixed order" in monitor.summary()) != shuffle
 
 
 def test_a_resumed_run_continues_the_bound(tmp_path):

@@ -1,124 +1,138 @@
-"""The dashboard, as a real TensorBoard server and a real browser show it."""
+"""What real runs leave in their log folders."""
 
 import json
-import re
-import shutil
-import subprocess
-import sys
-import time
-import urllib.parse
-import urllib.request
 from pathlib import Path
 
+import lightning as L
 import pytest
-from lightning.pytorch.loggers import TensorBoardLogger
-from playwright.sync_api import expect, sync_playwright
-from torch import nn
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
+from tensorboard.util.tensor_util import make_ndarray
 
-from tests.callbacks.projects import Net, Points, Project, X, Y, fit
-from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
-
-ODD_NAME = "<b>$x_1$*[y](z)"
+from tests.callbacks.projects import Linear, Points, Project, X, Y, fit, shuffled
+from torchstab import StabilityLoop, StabilityWarning, tags
+from torchstab.callbacks import StabilityMonitor
+from torchstab.dashboard import board
 
 
 class Pictures(Points):
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.paths = [f"private_{row}.png" for row in self.rows]
+
     def example(self, row):
-        return X[row : row + 16].reshape(1, 8, 12), Y[row]
+        return X[row].expand(16, 6).reshape(1, 8, 12), Y[row]
 
 
-class WithOwnDashboard(Net):
-    def __init__(self, width=8):
-        super().__init__()
-        self.save_hyperparameters()
-        layers = {ODD_NAME: nn.Linear(96, width), "out": nn.Linear(width, 3)}
-        self.net = nn.ModuleDict(layers)
-
+class Viewer(Linear):
     def forward(self, x):
-        return self.net["out"](self.net[ODD_NAME](x.flatten(1)).tanh())
-
-    def on_train_start(self):
-        self.logger.experiment.add_custom_scalars({"mine": {"loss": ["Multiline", ["train_loss"]]}})
+        return self.net(x.flatten(1)[:, :6])
 
 
-def both():
-    return StabilityMonitor(2, chaos_floor=True), StabilityEarlyStopping(patience=2)
+class BreakOff(L.Callback):
+    def __init__(self, error):
+        self.error = error
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 16:
+            raise self.error
 
 
-class Server:
-    def __init__(self, logdir):
-        command = ["-m", "tensorboard.main", "--logdir", logdir, "--host=127.0.0.1", "--port=0"]
-        self.process = subprocess.Popen(
-            [sys.executable, *command], stderr=subprocess.PIPE, text=True
-        )
-        found = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in self.process.stderr)
-        self.url = next(filter(None, found))[0]
-
-    def get(self, path, body=None):
-        query = "" if body is None else f"?{urllib.parse.urlencode({'request': json.dumps(body)})}"
-        with urllib.request.urlopen(f"{self.url}/data/{path}{query}", timeout=30) as response:
-            return json.load(response)
+def written(folder):
+    return json.loads(Path(folder, "torchstab", "summary.json").read_text())
 
 
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    logdir = tmp_path_factory.mktemp("logs")
-    monitor, stopping = both()
-    logger = TensorBoardLogger(logdir)
-    Project(WithOwnDashboard, Pictures).fit(monitor, stopping, logger=logger, max_epochs=10)
-    server = Server(logdir)
-    try:
-        while "final/stability" not in json.dumps(server.get("plugin/scalars/tags")):
-            time.sleep(0.2)
-        yield server, monitor
-    finally:
-        server.process.terminate()
-        server.process.wait()
+def scalars(folder, tag):
+    points = EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload().Tensors(tag)
+    return [(point.step, float(make_ndarray(point.tensor_proto))) for point in points]
 
 
-@pytest.mark.xdist_group("tensorboard")
-def test_our_layout_stands_beside_the_users_and_every_chart_has_curves(served):
-    server, monitor = served
-    categories = {c["title"]: c for c in server.get("plugin/custom_scalars/layout")["category"]}
-    assert categories.keys() == {"mine", "torchstab"}
-    for chart in categories["torchstab"]["chart"]:
-        patterns = chart["multiline"]["tag"]
-        assert sum(any(re.match(p, tag) for p in patterns) for tag in monitor.report().history) >= 2
+@pytest.mark.parametrize("kind", [CSVLogger, TensorBoardLogger])
+def test_any_logger_gets_the_two_files(tmp_path, kind):
+    monitor, logger = StabilityMonitor(), kind(tmp_path)
+    fit(monitor, module=Linear, logger=logger)
+    assert written(logger.log_dir) == monitor.to_dict()
+    page = Path(logger.log_dir, "torchstab", "report.html").read_text(encoding="utf-8")
+    assert monitor.summary().splitlines()[0] in page
+    assert sum(file.stat().st_size for file in Path(logger.log_dir).rglob("events.*")) < 100_000
 
 
-@pytest.mark.xdist_group("tensorboard")
-def test_hparams_hold_the_users_columns_and_our_final_readings(served):
-    server, monitor = served
-    request = {"allowedStatuses": ["STATUS_UNKNOWN", "STATUS_SUCCESS"], "sliceSize": 10}
-    (group,) = server.get("plugin/hparams/session_groups", request)["sessionGroups"]
-    assert group["hparams"] == {"width": 8, "torchstab/optimizer": "SGD", "torchstab/lr": 0.1}
-    metrics = {metric["name"]["tag"]: metric["value"] for metric in group["metricValues"]}
-    last = monitor.history["stability/parameter_distance"][-1][1]
-    assert metrics["final/parameter_distance"] == pytest.approx(last)
-    assert "hp_metric" in metrics
+@pytest.mark.parametrize(
+    ("error", "ending"), [(KeyboardInterrupt(), "interrupted"), (OSError("no disk"), "failed")]
+)
+def test_a_run_that_breaks_off_has_the_verdict_of_its_last_check(tmp_path, error, ending):
+    logger = CSVLogger(tmp_path)
+    with pytest.raises((SystemExit, type(error))):
+        fit(StabilityMonitor(), BreakOff(error), module=Linear, logger=logger)
+    found = written(logger.log_dir)
+    assert (found["ending"], found["monitor"]["step"]) == (ending, 11)
+    assert found["verdict"] in ("stable", "not stable")
 
 
-@pytest.mark.xdist_group("tensorboard")
-@pytest.mark.skipif(shutil.which("chromium") is None, reason="needs Chromium")
-def test_every_tab_shows_in_a_browser(served):
-    server, _ = served
-    offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
-        for tab, text in {
-            "custom_scalars": "Distance by layer",
-            "images": "stability/tradeoff",
-            "text": f"net.{ODD_NAME} (",
-            "hparams": "final/parameter_distance",
-        }.items():
-            page = browser.new_page()
-            page.goto(f"{server.url}/#{tab}")
-            shown = page.get_by_text(text).locator("visible=true").first
-            expect(shown).to_be_visible(timeout=60_000)
-            page.close()
-        browser.close()
+@pytest.mark.parametrize("version", [0, 1], ids=["same folder", "new folder"])
+def test_a_resumed_fit_shows_the_curve_of_an_unbroken_one(tmp_path, version):
+    def run(*callbacks, version, **options):
+        logger = TensorBoardLogger(tmp_path, "", version, prefix="p")
+        project = Project(Linear, loaders=lambda data: shuffled(data, shuffle=False))
+        project.fit(StabilityMonitor(), *callbacks, logger=logger, **options)
+        return scalars(logger.log_dir, f"p-{tags.DISTANCE}")
+
+    saving = ModelCheckpoint(tmp_path, "last")
+    with pytest.raises(OSError, match="killed"):
+        run(saving, BreakOff(OSError("killed")), version=0, enable_checkpointing=True)
+    assert run(version=version, ckpt_path=saving.best_model_path) == run(version=2)
 
 
-def test_event_files_hold_the_figures_once(tmp_path):
+@pytest.mark.parametrize("show_data", [True, False])
+def test_one_argument_keeps_pictures_and_names_out_of_the_logs(tmp_path, show_data):
     logger = TensorBoardLogger(tmp_path)
-    fit(StabilityMonitor(), logger=logger, max_epochs=30)
-    assert sum(file.stat().st_size for file in Path(logger.log_dir).rglob("events.*")) < 250_000
+    Project(Viewer, Pictures).fit(StabilityMonitor(show_data=show_data), logger=logger)
+    logs = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert (b"private" in logs) == (b"stability/examples" in logs) == show_data
+
+
+def test_two_loops_in_one_folder_are_two_runs_with_their_own_rates(tmp_path):
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    def step(model, optimizer, batch):
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
+
+    for folder, rate in ((tmp_path, 0.5), (tmp_path / "run_2", 0.25)):
+        model, loader = torch.nn.Linear(6, 3), shuffled(Points())
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        with StabilityLoop(model, optimizer, loader=loader, loss=loss, logdir=tmp_path) as run:
+            for batch in loader:
+                run.step(step, batch)
+        events = EventAccumulator(str(folder)).Reload()
+        row = events.SummaryMetadata(metadata.SESSION_START_INFO_TAG).plugin_data.content
+        settings = metadata.parse_session_start_info_plugin_data(row).hparams
+        assert settings["torchstab/lr"].number_value == rate
+        assert scalars(folder, tags.DISTANCE) == [
+            (5, pytest.approx(run.history[tags.DISTANCE][0][1]))
+        ]
+
+
+def test_a_long_run_is_reported_while_it_lasts(tmp_path, monkeypatch):
+    class Reader(L.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                self.found = written(logger.log_dir)
+
+    monkeypatch.setattr(board, "FIRST_REFRESH_SECONDS", 0)
+    logger, reader = CSVLogger(tmp_path), Reader()
+    fit(StabilityMonitor(), reader, module=Linear, logger=logger, max_epochs=2)
+    assert (reader.found["ending"], reader.found["last_step"]) == ("running", 5)
+
+
+def test_a_report_that_cannot_be_written_costs_only_a_warning(tmp_path):
+    (tmp_path / "torchstab").write_text("the user's")
+    with pytest.warns(StabilityWarning, match="could not be written"):
+        fit(StabilityMonitor(), module=Linear, logger=CSVLogger(tmp_path, "", ""))
+    assert (tmp_path / "torchstab").read_text() == "the user's"

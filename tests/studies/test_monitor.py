@@ -2,6 +2,7 @@
 
 import csv
 import math
+import pickle
 
 import pytest
 import torch
@@ -169,3 +170,73 @@ def test_the_progress_bar_shows_the_distance():
     monitor = StabilityMonitor()
     trainer = fit(monitor)
     assert trainer.progress_bar_metrics["distance"] == last(monitor, "stability/parameter_distance")
+
+
+class Brisk(Linear):
+    rate = 0.5
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.rate)
+
+
+def test_after_a_stop_every_figure_is_that_of_a_run_which_ends_at_the_kept_step():
+    monitor = StabilityMonitor(Swap(3, 7), probe=Points(PROBE))
+    stopping = StabilityEarlyStopping(patience=3, every_n_steps=5)
+    fit(monitor, stopping, module=Brisk, max_epochs=40)
+    steps = stopping.best_step + 1
+    assert steps < monitor.history["stability/parameter_distance"][-1][0]
+
+    until_then = {"module": Brisk, "max_epochs": -1, "max_steps": steps}
+    main = fit(**until_then).lightning_module
+    other = fit(rows=swapped_rows(Swap(3, 7)), **until_then).lightning_module
+    changes = (losses(main, PROBE) - losses(other, PROBE)).abs()
+    found = monitor.to_dict()["monitor"]
+    assert found["distance"] == pytest.approx(distance(main, other), rel=1e-4)
+    assert found["max_loss_change"] == pytest.approx(changes.max().item(), rel=1e-4)
+    assert [key for key, _ in monitor.most_affected] == changes.topk(6).indices.tolist()
+    rise = (losses(other, [3]) - losses(main, [3])).item()
+    assert found["swapped"] == [
+        {"key": 3, "loss_change": pytest.approx(rise, 1e-4), "noise": found["max_loss_change"]}
+    ]
+    norms = [math.hypot(*(p.detach().norm() for p in m.parameters())) for m in (main, other)]
+    assert min(norms) < found["distance"] / found["share_of_norm"] < max(norms)
+
+
+@pytest.mark.parametrize(
+    ("rate", "verdict"), [(1e-7, "did not learn"), (1e3, "exploded"), (1e39, "went NaN")]
+)
+@pytest.mark.filterwarnings("ignore::torchstab.StabilityWarning")
+def test_a_broken_run_is_not_called_stable(rate, verdict):
+    class Late(Brisk):
+        def on_train_epoch_start(self):
+            is_late = self.current_epoch or rate < 1
+            self.optimizers().param_groups[0]["lr"] = min(rate, 3e38) if is_late else 0.1
+
+    monitor = StabilityMonitor()
+    fit(monitor, module=Late)
+    assert monitor.to_dict()["verdict"] == verdict
+
+
+def test_a_swapped_outlier_stands_out_and_is_shown_by_name_after_pickling():
+    class Named(Points):
+        def __init__(self, rows):
+            super().__init__(rows)
+            self.paths = [f"row_{row}.csv" for row in self.rows]
+
+        def example(self, row):
+            x, y = super().example(row)
+            return torch.cat([x[:5], torch.tensor([10.0 * (row == 3)])]), (y + (row == 3)) % 3
+
+    monitor = StabilityMonitor(Swap(3, 7), chaos_floor=True)
+    Project(from_zero, Named).fit(monitor)
+    copy = pickle.loads(pickle.dumps(monitor.report().monitor.gallery))
+    assert "leans on row_3.csv" in monitor.summary()
+    assert copy[3].name == "row_3.csv"
+    assert monitor.to_dict()["monitor"]["most_affected"]
+
+
+def test_a_null_swap_is_no_finding():
+    monitor = StabilityMonitor(Swap(3, 3), chaos_floor=True)
+    fit(monitor, module=Brisk)
+    assert "leans on" not in monitor.summary()
+    assert monitor.to_dict()["monitor"]["most_affected"] == []
