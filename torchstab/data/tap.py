@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -72,7 +73,7 @@ class Tap:
             for cls in {type(self._source), DataLoader}:
                 self._hooks.append(Hook(cls, name, self._is_source, self._tap_source))
         if type(loader).__iter__ is not DataLoader.__iter__:
-            is_loader = partial(_is, loader)
+            is_loader = partial(operator.is_, loader)
             self._hooks.append(Hook(type(loader), "__iter__", is_loader, self._tap_output))
         if must_restart:
             _restart(self._source)
@@ -147,10 +148,13 @@ class Tap:
             return False  # A subclass's method was tapped already, and calls its base's.
         if loader.dataset is not source.dataset or loader.collate_fn != source.collate_fn:
             return False
-        shares_sampler = any(
-            map(partial(_is, index_sampler(source)), layers_of(index_sampler(loader)))
-        )
-        return (shares_sampler or self._data.is_stream) and not is_untapped_copy(loader)
+        if self._data.is_stream:  # No sampler tells a wrapper's copy from a validation loader.
+            is_derived = loader is source or self.loader is not source
+        else:
+            is_derived = any(
+                own is index_sampler(source) for own in layers_of(index_sampler(loader))
+            )
+        return is_derived and not is_untapped_copy(loader)
 
     def _tap_source(self, loader: DataLoader[Any], make_iterator: Callable[[], Any]) -> Any:
         patches, collate = Patches(), loader.collate_fn
@@ -243,10 +247,6 @@ def _restart(source: Any) -> None:
     with RandomStreams(source.generator, index_sampler(source)).preserved():
         source.load_state_dict(source.state_dict())
         source.state_dict()
-
-
-def _is(one: object, other: object) -> bool:
-    return one is other
 
 
 def _as_it_is(bundle: Any) -> Any:
