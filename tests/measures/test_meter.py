@@ -12,7 +12,6 @@ from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy
 
 from tests.measures.harness import Metered, X, Y, mlp, seeded
 from torchstab.measures import classes, loss_capture, outputs, passes
-from torchstab.measures.method import Reduction
 from torchstab.measures.metrics import metric_scores
 from torchstab.measures.table import Detail, Task
 
@@ -133,7 +132,7 @@ def test_the_mean_is_the_steps_loss_on_all_the_examples_at_once(name):
     assert metered.meter.task is task
     expected = loss_of(step, metered.model, X, targets)
     assert metered.table().mean == pytest.approx(expected, rel=1e-5)
-    assert sum(len(batch[0]) for batch in metered.batches) == 45
+    assert len(metered.batches) <= 10
     table = metered.table(Detail.OWN_LOSSES)
     assert (len(metered.batches) <= 10) == is_one_pass
     alone = [loss_of(step, metered.model, X[i : i + 1], targets[i : i + 1]) for i in range(45)]
@@ -221,7 +220,7 @@ def test_only_the_batches_that_the_step_skips_are_left_out(step):
     y = (torch.arange(45) % 9 == 0).long()
     metered = Metered(lambda m, b: step(m, b) if b[1].any() else None, data=(X, y))
     table = metered.table()
-    skipped = sum(len(labels) for _, labels in metered.batches if not labels.any())
+    skipped = len(torch.cat([x for x, labels in metered.batches if not labels.any()]).unique(dim=0))
     assert 0 < skipped == table.left_out.sum() < 30
     rest = ~table.left_out
     assert table.mean == pytest.approx(loss_of(step, metered.model, X[rest], y[rest]), rel=1e-5)
@@ -294,6 +293,19 @@ def test_a_step_that_takes_only_full_batches():
     assert_close(metered.table(EVERYTHING).losses.float(), expected)
 
 
+@pytest.mark.parametrize("size", [6, 20, 100])
+def test_a_contrastive_loss_that_takes_only_full_batches(size):
+    def step(model, batch):
+        embedded = model(batch[0])
+        return F.cross_entropy(embedded @ model(batch[0] + 0.1).T, torch.arange(size))
+
+    metered = Metered(step, batch_size=size)
+    losses = metered.table().losses.unique().tolist()
+    expected = sorted(loss_of(step, metered.model, *batch) for batch in metered.batches)
+    assert losses == pytest.approx(expected)
+    assert all(len(batch[0].unique(dim=0)) == min(size, 45) for batch in metered.batches)
+
+
 def test_a_sum_is_given_for_each_example():
     metered = Metered(lambda m, b: cross_entropy(m, b, reduction="sum"), data=(X, SOME))
     assert metered.meter.sums
@@ -309,10 +321,13 @@ def test_items_that_are_batches_weigh_by_their_length():
     assert metric_scores(table, metric).mean == pytest.approx(metric(metered.model(X), Y).item())
 
 
-def test_a_term_that_is_ramped_up_from_zero_is_noticed():
-    factor = [0.0]
+@pytest.mark.parametrize("start", [0.0, None])
+def test_a_term_that_is_added_or_ramped_up_later_is_noticed(start):
+    factor = [start]
 
     def step(model, batch):
+        if factor[0] is None:
+            return cross_entropy(model, batch)
         return cross_entropy(model, batch) + factor[0] * model(batch[0]).square().mean()
 
     metered, factor[0] = Metered(step), 2.0
@@ -353,10 +368,12 @@ def test_an_error_of_ours_is_not_put_down_to_the_step(monkeypatch):
     metered = Metered(cross_entropy)
     assert metered.table().mean == pytest.approx(loss_of(cross_entropy, metered.model, X, Y))
     monkeypatch.setattr(passes.Sample, "batch", lambda *_: 1 / 0)
-    assert Metered(cross_entropy).meter.problem.startswith("torchstab failed")
+    assert Metered(cross_entropy).meter.problem.startswith("your loss is not at fault")
+    assert "advice" not in Metered(cross_entropy).meter.explain("advice")
 
 
-def test_a_batch_takes_one_loss_call_no_wait_for_the_device_and_no_float64():
+@pytest.mark.parametrize("step", [cross_entropy, STEPS["halved"][0]])
+def test_a_batch_takes_one_loss_call_no_wait_for_the_device_and_no_float64(step):
     class Counts(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             value = func(*args, **(kwargs or {}))
@@ -365,12 +382,11 @@ def test_a_batch_takes_one_loss_call_no_wait_for_the_device_and_no_float64():
             return value
 
     counts = []
-    for batch_size in (5, 15):
-        metered, names = Metered(cross_entropy, batch_size=batch_size), []
+    for batch_size in (2, 4):
+        metered, names = Metered(step, batch_size=batch_size), []
         metered.table(EVERYTHING)
         with Counts():
             metered.table(EVERYTHING)
-        assert names.count("nll_loss_forward") == 45 // batch_size
+        assert names.count("nll_loss_forward") <= len(metered.batches) + 1
         counts.append([names.count(name) for name in ("double", "_local_scalar_dense", "nonzero")])
     assert counts[0] == counts[1]
-    assert metered.meter.method.reduction is Reduction.WEIGHTED_MEAN

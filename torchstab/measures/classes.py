@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from torchstab.measures.table import OUTPUT_LIMIT, TEMPERATURES, ClassLoss, Loss
 
 TEMPERATURE_RANGE = (0.01, 100.0)
 _CHUNK = 2**22
+_FEW_CLASSES = 32
 
 
 def best_temperature(table: LossTable) -> float:
@@ -30,6 +32,7 @@ def best_temperature(table: LossTable) -> float:
     if not weights > 0:
         return 1.0
 
+    @cache
     def loss(log_temperature: float) -> float:
         return curve(math.exp(log_temperature))
 
@@ -40,7 +43,7 @@ def best_temperature(table: LossTable) -> float:
     floor = 1 / (float(table.counts.sum()) + 2)
     if loss(0.0) <= floor:
         return 1.0
-    best = minimize_scalar(loss, bounds=np.log(ends), options={"xatol": 1e-4})
+    best = minimize_scalar(loss, bounds=np.log(ends), options={"xatol": 1e-3})
     if best.fun < floor:
         return math.exp(brentq(lambda x: loss(x) - floor, best.x, 0.0, xtol=1e-4))
     return math.exp(best.x) if best.fun < loss(0.0) else 1.0
@@ -95,6 +98,8 @@ def class_losses(outputs: Tensor, targets: Tensor, loss: ClassLoss, temperature:
         return F.binary_cross_entropy_with_logits(
             logits, targets.to(logits), loss.weight, pos_weight=loss.pos_weight, reduction="none"
         )
+    if logits.ndim == 2 and logits.shape[1] < _FEW_CLASSES:  # Vectorise over examples instead.
+        return class_losses(logits.T[None], targets.t()[None], loss, 1.0)[0]
     return F.cross_entropy(
         logits,
         targets.to(logits) if targets.is_floating_point() else targets,

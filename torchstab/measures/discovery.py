@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torchstab.data.samples import Sample
 from torchstab.measures.loss_capture import LossCapture
 from torchstab.measures.method import LossMethod, Reduction, Watch, by_group, divides
 from torchstab.measures.step import Needs, StepResult
+from torchstab.measures.table import Task
 from torchstab.measures.tasks import Evidence, main_call, task_of
 
 Step = Callable[[Any, LossCapture | None], StepResult | None]
@@ -23,6 +24,7 @@ Step = Callable[[Any, LossCapture | None], StepResult | None]
 
 _EXAMPLES = 8
 _LEAST_BATCHES = 10
+_FEW_OUTPUTS = 256
 _ROUNDING, _COARSE_ROUNDING = 1e-4, 2e-2
 _FIRST_LAYERS = frozenset({F.linear, F.conv1d, F.conv2d, F.conv3d})
 
@@ -70,10 +72,10 @@ def _working_batch(
 ) -> tuple[Sequence[int], StepResult]:
     """A batch with a loss: a small one if possible, else one of the size that training uses."""
     problem = StepError("it returns None or NaN for every batch that was tried")
-    for length in dict.fromkeys([size, min(limit, len(sample))]):
-        count = len(sample) // length
+    for length in dict.fromkeys([size, limit]):
+        count = max(len(sample) // length, 1)
         for start in range(min(count, 2 * _EXAMPLES)):
-            places = range(start, count * length, count)
+            places = [(start + count * i) % len(sample) for i in range(length)]
             try:
                 result = step(sample.batch(places), None)
             except StepError as error:
@@ -91,19 +93,18 @@ def _compare(
     batch: Sequence[int],
     watch: Callable[[], _Inspection | None],
 ) -> LossMethod:
-    copies, tried = _singles(step, sample, watch, len(batch))
-    alone = {place: result for place, result in tried.items() if _is_finite(result)}
+    size = len(batch)
+    copies, tried = _singles(step, sample, watch, size)
+    alone = {place: result for place, result in tried.items() if result and _is_finite(result)}
+    places: Sequence[int] = list(islice(cycle(alone), size))
     seen = watch()
-    together = step(sample.batch(list(alone)), seen) if len(alone) == len(batch) else None
-    places = list(alone) if _is_finite(together) else batch
-    if not _is_finite(together):
-        seen = watch()
-        together = step(sample.batch(batch), seen)
-        together = together or StepResult(torch.tensor(math.nan))
-    assert together is not None
+    together = step(sample.batch(places), seen) if len(alone) > 1 or len(alone) == size else None
+    if together is None or not _is_finite(together):
+        places, seen = batch, watch()
+        together = step(sample.batch(batch), seen) or StepResult(torch.tensor(math.nan))
     again = step(sample.read(places, seed=places[0] + 1), watch())
     is_random = again is None or not torch.allclose(again.loss, together.loss, 1e-6, 0, True)
-    singles = [result for result in alone.values() if result is not None]
+    singles = list(islice(cycle(alone.values()), size))
     evidence = Evidence(
         together,
         len(places),
@@ -128,14 +129,29 @@ def _compare(
     if not all(call.counted.all() for call in calls):
         method = replace(method, watch=Watch.MASKS)
     task, outputs = task_of(evidence, method)
+    if task not in (Task.TOKENS, Task.OTHER) and _may_merge(method, evidence):
+        method = replace(method, watch=Watch.RESULT)
     return replace(method, task=task, outputs=outputs)
 
 
+def _may_merge(method: LossMethod, evidence: Evidence) -> bool:
+    """Whether the step is one loss function, on so few numbers that calling it again is cheap."""
+    together = evidence.together
+    return (
+        together.is_plain
+        and method.splits
+        and method.reduction.is_additive
+        and method.needs is Needs.NOTHING
+        and together.calls[0].arguments["input"].numel() <= _FEW_OUTPUTS * evidence.size
+    )
+
+
 def _singles(
-    step: Step, sample: Sample, watch: Callable[[], _Inspection | None], wanted: int
+    step: Step, sample: Sample, watch: Callable[[], _Inspection | None], size: int
 ) -> tuple[int, dict[int, StepResult | None]]:
-    """Losses of single examples, until `wanted` are finite. Some steps need them repeated."""
-    for copies in sorted({1, min(2, wanted), wanted}):
+    """The least size of a batch that the step takes, and its results on single examples in it."""
+    wanted = min(size, _EXAMPLES)
+    for copies in sorted({1, min(2, size), size}):
         tried: dict[int, StepResult | None] = {}
         try:
             for place in islice(_spread(len(sample), wanted), 4 * wanted):
@@ -144,9 +160,9 @@ def _singles(
                     break
         except StepError:
             continue
-        if any(map(_is_finite, tried.values())):
+        if copies > 1 or any(map(_is_finite, tried.values())):
             return copies, tried
-    return min(2, wanted), {}
+    return min(2, size), {}
 
 
 def _relate(method: LossMethod, evidence: Evidence, rounding: float) -> LossMethod:
@@ -166,9 +182,10 @@ def _relate(method: LossMethod, evidence: Evidence, rounding: float) -> LossMeth
     reduction = Reduction.WEIGHTED_MEAN
     if errors[Reduction.SUM] * size < errors[Reduction.MEAN] and size > 1:
         reduction = Reduction.SUM
-    elif not weights.any() or (
-        not evidence.is_random and errors[reduction] > 4 * errors[Reduction.MEAN] + 1e-6 * scale
-    ):
+    elif evidence.is_random:
+        # A detector's counts of boxes belong to one of its losses, and change with the model.
+        reduction = Reduction.MEAN if len(together.calls) > 1 else reduction
+    elif not errors[reduction] <= 4 * errors[Reduction.MEAN] + 1e-6 * scale:
         reduction = Reduction.MEAN
     is_flat = bool(alone.min() == alone.max())
     if errors[reduction] > rounding * scale and (is_flat or not evidence.is_random):

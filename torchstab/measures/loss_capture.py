@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 MULTI_CLASS = (F.cross_entropy, F.nll_loss)
 BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 REGRESSION = (F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss)
-_NAMES: dict[Any, tuple[str, ...]] = {
+ARGUMENT_NAMES: dict[Any, tuple[str, ...]] = {
     function: tuple(inspect.signature(function).parameters)
     for function in (*MULTI_CLASS, *BINARY, *REGRESSION, F.poisson_nll_loss, F.soft_margin_loss)
 }
@@ -92,8 +92,8 @@ class LossCapture(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _NAMES:
-            arguments = dict(zip(_NAMES[func], args, strict=False)) | kwargs
+        if func in ARGUMENT_NAMES:
+            arguments = dict(zip(ARGUMENT_NAMES[func], args, strict=False)) | kwargs
             # These differ among themselves in how `weight` enters their mean.
             if func not in REGRESSION or arguments.get("weight") is None:
                 return self._record(func, arguments)

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchstab.data.fetching import progress
 from torchstab.data.samples import Sample
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.measures.discovery import StepError, discover
 from torchstab.measures.loss_capture import LossCapture
 from torchstab.measures.method import LossMethod, Outputs, Reduction
 from torchstab.measures.passes import Pass, batch_limit
-from torchstab.measures.progress import progress
 from torchstab.measures.step import Needs, StepResult, enable_training_outputs, loss_in, run_step
 from torchstab.measures.table import Detail, LossTable, Task
+
+_NOT_THE_LOSS = "your loss is not at fault: torchstab failed to copy the model or read the examples"
 
 Adjust = Callable[[nn.Module], None]
 
@@ -33,8 +35,6 @@ class Scorer:
     """Takes a batch from the loader to where the step expects it."""
     loss: Callable[[Any], Any]
     """A prepared batch's loss: one number, one for each example, or None to skip the batch."""
-    release: Callable[[], None] = lambda: None
-    """Frees the copy."""
 
 
 Scorers = Callable[[nn.Module, int], AbstractContextManager[Scorer]]
@@ -63,17 +63,8 @@ class LossMeter:
         problem: Why there is no loss at all, if so, as the end of a sentence.
     """
 
-    def __init__(self, scorer: Any, streams: Any = None) -> None:
-        @contextmanager
-        def seeded(model: nn.Module, seed: int) -> Iterator[Scorer]:
-            with streams.preserved(seed=seed):
-                made = scorer(model)
-                try:
-                    yield made
-                finally:
-                    made.release()
-
-        self._scorer: Scorers = scorer if streams is None else seeded
+    def __init__(self, scorer: Scorers) -> None:
+        self._scorer = scorer
         self.method = LossMethod()
         self.problem: str | None = None
 
@@ -97,6 +88,11 @@ class LossMeter:
         """Whether a batch's loss is the sum of its examples' losses, and not their mean."""
         return self.method.reduction is Reduction.SUM
 
+    def explain(self, advice: str) -> str:
+        """`per_example_problem` as the end of a message, with `advice` if it would help."""
+        problem = (self.per_example_problem or "").rstrip(".")
+        return f"{problem}." if problem.startswith(_NOT_THE_LOSS) else f"{problem}. {advice}"
+
     def calibrate(self, model: nn.Module, sample: Sample) -> None:
         """Find the method, or else the problem, from a few dozen examples."""
         self.method, self.problem = LossMethod(), None
@@ -114,9 +110,7 @@ class LossMeter:
                 self.problem = str(error)
                 return
             except Exception as error:
-                self.problem = (
-                    f"torchstab failed before or after your loss, not in it, with {describe(error)}"
-                )
+                self.problem = f"{_NOT_THE_LOSS} ({describe(error)})"
                 return
         self.problem = errors[0]
 
@@ -138,12 +132,12 @@ class LossMeter:
             among: The examples of the whole table, if these will be joined to others.
         """
         with (
-            progress(sum(map(len, samples))) as advance,
+            progress("torchstab: scoring", sum(map(len, samples))) as bar,
             self._session(model, self.method.needs, adjust) as scorer,
         ):
             loss = scorer.loss if self.problem is None else None
             start = partial(Pass, scorer.model, scorer.prepare, loss, self.method)
-            return [start(s, detail, max(among, len(s)), advance).table() for s in samples]
+            return [start(s, detail, max(among, len(s)), bar.update).table() for s in samples]
 
     def measure(
         self, model: nn.Module, *samples: Sample, each: bool = True, outputs: bool = False
@@ -187,13 +181,14 @@ class LossMeter:
         self, model: nn.Module, needs: Needs, adjust: Adjust | None = None
     ) -> Iterator[Scorer]:
         with (
-            torch.no_grad(),
+            torch.set_grad_enabled(Needs.GRADIENTS in needs),
             # New shapes would make the user's compiled code recompile, and change its results.
             torch.compiler.set_stance("force_eager"),
             self._scorer(model, 0) as scorer,
         ):
             if adjust is not None:
-                adjust(scorer.model)
+                with torch.no_grad():
+                    adjust(scorer.model)
             if Needs.TRAINING_OUTPUTS in needs:
                 enable_training_outputs(scorer.model)
             yield scorer

@@ -37,6 +37,8 @@ class Watch(Enum):
     """How much of the inside of a step is read."""
 
     NOTHING = auto()
+    RESULT = auto()
+    """Only the arguments of the one loss function whose result it returns. See `MergedCalls`."""
     CALLS = auto()
     """Its calls of torch's loss functions."""
     MASKS = auto()
@@ -114,7 +116,8 @@ class LossMethod:
             weights, counts = by_group(call.weights, groups), by_group(call.counted, groups)
         if groups < size:
             weights, counts = (weights / size).expand(size), (counts / size).expand(size)
-        if self.reduction not in (Reduction.WEIGHTED_MEAN, Reduction.POOLED):
+        is_pooled_by_terms = self.reduction is Reduction.POOLED and self.splits
+        if self.reduction is not Reduction.WEIGHTED_MEAN and not is_pooled_by_terms:
             # Every example counts once, unless it has no label.
             is_labelled = counts > 0 if call and call.is_classifying else torch.ones_like(counts)
             weights = counts = is_labelled

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -45,8 +46,10 @@ class OutputCollector:
         self._on_device: list[list[Tensor]] = []
         self._numbers = self._moved = 0
 
-    def add_call(self, batch: int, places: Sequence[int], call: LossCall, groups: int) -> None:
-        """Take the main call of a batch, whose terms are in `groups` equal runs."""
+    def add_call(
+        self, batch: int, places: Sequence[int], call: LossCall, size: int, is_split: bool
+    ) -> None:
+        """Take outputs and targets from a batch's main call. See `add`."""
         task = self._method.task
         outputs, targets = call.arguments["input"].detach(), call.arguments["target"].detach()
         if self._method.outputs is Outputs.REVERSED_ARGUMENTS:
@@ -55,23 +58,37 @@ class OutputCollector:
         if counted.ndim == 0:  # A squeezed batch of one.
             outputs, targets, counted = outputs[None], targets[None], counted[None]
         if not task.is_classifier:
-            self.add(batch, places, [outputs, targets], groups)
+            self.add(batch, places, [outputs, targets], size, is_split)
             return
         loss = self._class_loss = self._class_loss or _class_loss(call)
         if loss.of_probabilities:
             outputs = outputs.float().logit(1e-7)
         fits = task is not Task.TOKENS and outputs.shape[1:].numel() * self._among <= OUTPUT_LIMIT
         if Detail.CLASSES in self._detail and not fits:
-            summary = _summary(outputs, targets, counted, _class_loss(call), groups)
-            self._summaries[batch] = places, summary.expand(len(places), -1)
+            summary = _summary(
+                outputs, targets, counted, _class_loss(call), size if is_split else 1
+            )
+            self._summaries[batch] = places, summary.expand(size, -1)[: len(places)]
         if fits or Detail.OUTPUTS in self._detail:
-            self.add(batch, places, [outputs, targets, counted], groups)
+            self.add(batch, places, [outputs, targets, counted], size, is_split)
 
-    def add(self, batch: int, places: Sequence[int], columns: list[Tensor], groups: int) -> None:
-        """Keep a batch's outputs and targets, whose rows are in `groups` equal runs."""
-        if len(places) == 1 and self._method.copies > 1:
-            columns = [column[: -(-len(column) // self._method.copies)] for column in columns]
-        rows = torch.tensor(places[:groups]).repeat_interleave(len(columns[0]) // groups)
+    def add(
+        self, batch: int, places: Sequence[int], columns: list[Tensor], size: int, is_split: bool
+    ) -> None:
+        """Keep a batch's outputs and targets.
+
+        Args:
+            batch: Its number.
+            places: Its examples.
+            columns: Outputs and targets, and for a classifier which of them count.
+            size: Its length, with any examples that only fill it up after `places`.
+            is_split: Whether the rows come in an equal run for each example.
+        """
+        columns = [column[: -(-len(column) * len(places) // size)] for column in columns]
+        groups = len(places) if is_split else 1
+        rows = torch.from_numpy(np.array(places[:groups], np.int64)).repeat_interleave(
+            len(columns[0]) // groups
+        )
         if self._method.task is Task.TOKENS and columns[2].ndim == 1:
             rows, columns = rows[columns[2].cpu()], [column[columns[2]] for column in columns]
         self._kept[batch] = rows, columns
@@ -116,7 +133,7 @@ class OutputCollector:
         if columns[0].is_floating_point():
             columns[0] = columns[0].to(torch.promote_types(columns[0].dtype, torch.float32))
         names = ("outputs", "targets", "counted")
-        if self._method.task is Task.TOKENS or len(rows.unique()) < len(rows):
+        if self._method.task is Task.TOKENS or rows.bincount().max() > 1:
             order = rows.argsort(stable=True)
             named = zip(("output_rows", *names), (rows, *columns), strict=False)
             return {name: column[order] for name, column in named}

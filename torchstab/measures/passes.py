@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain, cycle, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import SequentialSampler
 
 from torchstab.data.samples import Sample
 from torchstab.isolation.weights import is_finite
-from torchstab.measures.method import LossMethod, Outputs, Reduction
+from torchstab.measures.merging import MergedCalls
+from torchstab.measures.method import LossMethod, Outputs, Reduction, Watch
 from torchstab.measures.outputs import OutputCollector
-from torchstab.measures.step import run_step
+from torchstab.measures.step import StepResult, run_step
 from torchstab.measures.table import Detail, LossTable, Task
 
 _ROUNDING = 1e-5
@@ -27,15 +28,18 @@ def batch_limit(sample: Sample) -> int:
     return 1 if sample.data.items_are_batches else sample.data.batch_size
 
 
-def fixed_batches(sample: Sample, least: int) -> list[list[int]]:
-    """Even batches that are the same every time: `least` of them, or as many as it takes."""
-    size = len(sample)
-    count = max(-(-size // batch_limit(sample)), min(least, size))
-    loader = sample.data.loader
+def fixed_batches(sample: Sample, method: LossMethod) -> list[list[int]]:
+    """Batches that are the same every time, and as even as the step allows."""
+    size, limit = len(sample), batch_limit(sample)
+    order = np.arange(size)
     # Data sets are often sorted by class, and a loss over a batch must meet the mix of training.
-    is_ordered = isinstance(getattr(loader.batch_sampler, "sampler", None), SequentialSampler)
-    order = np.arange(size) if is_ordered else np.random.default_rng(0).permutation(size)
-    return [sorted(run.tolist()) for run in np.array_split(order, count)]
+    if sample.data.draws.is_shuffled:
+        np.random.default_rng(0).shuffle(order)
+    if method.copies == limit:
+        runs = np.split(order, range(limit, size, limit))
+    else:
+        runs = np.array_split(order, max(-(-size // limit), min(method.least_batches, size)))
+    return [sorted(run.tolist()) for run in runs]
 
 
 @dataclass
@@ -68,7 +72,7 @@ class Pass:
         sample: Sample,
         detail: Detail,
         among: int,
-        advance: Callable[[int], None],
+        advance: Callable[[int], object],
     ) -> None:
         self._model, self._prepare, self._loss = model, prepare, loss
         self._method, self._sample, self._advance = method, sample, advance
@@ -91,10 +95,8 @@ class Pass:
         if needs_own and not is_told_apart:
             runs = [[place] for place in range(size)]
         else:
-            runs = fixed_batches(self._sample, method.least_batches)
-        for places in runs:
-            self._take(places)
-            self._advance(len(places))
+            runs = fixed_batches(self._sample, method)
+        self._take_all(runs)
         columns, numbers, is_own = self._gathered()
         if again := self._to_repeat(columns, numbers, needs_own and not is_own):
             for number in again:
@@ -116,18 +118,39 @@ class Pass:
             **self._outputs.columns(),
         )
 
+    def _take_all(self, runs: Sequence[Sequence[int]]) -> None:
+        method, loss, merged = self._method, self._loss, MergedCalls()
+        merges = method.watch is Watch.RESULT
+        for places in runs:
+            if merges and loss is not None and len(places) >= max(method.copies, 2):
+                # The step may have changed since it was first tried.
+                merges = merged.add(loss, self._prepare(self._sample.batch(places)), places)
+                if not merges:
+                    self._take(places)
+            else:
+                self._take(places)
+            if merged.is_full or places is runs[-1]:
+                for joined, result in merged.results():
+                    self._keep(joined, joined, result)
+            self._advance(len(places))
+
     def _take(self, places: Sequence[int]) -> None:
         method = self._method
-        if 1 < len(places) < method.copies and method.reduction is not Reduction.BATCH:
+        if 1 < len(places) < method.copies and method.reduction.is_additive:
             for place in places:
                 self._take([place])
             return
-        number, self._taken = self._taken, self._taken + 1
-        members = list(places) * (method.copies if len(places) == 1 else 1)
-        size, result = len(members), None
+        members, result = self._filled(places), None
         if self._loss is not None:
             batch = self._prepare(self._sample.batch(members))
             result = run_step(self._loss, batch, method.needs, method.watch.capture())
+        self._keep(places, members, result)
+
+    def _keep(
+        self, places: Sequence[int], members: Sequence[int], result: StepResult | None
+    ) -> None:
+        method, size = self._method, len(members)
+        number, self._taken = self._taken, self._taken + 1
         if result is None:
             columns = torch.tensor([math.nan, 0, *[self._loss is None] * 2])[:, None]
             self._batches[number] = _Batch(places, columns.expand(4, len(places)), True)
@@ -142,22 +165,32 @@ class Pass:
         if method.outputs is Outputs.FORWARD:
             self._forward(number, places, members)
         elif result is not None and (call := method.main_call(result)) is not None:
-            self._outputs.add_call(number, places, call, len(places) if is_split else 1)
+            self._outputs.add_call(number, places, call, size, is_split)
+
+    def _filled(self, places: Sequence[int]) -> list[int]:
+        """`places`, made up to the least size that the step takes."""
+        least, others = self._method.copies, range(len(self._sample))
+        if len(places) >= least:
+            return list(places)
+        if len(places) == 1 and self._method.reduction is not Reduction.BATCH:
+            return list(places) * least
+        filler = (place for place in others if place not in places)
+        return list(islice(chain(places, filler, cycle(others)), least))
 
     def _forward(self, number: int, places: Sequence[int], members: Sequence[int]) -> None:
         inputs, targets = self._prepare(self._sample.batch(members))
         with torch.no_grad():
             outputs = self._model(inputs)
         columns = [outputs[0] if isinstance(outputs, tuple) else outputs, targets]
-        groups = len(places) if len(targets) == len(members) else 1
-        self._outputs.add(number, places, [torch.atleast_1d(c.detach()) for c in columns], groups)
+        columns = [torch.atleast_1d(column.detach()) for column in columns]
+        self._outputs.add(number, places, columns, len(members), len(targets) == len(members))
 
     def _gathered(self) -> tuple[Tensor, Tensor, bool]:
         """Each example's loss, weight and count; its batch; and whether the losses are its own."""
         batches = self._batches.values()
         parts = [batch.columns for batch in batches]
         device = next((part.device for part in parts if not part.is_cpu), "cpu")
-        order = torch.tensor([place for batch in batches for place in batch.places]).argsort()
+        order = torch.from_numpy(np.concatenate([batch.places for batch in batches]).argsort())
         sizes = torch.tensor([len(batch.places) for batch in batches])
         numbers = torch.tensor(list(self._batches)).repeat_interleave(sizes)[order]
         columns = torch.cat([part.to(device) for part in parts], 1).cpu().double()[:, order]
