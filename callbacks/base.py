@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
+from multiprocessing.context import get_spawning_popen
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, get_type_hints
 
 from torchstab.callbacks.lightning.copies import Lineage, share_results
 from torchstab.callbacks.lightning.engine import Engine
@@ -68,6 +69,12 @@ class StudyCallback(DualCallback):
         if name.startswith("__") or "study" not in vars(self):
             raise AttributeError(name)
         return getattr(self.study, name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        # A spawned worker can reach the trainer through a DataModule, and needs no shadows.
+        if self._engine is not None and get_spawning_popen() is not None:
+            return DualCallback, ()
+        return super().__reduce_ex__(protocol)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *(name for name in dir(self.study) if name[0] != "_")]

@@ -9,6 +9,7 @@ from torchstab.swaps import Swap
 
 if TYPE_CHECKING:
     from torchstab.loop.stability_loop import StabilityLoop
+    from torchstab.studies.audit import Audit, compare
     from torchstab.studies.monitor import Monitor
     from torchstab.studies.stopping.study import Stopping
 
@@ -16,16 +17,20 @@ if TYPE_CHECKING:
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
+    "Audit",
     "Monitor",
     "StabilityLoop",
     "StabilityWarning",
     "Stopping",
     "Swap",
     "UnsupportedSetupError",
+    "compare",
 ]
 
 # These need torchmetrics, which takes seconds to import. The optimizers and loader workers do not.
 _IMPORTED_ON_USE = {
+    "Audit": "studies.audit",
+    "compare": "studies.audit",
     "Monitor": "studies.monitor",
     "StabilityLoop": "loop",
     "Stopping": "studies.stopping",
