@@ -72,12 +72,13 @@ def test_noise_is_independent_across_steps_parameters_and_seeds(size):
     assert torch.stack(draws).corrcoef().triu(1).abs().max() < 0.05
 
 
-def test_the_default_seed_is_torchs_initial_seed():
-    torch.manual_seed(2**64 - 7)
-    default = noise(4)
-    torch.manual_seed(1)
-    assert_close(default, noise(4, seed=2**64 - 7), rtol=0, atol=0)
-    assert not torch.equal(default[0], noise(4)[0])
+def test_default_chains_are_independent_and_repeat_under_one_global_seed():
+    def chains():
+        torch.manual_seed(0)
+        return torch.stack([noise(10_000)[0] for _ in range(4)])
+
+    assert_close(chains(), chains(), rtol=0, atol=0)
+    assert_close(chains().corrcoef(), torch.eye(4), rtol=0, atol=0.04)
 
 
 def test_a_group_added_after_a_resume_takes_the_saved_seed():

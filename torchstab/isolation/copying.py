@@ -27,10 +27,17 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.muting import Sink, is_output
+from torchstab.isolation.torch_internals import (
+    COMPILERS,
+    LoaderIterator,
+    own_buffers,
+    own_parameters,
+    storage_identity,
+    tensor_hooks,
+)
 from torchstab.isolation.weights import copy_on_write
 
 T = TypeVar("T")
@@ -73,7 +80,7 @@ class Forker:
         self._memo: dict[int, Any] = {}
         self._originals: list[object] = []  # An id is unique only while its object lives.
         self._attributes: dict[int, dict[str, Any]] = {}
-        self._storages: dict[int, torch.UntypedStorage] = {}
+        self._storages: dict[object, torch.UntypedStorage] = {}
         self._tensors: list[Tensor] = []
         self.weakly_held: list[object] = []
         """Copies that may have only weak references. Keep this list as long as the copies."""
@@ -121,7 +128,7 @@ class Forker:
             return self._scripted(item)
         if isinstance(item, nn.Module | Optimizer):
             return self.by_attributes(item)
-        if isinstance(item, types.GeneratorType | _BaseDataLoaderIter):
+        if isinstance(item, types.GeneratorType | LoaderIterator):
             return self._iterator(item)
         if is_output(item):
             return Sink()
@@ -155,7 +162,7 @@ class Forker:
         build, arguments, *rest = reduced
         state, items, entries = (*rest, None, None, None)[:3]
         new = self.substitute(item, build(*map(self, arguments)))
-        if state is not None and hasattr(new, "__setstate__"):
+        if state is not None and hasattr(type(new), "__setstate__"):
             new.__setstate__(self(state))
         elif state is not None:
             attributes, slots = state if isinstance(state, tuple) else (state, {})
@@ -171,7 +178,7 @@ class Forker:
         new = copy.deepcopy(module)
         for own, copied in zip(module.modules(), new.modules(), strict=True):
             self.substitute(own, copied)
-            for name, tensor in (*own._parameters.items(), *own._buffers.items()):
+            for name, tensor in (*own_parameters(own).items(), *own_buffers(own).items()):
                 setattr(copied, name, self(tensor))
         return new
 
@@ -221,16 +228,17 @@ class Forker:
         return new
 
     def _values(self, tensor: Tensor) -> Tensor:
-        if tensor.grad_fn is not None or tensor.layout is not torch.strided:
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        if tensor.grad_fn is not None or not is_dense or tensor.is_quantized:
             return tensor.detach().clone()
         # Views of one storage, such as a flattened RNN's weights, must stay views of one storage.
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._storages:
+        if storage_identity(storage) not in self._storages:
             whole = tensor.new_empty(0).set_(storage)
             copied = copy_on_write(whole) if self._is_constant(tensor) else whole.clone()
-            self._storages[storage._cdata] = copied.untyped_storage()
+            self._storages[storage_identity(storage)] = copied.untyped_storage()
         place = (tensor.storage_offset(), tensor.shape, tensor.stride())
-        return tensor.new_empty(0).set_(self._storages[storage._cdata], *place)
+        return tensor.new_empty(0).set_(self._storages[storage_identity(storage)], *place)
 
     def _is_constant(self, tensor: Tensor) -> bool:
         return not tensor.requires_grad and (
@@ -239,10 +247,8 @@ class Forker:
 
     def _autograd_state(self, tensor: Tensor, new: Tensor) -> None:
         new.grad = self(tensor.grad)
-        for hook in (tensor._backward_hooks or {}).values():
-            new.register_hook(self(hook))
-        for hook in (tensor._post_accumulate_grad_hooks or {}).values():
-            new.register_post_accumulate_grad_hook(self(hook))
+        for register, hook in tensor_hooks(tensor):
+            register(new, self(hook))
 
 
 class Snapshotter(Forker):
@@ -251,7 +257,8 @@ class Snapshotter(Forker):
     def release(self) -> None:
         """End the copies, so that the originals own their memory alone again."""
         for copied in self._tensors:
-            copied.data = copied.new_empty(0)
+            if copied.layout is torch.strided and not (copied.is_nested or copied.is_quantized):
+                copied.data = copied.new_empty(0)
         self._storages.clear()
 
     def _is_constant(self, tensor: Tensor) -> bool:
@@ -303,7 +310,7 @@ def _is_shared(item: object) -> bool:
         isinstance(item, _SHARED)
         or hasattr(cls, "__getitems__")  # A dataset of another library.
         or hasattr(cls, "__del__")  # The copy's end would close what the original still uses.
-        or cls.__module__.startswith(("torch._dynamo", "torch._inductor"))
+        or str(cls.__module__).startswith(COMPILERS)
     )
 
 

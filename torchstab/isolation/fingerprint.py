@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dis
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,24 +14,47 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
+from torchstab.isolation.code import names_of, own_methods
 from torchstab.isolation.muting import is_output
-from torchstab.isolation.walk import own_methods
+from torchstab.isolation.torch_internals import (
+    MODULE_BOOKKEEPING,
+    foreach_norm,
+    forward_hook_counts,
+    own_buffers,
+    own_parameters,
+    version_of,
+)
+from torchstab.isolation.walk import (
+    LINKS_TO_THE_TRAINER,
+    SCALARS,
+    SEQUENCES,
+    Found,
+    Parts,
+    attributes_of,
+    items_of,
+    walk,
+)
+from torchstab.isolation.weights import stored_values
 
 Fingerprint = dict[str, Any]
 
-_SCALARS = (bool, int, float, str, type(None))
-_NOT_ENTERED = (nn.Module, Optimizer, Dataset, DataLoader, type)
+_NOT_ENTERED = (nn.Module, Optimizer, Dataset, DataLoader, Tensor, type, ModuleType, FunctionType)
 _MAX_ITEMS = 100
-_MAX_ELEMENTS = 2**20
+_SAMPLE = 1024
+_LARGE = 2**16
+_NORMS = "the norms"
 # What nn.Module and Lightning keep for themselves.
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {
-    "_current_fx_name",
-    "_metric_attributes",
-    "_trainer",
-    "trainer",
-    "_device",
-    "_dtype",
+_BOOKKEEPING = MODULE_BOOKKEEPING | {
+    *LINKS_TO_THE_TRAINER,
+    *("_current_fx_name", "_metric_attributes", "_device", "_dtype"),
 }
+
+
+class _Norms(NamedTuple):
+    """They stay on their device until two fingerprints are compared."""
+
+    names: list[str]
+    values: Tensor
 
 
 def fingerprint(
@@ -41,81 +64,118 @@ def fingerprint(
     gradients: bool = False,
     metrics: bool = False,
 ) -> Fingerprint:
-    """A small summary of all that training could depend on, by a readable name for each part.
+    """A small summary of all that training could depend on, to be compared with `changes`.
 
-    Tensors count by their norm, since a write through `.data` leaves no other trace.
+    Tensors count by their norm, since a write through `.data` leaves no other trace. Large frozen
+    ones count by their version and the norm of a sample. Nothing waits for the device.
     """
     summary: Fingerprint = {}
     tensors: dict[str, Tensor] = {}
     for path, module in model.named_modules():
-        if isinstance(module, Metric) and not metrics:
+        if not metrics and Metric in type(module).__mro__:
             continue
         prefix = f"{path}." if path else ""
         for name, value in vars(module).items():
-            if name in _BOOKKEEPING or (isinstance(value, Tensor) and _is_cache(module, name)):
+            if name in _BOOKKEEPING:
                 continue
-            if isinstance(value, Tensor) and value.numel() <= _MAX_ELEMENTS:
-                tensors[prefix + name] = value
-            else:
+            if type(value) in SCALARS:
+                summary[prefix + name] = value
+            elif not issubclass(type(value), Tensor):
                 summary[prefix + name] = outline(value)
-        summary[f"{prefix}hooks"] = (len(module._forward_pre_hooks), len(module._forward_hooks))
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            elif not _is_cache(module, name):
+                tensors[prefix + name] = value
+        summary[f"{prefix}hooks"] = forward_hook_counts(module)
+        for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is not None and not is_lazy(tensor):
                 tensors[prefix + name] = tensor
                 summary[f"{prefix}{name}.requires_grad"] = tensor.requires_grad
                 if gradients and tensor.grad is not None:
                     tensors[f"{prefix}{name}.grad"] = tensor.grad
     for number, optimizer in enumerate(optimizers):
-        summary[f"optimizers[{number}].state"] = [outline(s) for s in optimizer.state.values()]
+        states = [list(map(_trace, state.values())) for state in optimizer.state.values()]
+        summary[f"optimizers[{number}].state"] = states
         for group_number, group in enumerate(optimizer.param_groups):
             for name, value in group.items():
-                setting = float(value) if name == "lr" else outline(value, depth=1)
-                summary[f"optimizers[{number}].param_groups[{group_number}].{name}"] = setting
-    return summary | dict(zip(tensors, _norms(tensors.values()), strict=True))
+                path = f"optimizers[{number}].param_groups[{group_number}].{name}"
+                if isinstance(value, Tensor):
+                    tensors[path] = value
+                else:
+                    is_list = type(value) in (list, tuple)
+                    summary[path] = list(map(_trace, value)) if is_list else _trace(value)
+    for name, tensor in tensors.items():
+        tensors[name] = values = stored_values(tensor)
+        if values.numel() > _LARGE and not (tensor.requires_grad or name.endswith(".grad")):
+            summary[name], tensors[name] = version_of(tensor), _sample(values)
+    summary[_NORMS] = _Norms(list(tensors), _norms(list(tensors.values())))
+    return summary
 
 
 def changes(before: Fingerprint, after: Fingerprint) -> list[str]:
-    """The names of the parts that differ."""
-    if before == after:
-        return []
-    return [name for name in after | before if repr(before.get(name)) != repr(after.get(name))]
+    """The readable names of the parts that differ. It waits for the device once."""
+    before, after = dict(before), dict(after)
+    old, new = (each.pop(_NORMS, None) or _Norms([], torch.empty(0)) for each in (before, after))
+    names = []
+    if before != after:
+        names = [name for name in after | before if repr(before.get(name)) != repr(after.get(name))]
+    norms = torch.cat([old.values.to(new.values.device), new.values]).tolist()
+    olds = dict(zip(old.names, norms, strict=False))
+    news = dict(zip(new.names, norms[len(olds) :], strict=True))
+    if olds != news:
+        names += [name for name in news | olds if repr(olds.get(name)) != repr(news.get(name))]
+    return list(dict.fromkeys(names))
 
 
-def outline(value: Any, depth: int = 3) -> Any:
+def outline(value: object, depth: int = 3) -> object:
     """Something that changes when a setting in `value` does: a configuration, a short list."""
-    if isinstance(value, _SCALARS):
+    if type(value) in SCALARS:
         return value
-    if isinstance(value, Tensor):
+
+    def parts(found: Found) -> Parts:
+        item = found.value
+        if found.depth == depth or found.is_a(*_NOT_ENTERED) or callable(item) or is_output(item):
+            return ()
+        attributes = (part for part in attributes_of(item).items() if part[0] not in _BOOKKEEPING)
+        return [*items_of(item, _MAX_ITEMS), *attributes]
+
+    return [_trace(found.value) for found in walk([value], parts)]
+
+
+def _trace(value: Any) -> object:
+    cls = type(value)
+    if cls in SCALARS or issubclass(cls, int | float | str):
+        return value
+    if issubclass(cls, Tensor):
         # Parameters are followed by their values, which may be swapped out and back.
-        is_followed = isinstance(value, nn.Parameter) or value.is_inference()
-        return id(value), None if is_followed else value._version
-    if isinstance(value, list | tuple | Mapping):
-        items = value.values() if isinstance(value, Mapping) else value
-        is_entered = depth > 0 and len(value) < _MAX_ITEMS
-        return len(value), [outline(item, depth - 1) for item in items] if is_entered else []
-    if depth == 0 or callable(value) or isinstance(value, _NOT_ENTERED) or is_output(value):
-        return id(value)
-    attributes = getattr(value, "__dict__", {}).items()
-    return id(value), [outline(v, depth - 1) for name, v in attributes if name not in _BOOKKEEPING]
+        return id(value), None if issubclass(cls, nn.Parameter) else version_of(value)
+    return (len(value),) if issubclass(cls, (dict, *SEQUENCES)) else id(value)
 
 
 def _is_cache(module: nn.Module, name: str) -> bool:
     """Whether every forward pass writes this tensor attribute anew."""
     cls: type = type(module)
-    return bool(module._forward_pre_hooks) or name in _stored_by_forward(cls)
+    return forward_hook_counts(module)[0] > 0 or name in _stored_by_forward(cls)
 
 
 @cache
 def _stored_by_forward(cls: type) -> frozenset[str]:
     methods = [method for method in own_methods(cls) if method.__name__ == "forward"]
-    steps = [step for method in methods for step in dis.get_instructions(method)]
-    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
+    return frozenset(name for method in methods for name in names_of(method.__code__).assigned)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Evenly spaced elements, as a view."""
+    per_axis = max(round(_SAMPLE ** (1 / tensor.ndim)), 1)
+    return tensor[tuple(slice(None, None, max(size // per_axis, 1)) for size in tensor.shape)]
 
 
 @torch.no_grad()
-def _norms(tensors: Iterable[Tensor]) -> list[float]:
-    dense = [t if t.layout is torch.strided else t.to_sparse().coalesce().values() for t in tensors]
-    floats = [t if t.is_complex() or t.dtype is torch.float64 else t.float() for t in dense]
-    if not floats:
-        return []
-    return torch.stack([n.to(floats[0].device) for n in torch._foreach_norm(floats)]).tolist()
+def _norms(tensors: list[Tensor]) -> Tensor:
+    if not tensors:
+        return torch.empty(0)
+    floats = [t if t.is_complex() or t.dtype is torch.float64 else t.float() for t in tensors]
+    norms = foreach_norm(floats)
+    if len(devices := {norm.device for norm in norms}) > 1:
+        has_doubles = any(norm.dtype is torch.float64 for norm in norms)  # Not every GPU has them.
+        device = "cpu" if has_doubles else min(devices, key=lambda each: each.type == "cpu")
+        norms = [norm.to(device) for norm in norms]
+    return torch.stack(norms)

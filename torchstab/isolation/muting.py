@@ -122,6 +122,6 @@ def is_output(item: object) -> bool:
     """Whether `item` exists to be written to."""
     if isinstance(item, io.TextIOWrapper | io.BufferedWriter):
         return not item.closed and item.writable()
-    home = type(item).__module__.partition(".")[0]
+    home = str(type(item).__module__).partition(".")[0]
     name = type(item).__name__
     return name == "SummaryWriter" or (home, name) in (("_csv", "writer"), ("wandb", "Run"))

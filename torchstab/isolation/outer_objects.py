@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchstab.errors import UnsupportedSetupError
-from torchstab.isolation.fingerprint import fingerprint, outline
+from torchstab.isolation.fingerprint import Fingerprint, changes, fingerprint, outline
 from torchstab.isolation.walk import reachable
 
 
@@ -28,7 +28,7 @@ class OuterObjects:
         before = list(map(_state, self._objects))
         yield
         for item, state in zip(self._objects, before, strict=True):
-            if _state(item) != state:
+            if changes(state, _state(item)):
                 raise UnsupportedSetupError(
                     f"The function changed an outer {type(item).__name__} while it trained a "
                     f"shadow. Pass that to StabilityLoop after the model, and use the objects "
@@ -36,7 +36,7 @@ class OuterObjects:
                 )
 
 
-def _state(item: Any) -> str:
+def _state(item: Any) -> Fingerprint:
     if isinstance(item, nn.Module):
-        return repr(fingerprint(item, gradients=True, metrics=True))
-    return repr(outline(vars(item)))
+        return fingerprint(item, gradients=True, metrics=True)
+    return {"state": outline(vars(item))}

@@ -114,6 +114,11 @@ class Sandbox:
         with muted(choose_loader):
             yield
 
+    @property
+    def has_own_state(self) -> bool:
+        """Whether the shadow has changed outside state, or sees other values than the model."""
+        return False
+
     def state_dict(self) -> dict[str, object]:
         """The shadow's own outside state, as far as it is plain values and tensors."""
         return {}

@@ -1,18 +1,73 @@
-"""A walk over the objects that user code can get at."""
+"""The walk over the objects that user code can get at. It runs none of their own code."""
 
-from collections.abc import Iterable, Iterator
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from logging import Logger
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from torchstab.isolation.code import (
+    functions_of,
+    is_core,
+    is_library,
+    names_in,
+    names_of,
+    own_methods,
+    package_of,
+)
+
+__all__ = ["names_in", "own_methods"]
 
 BULK = 1000
-"""A container with more items than this holds data, not configuration, and is not entered."""
+"""A container with more items than this holds data, not configuration."""
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
+LINKS_TO_THE_TRAINER = ("trainer", "_trainer")
+SEQUENCES = (list, tuple, deque, set, frozenset)
 
-_LEAVES = (str, bytes, int, float, type(None), ModuleType, type, Logger)
-_LIBRARIES = ("builtins", "lightning", "numpy", "pytorch_lightning", "torch", "torchmetrics")
-_LINKS_TO_THE_TRAINER = ("trainer", "_trainer")
+Parts = Iterable[tuple[Any, object]]
+"""What an object holds, each after its name, key or index."""
+
+
+class Found(NamedTuple):
+    """An object, and the way by which the walk came to it."""
+
+    value: Any
+    key: Any = None
+    holder: Found | None = None
+    depth: int = 0
+
+    def is_a(self, *kinds: type) -> bool:
+        """As `isinstance`, which would ask a proxy for its class."""
+        return issubclass(type(self.value), kinds)
+
+
+def walk(
+    roots: Iterable[object],
+    parts: Callable[[Found], Parts],
+    seen: dict[int, object] | None = None,
+) -> Iterator[Found]:
+    """Yield the roots and all that `parts` leads to, nearest first: each once, except scalars.
+
+    Args:
+        roots: Where to start. A `Found` goes on from where another walk came to.
+        parts: Says where to go on from an object. It is asked after that object was yielded.
+        seen: The objects to leave out, by id. Those that are yielded are added.
+    """
+    seen = {} if seen is None else seen
+    pending = deque(root if type(root) is Found else Found(root) for root in roots)
+    while pending:
+        found = pending.popleft()
+        if type(found.value) in SCALARS:
+            yield found
+        elif id(found.value) not in seen:
+            seen[id(found.value)] = found.value
+            yield found
+            depth = found.depth + 1
+            pending.extend([Found(value, key, found, depth) for key, value in parts(found)])
 
 
 def reachable(*roots: object, skip: tuple[type, ...] = ()) -> Iterator[Any]:
@@ -22,65 +77,108 @@ def reachable(*roots: object, skip: tuple[type, ...] = ()) -> Iterator[Any]:
         roots: Where to start.
         skip: Objects of these types are neither yielded nor entered.
     """
-    seen: dict[int, object] = {}
-    pending = list(roots)
-    while pending:
-        item = pending.pop()
-        if id(item) in seen or issubclass(type(item), _LEAVES + skip):
-            continue
-        seen[id(item)] = item
-        yield item
-        pending.extend(_parts(item))
-        if id(type(item)) not in seen:
-            seen[id(type(item))] = type(item)
-            pending.extend(own_methods(type(item)))
+    closed = (ModuleType, Logger, *skip)
+
+    def parts(found: Found) -> Parts:
+        if found.is_a(*closed):
+            return ()
+        return [part for part in parts_of(found.value) if part[0] not in LINKS_TO_THE_TRAINER]
+
+    for found in walk(roots, parts):
+        if type(found.value) not in SCALARS and not found.is_a(type, *closed):
+            yield found.value
 
 
-def own_methods(cls: type) -> Iterator[FunctionType]:
-    """The methods of `cls` that do not come from torch, Lightning or the like."""
-    for base in cls.__mro__:
-        if not _is_library(base.__module__):
-            members = (m.fget if isinstance(m, property) else m for m in vars(base).values())
-            yield from (member for member in members if type(member) is FunctionType)
+def parts_of(item: Any) -> Parts:
+    """All that `item` leads to: its contents, or its members or variables if it is code."""
+    cls = type(item)
+    if cls is FunctionType:
+        return [*enclosed_by(item), *_named_by(item)]
+    if cls is MethodType:
+        return [("__self__", item.__self__), ("__func__", item.__func__)]
+    if issubclass(cls, partial):
+        return [("func", item.func), *enumerate(item.args), *item.keywords.items()]
+    if issubclass(cls, type):
+        return members_of(item)
+    classes = [] if is_core(cls.__module__) else [("__class__", cls)]
+    return [*items_of(item, BULK), *attributes_of(item).items(), *classes]
 
 
-def names_in(code: CodeType) -> Iterator[str]:
-    """The names and strings that `code` and the functions nested in it use."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
-        elif isinstance(constant, str):
-            yield constant
+def items_of(item: Any, most: float) -> Parts:
+    """The items of a built-in container that has at most `most` of them."""
+    for base in (dict, *SEQUENCES):
+        if issubclass(type(item), base) and base.__len__(item) <= most:
+            return list(dict.items(item) if base is dict else enumerate(base.__iter__(item)))
+    return ()
 
 
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+def attributes_of(item: object) -> dict[str, Any]:
+    """An object's dictionary and slots."""
+    attributes = dict(dictionary_of(item) or {})
+    cls: type = type(item)
+    for name, slot in slots_of(cls).items():
+        with suppress(AttributeError):  # It is not assigned yet.
+            attributes[name] = slot.__get__(item)
+    return attributes
 
 
-def _parts(item: Any) -> Iterable[object]:
-    if isinstance(item, FunctionType):
-        return _variables(item)
-    if isinstance(item, MethodType):
-        return (item.__self__, item.__func__)
-    if isinstance(item, partial):
-        return (item.func, item.args, item.keywords)
-    parts: list[object] = []
-    if isinstance(item, dict | list | tuple) and len(item) <= BULK:
-        parts += item.values() if isinstance(item, dict) else item
-    attributes = getattr(item, "__dict__", {})
-    return parts + [v for name, v in attributes.items() if name not in _LINKS_TO_THE_TRAINER]
+def dictionary_of(item: object) -> dict[str, Any] | None:
+    """An object's own `__dict__`, whatever its `__getattr__` would answer."""
+    if not type(item).__dictoffset__:
+        return None
+    try:
+        dictionary = object.__getattribute__(item, "__dict__")
+    except Exception:  # A proxy makes it a property, which can raise anything.
+        return None
+    return dictionary if issubclass(type(dictionary), dict) else None
 
 
-def _variables(function: FunctionType) -> Iterator[object]:
-    yield from function.__defaults__ or ()
-    for cell in function.__closure__ or ():
+@lru_cache(maxsize=1024)
+def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
+    """The slots that `cls` and its bases declare."""
+    declared = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
+    members = (member for members in declared for member in members.items())
+    return {name: slot for name, slot in members if type(slot) is MemberDescriptorType}
+
+
+def members_of(cls: type) -> Parts:
+    """The methods and the attributes of a class, and its bases."""
+    if is_core(cls.__module__):
+        return ()
+    parts: list[tuple[Any, object]] = [("__base__", base) for base in cls.__bases__]
+    is_users = not is_library(package_of(cls.__module__))
+    for name, member in list(vars(cls).items()):
+        if functions := functions_of(member):
+            parts += [(name, function) for function in functions]
+        elif is_users and not name.startswith("__"):
+            parts.append((name, member))
+    return parts
+
+
+def enclosed_by(function: FunctionType) -> Parts:
+    """What a function holds itself: its defaults and its closure's variables."""
+    yield from enumerate(function.__defaults__ or ())
+    yield from (function.__kwdefaults__ or {}).items()
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable is not assigned yet.
-            yield cell.cell_contents
-    if _is_library(function.__globals__.get("__name__")):
+            yield name, cell.cell_contents
+
+
+def _named_by(function: FunctionType) -> Parts:
+    scope = function.__globals__
+    if is_core(scope.get("__name__")):
         return
-    for name in names_in(function.__code__):
-        value = function.__globals__.get(name)
-        # Following imported functions would lead through whole libraries.
-        if not isinstance(value, FunctionType) or value.__globals__ is function.__globals__:
-            yield value
+    names = names_of(function.__code__)
+    for name in names.globals:
+        value = scope.get(name)
+        if type(value) is ModuleType and not is_library(package_of(value.__name__)):
+            yield from ((key, vars(value)[key]) for key in sorted(names.used & vars(value).keys()))
+        elif not _is_imported_from_a_library(value, scope):
+            yield name, value
+
+
+def _is_imported_from_a_library(value: Any, scope: dict[str, Any]) -> bool:
+    """Following such code would lead through whole libraries."""
+    is_code = type(value) is FunctionType or issubclass(type(value), type)
+    home = value.__module__ if is_code else None
+    return is_code and home != scope.get("__name__") and is_library(package_of(home))

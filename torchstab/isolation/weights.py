@@ -8,47 +8,70 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchstab.errors import warn
+from torchstab.isolation.torch_internals import lazy_clone, shared_address
+
+
+def can_share(tensor: Tensor) -> bool:
+    """Whether `copy_on_write` can put off copying `tensor`."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    storage = tensor.untyped_storage()
+    # Memory that NumPy or another process also sees cannot be handed over.
+    return storage.resizable() and (tensor.is_cuda or (tensor.is_cpu and not storage.is_shared()))
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that takes memory only once it, or the original, is written to."""
-    storage = tensor.untyped_storage()
-    # Memory that NumPy or another process also sees cannot be handed over.
-    if storage.resizable() and (tensor.is_cuda or (tensor.is_cpu and not storage.is_shared())):
-        return torch._lazy_clone(tensor.detach())
-    return tensor.detach().clone()
+    return lazy_clone(tensor.detach()) if can_share(tensor) else tensor.detach().clone()
 
 
 def same_memory(first: Tensor, second: Tensor) -> bool:
     """Whether one is a `copy_on_write` of the other, and neither was written to since."""
-    torch_c: Any = torch._C
-    return bool(
-        torch_c._is_cow_tensor(first)
-        and torch_c._data_address(first) == torch_c._data_address(second)
+    address = shared_address(first)
+    return (
+        address is not None
+        and address == shared_address(second)
         and first.storage_offset() == second.storage_offset()
     )
 
 
+def stored_values(tensor: Tensor) -> Tensor:
+    """The elements that a tensor of any layout stores, as a dense tensor."""
+    if tensor.layout is torch.sparse_coo:
+        return tensor.detach().coalesce().values()
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        return tensor.dequantize() if tensor.is_quantized else tensor
+    return tensor.to_dense() if tensor.is_mkldnn else tensor.detach().values()
+
+
 def share_frozen(main: nn.Module, shadow: nn.Module) -> None:
-    """Let the shadow's frozen weights use the main model's memory, where they are equal."""
+    """Let the shadow's frozen weights use the model's memory, where they are equal."""
     originals = dict(main.named_parameters())
     for name, own in shadow.named_parameters():
         original = originals.get(name)
         if original is None or own.requires_grad or original.requires_grad or is_lazy(own):
             continue
-        if not same_memory(own, original) and torch.equal(own, original):
+        is_apart = can_share(original) and not same_memory(own, original)
+        if is_apart and torch.equal(own, original):
             own.data = copy_on_write(original)
 
 
-def checksum(model: nn.Module) -> float:
-    """A number that tells whether a model's weights are the ones that it had before."""
-    parameters = [p.detach() for p in model.parameters() if not is_lazy(p)]
-    return sum(float(p.abs().sum(dtype=torch.float64)) for p in parameters)
+def checksum(model: nn.Module, *, frozen: bool = False) -> float:
+    """A number that tells whether a model's weights are the ones that it had before.
+
+    Args:
+        model: Its trainable parameters count.
+        frozen: Count the others too.
+    """
+    counted = (p for p in model.parameters() if frozen or p.requires_grad)
+    values = (stored_values(p.detach()).cpu() for p in counted if not is_lazy(p))
+    return sum(float(each.abs().sum(dtype=torch.float64)) for each in values)
 
 
 def is_finite(model: nn.Module) -> bool:
-    """Whether no parameter is NaN or infinite."""
-    return all(bool(p.isfinite().all()) for p in model.parameters() if not is_lazy(p))
+    """Whether no trainable parameter is NaN or infinite."""
+    trainable = (p for p in model.parameters() if p.requires_grad and not is_lazy(p))
+    return all(bool(stored_values(p).isfinite().all()) for p in trainable)
 
 
 def can_be_nudged(model: nn.Module) -> bool:

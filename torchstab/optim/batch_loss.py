@@ -15,6 +15,7 @@ from torchstab.optim.base import Closure, dense_gradient
 from torchstab.optim.discovery import reach
 from torchstab.optim.gradient_audit import GradientAudit
 from torchstab.optim.quasi_newton import Evaluation
+from torchstab.optim.ranks import mean_over_ranks
 from torchstab.optim.replay import Snapshot, unreported
 
 
@@ -103,9 +104,7 @@ class BatchLoss:
         value = float(loss)
         if self._distributed:
             # DDP has averaged the gradients, and the loss must be the one that they belong to.
-            total = torch.tensor(value, dtype=torch.float64, device=x.device)
-            dist.all_reduce(total)
-            value = float(total) / dist.get_world_size()
+            value = mean_over_ranks(value, x.device)
         return Evaluation(x, value, gradient)
 
     def _initialize_lazy_layers(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchstab.isolation.torch_internals import after_backward, version_of
 from torchstab.optim.base import Closure, dense_gradient
 
 
@@ -53,13 +54,12 @@ class GradientAudit:
         if not self._in_backward:
             self._in_backward = True
             # Queued twice, to run after DDP's own callback has written the averaged gradients.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(lambda: queue(self._record))
+            after_backward(lambda: after_backward(self._record))
 
     def _record(self) -> None:
         self._in_backward = False
         self._after_backward = [
-            (parameter, parameter.grad._version, dense_gradient(parameter).clone())
+            (parameter, version_of(parameter.grad), dense_gradient(parameter).clone())
             for parameter in self._parameters
             if parameter.grad is not None
         ]
@@ -68,6 +68,6 @@ class GradientAudit:
 def _changed(parameter: Tensor, version: int, gradient: Tensor) -> bool:
     # The version shows clipping even while it is idle, and the values show edits through `.data`.
     return parameter.grad is not None and (
-        parameter.grad._version != version
+        version_of(parameter.grad) != version
         or not torch.allclose(dense_gradient(parameter), gradient, 0, 0, equal_nan=True)
     )

@@ -18,6 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchstab.isolation.torch_internals import (
+    foreach_add,
+    foreach_add_,
+    foreach_mul_,
+    foreach_neg,
+    fused_sgd_,
+)
 from torchstab.optim.base import Group, dense_gradient
 
 # A smaller unit could overflow a float32 buffer, and a larger jump would cost the kernel digits.
@@ -47,7 +54,7 @@ class MomentumStep:
         carry = self.momentum * scale / self.lr
         # With Nesterov the kernel applies its one coefficient twice, so each use takes a root.
         coefficient = math.sqrt(carry) if self.nesterov else carry
-        torch._fused_sgd_(
+        fused_sgd_(
             parameters,
             gradients,
             buffers,
@@ -69,14 +76,14 @@ class MomentumStep:
         """Update tensors of any type and layout, and return the buffers' new scale."""
         in_range = self.unit > _SMALLEST_UNIT and parameters[0].dtype is not torch.float16
         new_scale = self.unit if in_range else 1.0
-        descent = list(torch._foreach_neg(gradients)) if self.maximize else gradients
+        descent = list(foreach_neg(gradients)) if self.maximize else gradients
         if self.weight_decay:
-            descent = list(torch._foreach_add(descent, parameters, alpha=self.weight_decay))
-        torch._foreach_mul_(buffers, self.momentum * scale / new_scale)
-        torch._foreach_add_(buffers, descent, alpha=self.unit / new_scale)
+            descent = list(foreach_add(descent, parameters, alpha=self.weight_decay))
+        foreach_mul_(buffers, self.momentum * scale / new_scale)
+        foreach_add_(buffers, descent, alpha=self.unit / new_scale)
         if self.nesterov:
-            torch._foreach_add_(parameters, descent, alpha=-self.lr)
-        torch._foreach_add_(parameters, buffers, alpha=-new_scale)
+            foreach_add_(parameters, descent, alpha=-self.lr)
+        foreach_add_(parameters, buffers, alpha=-new_scale)
         return new_scale
 
     def suits_kernel(self, scale: float) -> bool:

@@ -41,8 +41,25 @@ def solve_on_first_rank(
         evaluate(x)
 
 
+def mean_over_ranks(number: float, device: torch.device) -> float:
+    """The mean of each rank's `number`, to the same bits on every rank."""
+    own = _as_bits([number], device)
+    gathered = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, own)
+    return sum(_as_numbers(torch.cat(gathered))) / len(gathered)
+
+
 def _broadcast(x: Tensor, numbers: list[float]) -> list[float]:
-    header = torch.tensor(numbers, dtype=torch.float64, device=x.device)
+    header = _as_bits(numbers, x.device)
     dist.broadcast(header, src=0)
     dist.broadcast(x, src=0)
-    return header.tolist()
+    return _as_numbers(header)
+
+
+def _as_bits(numbers: list[float], device: torch.device) -> Tensor:
+    """Not every device has float64, so numbers travel as integers."""
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu").view(torch.int64).to(device)
+
+
+def _as_numbers(bits: Tensor) -> list[float]:
+    return bits.cpu().view(torch.float64).tolist()

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchstab.isolation.randomness import RandomStreams
+from torchstab.isolation.torch_internals import own_buffers
 from torchstab.optim.base import Closure
 
 
 class Snapshot:
-    """The random streams and the modules' buffers, at one moment."""
+    """The random streams and the modules' buffers, at one time."""
 
     def __init__(self, modules: Iterable[nn.Module], streams: RandomStreams) -> None:
         self._streams = streams
@@ -22,19 +23,19 @@ class Snapshot:
         self._buffers = [
             (module, name, buffer, buffer.detach().clone())
             for module in modules
-            for name, buffer in module._buffers.items()
+            for name, buffer in own_buffers(module).items()
             if buffer is not None and not is_lazy(buffer) and buffer.layout is torch.strided
         ]
 
     def restore(self) -> None:
-        """Go back to that moment."""
+        """Go back to that time."""
         self._streams.restore(self._random_state)
         self.restore_buffers()
 
     def restore_buffers(self) -> None:
         """Put back the buffers alone."""
         for module, name, buffer, value in self._buffers:
-            module._buffers[name] = buffer
+            own_buffers(module)[name] = buffer
             if buffer.shape != value.shape:
                 buffer.data = value.clone()
             # Constant buffers may be expanded views, which cannot be written to.

@@ -23,16 +23,16 @@ class SGLD(ExplicitOptimizer):
     With a loss that is a mean over `n` examples, `temperature=1/n` samples the posterior as `lr`
     goes to 0, and `weight_decay` is the Gaussian prior's precision over `n`.
 
-    The noise depends only on the seed, the step and the parameter's place in the optimizer. It
-    leaves the global random streams alone, and a copy or a resumed run draws the same.
+    The noise depends only on the seed, the step and the parameter's place in the optimizer. Steps
+    leave the global random streams alone, and a copy or a resumed run draws the same.
 
     Args:
         params: Parameters, or groups of them.
         lr: Step size.
         temperature: The chain's target is proportional to `exp(-loss / temperature)`.
         weight_decay: L2 penalty, added to the gradient.
-        seed: Seed of the noise. None takes `torch.initial_seed()`. Give each optimizer its own
-            where several must have independent noise.
+        seed: Seed of the noise. None draws one from torch's global stream, so that each chain
+            has noise of its own, and `torch.manual_seed` repeats them all.
         maximize: Ascend the objective.
         sync_ranks: In a distributed job, use rank 0's seed everywhere, so that replicas stay
             equal. Turn it off where each rank runs a chain of its own.
@@ -51,6 +51,8 @@ class SGLD(ExplicitOptimizer):
         maximize: bool = False,
         sync_ranks: bool = True,
     ) -> None:
+        if seed is None:
+            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
         defaults = {
             "lr": lr,
             "temperature": temperature,
@@ -70,7 +72,7 @@ class SGLD(ExplicitOptimizer):
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
         group["temperature"] = check_number("temperature", group["temperature"])
-        seed = torch.initial_seed() if group["seed"] is None else group["seed"]
+        seed = self.defaults["seed"] if group["seed"] is None else group["seed"]
         # Ranks exchange it as a signed 64-bit integer.
         group["seed"] = check_integer("seed", seed, least=0) % 2**63
 

@@ -1,0 +1,120 @@
+"""Whose code a function is, and what it names."""
+
+import dis
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache, partialmethod
+from types import CodeType, FunctionType
+
+_CORE = ("builtins", "lightning", "numpy", "pytorch_lightning", "torch", "torchmetrics")
+FRAMEWORKS = frozenset(
+    {
+        *_CORE,
+        *("accelerate", "datasets", "diffusers", "lightning_fabric", "monai", "peft", "timm"),
+        *("torchaudio", "torchstab", "torchvision", "transformers", "trl"),
+    }
+)
+"""Packages that are never the user's project, wherever they are installed."""
+
+_GROWING = frozenset({"add", "append", "appendleft", "extend", "insert"})
+_WRITING = _GROWING | {"at", "clear", "copyto", "fill", "pop", "put", "setdefault", "update"}
+
+
+def package_of(module: object) -> str:
+    """The top-level package in a module's name. A class can give anything as its `__module__`."""
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+@cache
+def is_library(package: str) -> bool:
+    """Whether `package` comes with Python or was installed, unlike the user's own files."""
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    is_installed = "site-packages" in file or "dist-packages" in file
+    is_known = package in FRAMEWORKS or package in sys.stdlib_module_names
+    return package != "__main__" and (is_installed or is_known)
+
+
+def is_core(module: object) -> bool:
+    """Whether a module's name is torch's, Lightning's or the like, whose code needs no reading."""
+    return package_of(module) in _CORE
+
+
+def functions_of(member: object) -> list[FunctionType]:
+    """The functions behind a member of a class: a method of any kind, or a property."""
+    behind = [member]
+    if type(member) is property:
+        behind = [member.fget, member.fset]
+    elif type(member) is staticmethod or type(member) is classmethod:
+        behind = [member.__func__]
+    elif type(member) is cached_property or type(member) is partialmethod:
+        behind = [member.func]
+    # Python 3.14 keeps a class's annotations in a function that names each annotated attribute.
+    return [f for f in behind if type(f) is FunctionType and f.__name__ != "__annotate__"]
+
+
+def own_methods(cls: type) -> Iterator[FunctionType]:
+    """The methods of `cls` that do not come from torch, Lightning or the like."""
+    for base in cls.__mro__:
+        if not is_core(base.__module__):
+            for member in list(vars(base).values()):
+                yield from functions_of(member)
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a piece of code, and the functions nested in it, name.
+
+    Attributes:
+        used: All its names and strings.
+        globals: The global variables among them.
+        assigned: The attributes that it assigns.
+        written: The names in statements that change something in place, as in `a[i].b += 1`.
+    """
+
+    used: frozenset[str]
+    globals: tuple[str, ...]
+    assigned: frozenset[str]
+    written: frozenset[str]
+
+
+def names_in(code: CodeType) -> frozenset[str]:
+    """The names and strings that `code` and the functions nested in it use."""
+    return names_of(code).used
+
+
+@lru_cache(maxsize=8192)
+def names_of(code: CodeType) -> Names:
+    """Read `code`."""
+    steps = list(dis.get_instructions(code))
+    nested = [names_of(each) for each in code.co_consts if isinstance(each, CodeType)]
+    strings = [each for each in code.co_consts if isinstance(each, str)]
+    variables = [step.argval for step in steps if step.opname.endswith("_GLOBAL")]
+    assigned = [step.argval for step in steps if step.opname == "STORE_ATTR"]
+    return Names(
+        frozenset([*code.co_names, *strings]).union(*(each.used for each in nested)),
+        tuple(dict.fromkeys([*variables, *(name for each in nested for name in each.globals)])),
+        frozenset(assigned).union(*(each.assigned for each in nested)),
+        frozenset(_written(steps)).union(*(each.written for each in nested)),
+    )
+
+
+def _written(steps: list[dis.Instruction]) -> Iterator[str]:
+    lines = defaultdict(list)
+    for step in steps:
+        lines[step.positions and step.positions.lineno].append(step)
+    for line in lines.values():
+        if any(map(_writes, line)):
+            names = [step.argval if isinstance(step.argval, str) else "" for step in line]
+            # `rows.append(x)` leaves the items of `rows` as they are.
+            pairs = zip(names, [*names[1:], ""], strict=True)
+            yield from (name for name, following in pairs if following not in _GROWING)
+
+
+def _writes(step: dis.Instruction) -> bool:
+    if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        name: str = step.argval
+        return name in _WRITING or (name.endswith("_") and not name.endswith("__"))
+    is_augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+    return is_augmented or step.opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")

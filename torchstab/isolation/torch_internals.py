@@ -1,0 +1,129 @@
+"""The private names of torch, and of torchdata's loaders, that the project needs."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
+
+__all__ = [
+    "LoaderIterator",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+MAKES_LOADER_ITERATOR = "_get_iterator"
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+"""The attributes in which a module keeps its parts and hooks."""
+MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+COMPILERS = ("torch._dynamo", "torch._inductor")
+COMPILING = ("torch._dynamo.convert_frame", "torch._inductor", "torch.utils.cpp_extension")
+"""The modules that are on the stack while code is compiled, and not while it runs."""
+NATIVE_WRITERS = (
+    "torch._C:PyTorchFileWriter",
+    "torch._C:ScriptModule.save",
+    "torch._C:ScriptModule._save_for_mobile",
+    "torch._C:ScriptFunction.save",
+)
+NATIVE_READERS = ("torch._C:PyTorchFileReader", "torch.jit._serialization:load")
+
+_C: Any = torch._C
+foreach_add: Any = torch._foreach_add
+foreach_add_: Any = torch._foreach_add_
+foreach_mul_: Any = torch._foreach_mul_
+foreach_neg: Any = torch._foreach_neg
+foreach_norm: Any = torch._foreach_norm
+fused_sgd_: Any = torch._fused_sgd_
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often `tensor` was changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A copy-on-write clone of the whole storage of `tensor`."""
+    return torch._lazy_clone(tensor)
+
+
+def shared_address(tensor: Tensor) -> int | None:
+    """Where a copy-on-write tensor's memory is, without unsharing it. None for other tensors."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return _C._data_address(tensor) if is_plain and _C._is_cow_tensor(tensor) else None
+
+
+def storage_identity(storage: torch.UntypedStorage) -> Hashable:
+    """The same for all views of one storage."""
+    return storage._cdata
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The dictionary in which a module keeps its own parameters. A value can be None."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The dictionary in which a module keeps its own buffers. A value can be None."""
+    return module._buffers
+
+
+def forward_hook_counts(module: nn.Module) -> tuple[int, int]:
+    """How many hooks run before the module's forward pass, and how many after."""
+    return len(module._forward_pre_hooks), len(module._forward_hooks)
+
+
+def tensor_hooks(tensor: Tensor) -> Iterator[tuple[Callable[..., object], Callable[..., Any]]]:
+    """Each hook of a leaf tensor, after the method that registers one of its kind."""
+    for hook in (tensor._backward_hooks or {}).values():
+        yield Tensor.register_hook, hook
+    for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+        yield Tensor.register_post_accumulate_grad_hook, hook
+
+
+def has_hooks(item: Tensor | Optimizer) -> bool:
+    """Whether a tensor has gradient hooks, or an optimizer has step hooks."""
+    if isinstance(item, Tensor):
+        return bool(item._backward_hooks or item._post_accumulate_grad_hooks)
+    return bool(item._optimizer_step_pre_hooks or item._optimizer_step_post_hooks)
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """Inside a backward pass, have `callback` run when the pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def loader_iterator(loader: Any) -> Any:
+    """The iterator that a DataLoader keeps between passes, or None."""
+    return loader._iterator
+
+
+def forget_loader_iterator(loader: Any) -> None:
+    """Make a DataLoader's next pass start a new iterator."""
+    vars(loader).update(_iterator=None, _initial_iter_for_state_dict=False)
+
+
+def stop_loader_workers(loader: Any) -> None:
+    """End a DataLoader's persistent workers."""
+    loader._iterator._shutdown_workers()
+    loader._iterator = None
+
+
+def holds_unused_iterator(loader: Any) -> bool:
+    """Whether torchdata's `state_dict` made the iterator that the next pass will use."""
+    return bool(getattr(loader, "_initial_iter_for_state_dict", False))
+
+
+def has_stateful_sampler(iterator: Any) -> bool:
+    """Whether torchdata can put the sampler of `iterator` back to where it is."""
+    return hasattr(iterator._sampler_iter, "state_dict")
+
+
+def wrapped_sampler(sampler: Any) -> Any:
+    """The user's sampler in Lightning's `DistributedSamplerWrapper`."""
+    return sampler.dataset._sampler
