@@ -1,0 +1,5 @@
+"""Studies for `transformers.Trainer`. Needs the extra: `pip install 'torchstab[huggingface]'`."""
+
+from torchstab.callbacks.huggingface.attachment import Attachment, attach
+
+__all__ = ["Attachment", "attach"]

@@ -1,0 +1,280 @@
+"""The shadow engine: every patch on the user's trainer, and all that relies on its call order.
+
+The Trainer's loop is cut into parts: a step, an event between two steps, a log, and an
+evaluation. The model does a part, and then each shadow's own Trainer does it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+
+from torchstab.callbacks.huggingface import internals
+from torchstab.callbacks.huggingface.columns import drop_unused_columns
+from torchstab.callbacks.huggingface.events import Events
+from torchstab.callbacks.huggingface.output import (
+    TrainerOutput,
+    checkpoint_name,
+    load_studies,
+    save_studies,
+)
+from torchstab.callbacks.huggingface.progress import is_at_epoch_end, progress_of
+from torchstab.callbacks.huggingface.run import TrainerRun, TrainerScoring
+from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer
+from torchstab.callbacks.huggingface.watching import training_state
+from torchstab.data.tap import Tap
+from torchstab.data.variants import Variant
+from torchstab.errors import UnsupportedSetupError, warn
+from torchstab.isolation.fingerprint import changes
+from torchstab.isolation.patches import Patches
+from torchstab.isolation.surroundings import Mark
+from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.versions import Versions
+from torchstab.studies.run import Stage
+from torchstab.studies.session import Session
+from torchstab.studies.study import Study
+
+Method = Callable[..., Any]
+
+_BETWEEN_STEPS = ("on_epoch_begin", "on_step_end", "on_epoch_end", "on_save")
+
+
+@dataclass
+class _Part:
+    """What the model is doing or has done, and the shadows have not."""
+
+    work: Callable[[Shadow], object]
+    start: Mark | None
+
+
+class _Step(Enum):
+    """How far the model is into a step that the shadows have yet to take."""
+
+    NONE = auto()
+    BEGUN = auto()
+    TAKEN = auto()
+
+
+class Engine:
+    """Trains the shadows of one run. Make it just after `on_train_begin`.
+
+    Args:
+        trainer: The user's trainer.
+        studies: What the shadows are for.
+        mirror: The kinds of callback that shadows run from the start.
+        patches: Takes the engine's patches. The caller undoes them.
+        checkpoint: The folder that the run resumes from, if any.
+        trial: The search's trial, if any.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        studies: Sequence[Study],
+        mirror: tuple[type, ...],
+        patches: Patches,
+        checkpoint: str | None,
+        trial: object,
+    ) -> None:
+        self._trainer, self._patches = trainer, patches
+        if checkpoint is not None:
+            load_studies(studies, checkpoint)
+        run = self._run = TrainerRun(trainer, patches, is_resumed=checkpoint is not None)
+        self._output = TrainerOutput(run, Path(internals.output_dir(trainer, trial)))
+        scoring = TrainerScoring(run, self._trainer_of)
+        self._session = Session(studies, run, run, scoring, self._output)
+        lockstep = self._lockstep = self._session.lockstep
+        self._events = run.events = Events(
+            trainer,
+            run.surroundings.streams,
+            mirror,
+            lambda: map(_replica, lockstep.awake),
+            lockstep.report_trouble,
+        )
+        self._part: _Part | None = None
+        self._step = _Step.NONE
+        self._logged_step = trainer.state.global_step
+        self._is_logged = False
+        self._tap: Tap | None = None
+
+    def start(self) -> None:
+        """Tap the loader, patch the loop, and wake the first shadows."""
+        trainer, wrap = self._trainer, self._patches.wrap
+        loader = trainer.callback_handler.train_dataloader
+        drop_unused_columns(trainer, loader, self._patches)
+        self._tap = self._session.tap(loader)
+        self._patches.set(trainer.callback_handler, "call_event", self._call_event)
+        wrap(trainer, internals.EPOCH, self._epoch)
+        wrap(trainer, "get_batch_samples", self._fetch)
+        wrap(trainer, internals.REPORT, self._log)
+        wrap(trainer, internals.EVALUATE, self._evaluate)
+        wrap(trainer, internals.SAVE, self._save)
+        wrap(trainer, internals.END, self._end)
+        wrap(trainer, internals.LOAD_BEST, self._load_best)
+        self._session.start(progress_of(trainer, Stage.STEP))
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Stop the tapped workers, and let the studies conclude."""
+        tap, self._tap = self._tap, None
+        if tap is not None:
+            tap.remove()
+            self._session.close(error, in_step=self._step is not _Step.TAKEN)
+            for shadow in self._lockstep.shadows:
+                shadow.move_to_cpu()
+
+    def point_to_kept(self) -> None:
+        """Make the kept model the trainer's best, unless the user named a metric for that."""
+        state, kept = self._trainer.state, self._output.kept
+        if kept is not None and self._trainer.args.metric_for_best_model is None:
+            state.best_global_step, state.best_model_checkpoint = kept
+
+    def _epoch(self, run_epoch: Method, *args: Any, **kwargs: Any) -> None:
+        # After the resume of a run that a study had stopped, the Trainer would take one more step.
+        if not (self._output.has_stopped and self._trainer.control.should_training_stop):
+            run_epoch(*args, **kwargs)
+
+    def _fetch(
+        self, get_batch_samples: Method, batches: Iterator[Any], count: int, device: object
+    ) -> Any:
+        """A step begins. Each shadow will count the tokens of its own batches."""
+        if self._events.depth:
+            return get_batch_samples(batches, count, device)
+        assert self._tap is not None
+        self._catch_up()
+        fetched = [(batch, self._tap.variants(batch)) for batch in islice(batches, count)]
+        if fetched:
+            step = self._meet(fetched)
+            self._session.before_update()
+            self._begin(lambda shadow: _replica(shadow).step([one.take(shadow) for one in step]))
+            self._step = _Step.BEGUN
+        return get_batch_samples(chain((batch for batch, _ in fetched), batches), count, device)
+
+    def _meet(self, fetched: Sequence[tuple[Any, Mapping[int, Variant]]]) -> list[Versions]:
+        """A shadow that a step's last batch wakes needs the earlier ones too."""
+        lockstep = self._lockstep
+        for batch, variants in fetched:
+            lockstep.meet(batch, variants)
+        return [
+            Versions(
+                batch, {lockstep.shadows[at]: v.batch for at, v in own.items()}, lockstep.awake
+            )
+            for batch, own in fetched
+        ]
+
+    def _call_event(self, event: str, args: Any, state: Any, control: Any, **more: Any) -> Any:
+        if event == "on_train_end":  # Any earlier, and `save_total_limit` would delete the last.
+            self.point_to_kept()
+        if event not in _BETWEEN_STEPS or self._events.depth:
+            control = self._events.call(event, args, state, control, **more)
+            if event == "on_pre_optimizer_step":
+                self._step = _Step.TAKEN
+            return control
+        if event == "on_step_end" and self._part is None:
+            raise UnsupportedSetupError(
+                f"torchstab cannot follow {type(self._trainer).__name__}, whose own training loop "
+                f"does not fetch through get_batch_samples. Override training_step or "
+                f"compute_loss, and leave the loop to the Trainer."
+            )
+        self._begin(lambda shadow: _replica(shadow).call(event))
+        self._trainer.control = self._events.call(event, args, state, control, **more)
+        self._catch_up(is_needed=bool(self._events.mirrored))
+        self._is_logged |= self._trainer.control.should_log
+        # The readings of an epoch's last step wait for whatever callbacks do at its end.
+        if event == "on_step_end" and not is_at_epoch_end(self._trainer):
+            self._read(Stage.STEP)
+        elif event == "on_epoch_end":
+            self._read(Stage.EPOCH)
+        return self._trainer.control
+
+    def _log(self, report: Method, *args: Any, **kwargs: Any) -> None:
+        if self._trainer.control.should_log:
+            self._begin(lambda shadow: _replica(shadow).log())
+        report(*args, **kwargs)
+        self._catch_up()
+
+    def _evaluate(self, evaluate: Method, trial: object, *args: Any, **kwargs: Any) -> Any:
+        """Shadows evaluate only where that can bear on their training."""
+        if self._events.depth:
+            return evaluate(trial, *args, **kwargs)
+        self._begin(lambda shadow: _replica(shadow).evaluate(*args, **kwargs))
+        before = training_state(self._trainer)
+        metrics = evaluate(trial, *args, **kwargs)
+        matters = self._events.mirrored or changes(before, training_state(self._trainer))
+        self._catch_up(is_needed=any(self._run.processes.gather(bool(matters))))
+        return metrics
+
+    def _save(self, save: Method, *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        if not self._events.depth and self._step is _Step.NONE:
+            self._catch_up()
+            if is_at_epoch_end(trainer):  # A resumed run would never take this check.
+                self._read(Stage.EPOCH)
+            is_best = trainer.state.best_global_step == trainer.state.global_step
+            if is_best and trainer.args.load_best_model_at_end:
+                self._session.note_best(progress_of(trainer, Stage.STEP))
+        self._lockstep.agree()
+        if trainer.args.should_save and not trainer.args.save_only_model and self._tap is not None:
+            folder = self._output.log_dir / checkpoint_name(trainer.state.global_step)
+            save_studies(self._session.studies, folder, in_step=self._step is not _Step.TAKEN)
+        save(*args, **kwargs)
+        self._lockstep.share_memory()
+
+    def _end(self, finalize: Method, *args: Any, **kwargs: Any) -> Any:
+        """Hand over the kept model before anything logs, saves or uploads it."""
+        self._catch_up()
+        self._session.end_training(progress_of(self._trainer, Stage.TRAINING), self._best_step())
+        self.close()
+        self._trainer.accelerator.wait_for_everyone()
+        return finalize(*args, **kwargs)
+
+    def _load_best(self, load_best: Method) -> None:
+        if self._output.kept is None:
+            load_best()
+        elif (step := self._output.kept[0]) != self._best_step():
+            warn(
+                f"The model has the weights of step {step}, which torchstab kept, and not those "
+                f"of step {self._best_step()}, which load_best_model_at_end would load. For the "
+                f"latter, pass restore_best=False."
+            )
+
+    def _best_step(self) -> int | None:
+        """The step whose weights the Trainer itself is going to load."""
+        folder = self._trainer.state.best_model_checkpoint
+        if folder is None or not self._trainer.args.load_best_model_at_end:
+            return None
+        return int(folder.rpartition("-")[2])
+
+    def _begin(self, work: Callable[[Shadow], object]) -> None:
+        self._catch_up()
+        self._part = _Part(work, self._lockstep.mark())
+
+    def _catch_up(self, is_needed: bool = True) -> None:
+        if self._part is not None and is_needed:
+            self._lockstep.follow(self._part.start, self._part.work)
+        self._part, self._step = None, _Step.NONE
+        self._events.forget()
+
+    def _read(self, stage: Stage) -> None:
+        step = self._trainer.state.global_step
+        is_logged, self._is_logged = self._is_logged and step > self._logged_step, False
+        if is_logged:
+            self._logged_step = step
+        self._session.read(progress_of(self._trainer, stage, is_logged))
+
+    def _trainer_of(self, model: nn.Module) -> Trainer:
+        shadow = self._lockstep.shadow_of(model)
+        trainer: Trainer = self._trainer if shadow is None else _replica(shadow).trainer
+        return trainer
+
+
+def _replica(shadow: Shadow) -> ShadowTrainer:
+    replica = shadow.replica
+    assert isinstance(replica, ShadowTrainer)
+    return replica

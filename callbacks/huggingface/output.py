@@ -1,0 +1,116 @@
+"""Where the results of a Trainer's run go."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.tensorboard import SummaryWriter
+from transformers import PrinterCallback, ProgressCallback, Trainer
+from transformers.integrations import TensorBoardCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, SaveStrategy
+
+from torchstab import tags
+from torchstab.callbacks.huggingface import internals
+from torchstab.callbacks.huggingface.run import TrainerRun
+from torchstab.errors import describe, warn
+from torchstab.isolation.patches import Patches
+from torchstab.shadows.evaluation_point import move_to_evaluation_point
+from torchstab.studies.study import Study
+
+STATE_FILE = "torchstab.pt"
+"""Beside the Trainer's files in each checkpoint, which so loads without torchstab."""
+
+
+@dataclass
+class TrainerOutput:
+    """See `Output`.
+
+    Attributes:
+        kept: The step of the weights that a study has restored, and their folder if any.
+    """
+
+    run: TrainerRun
+    log_dir: Path
+    kept: tuple[int, str | None] | None = None
+    has_stopped: bool = False
+
+    @property
+    def writer(self) -> SummaryWriter | None:
+        callbacks = self.run.trainer.callback_handler.callbacks
+        return next((c.tb_writer for c in callbacks if isinstance(c, TensorBoardCallback)), None)
+
+    def publish(self, readings: Mapping[str, float], step: int) -> None:
+        trainer, patches = self.run.trainer, Patches()
+        patches.set(trainer, "control", copy.copy(trainer.control))  # Logging clears `should_log`.
+        patches.set(trainer.callback_handler, "call_event", self._hand_out)
+        try:
+            with self.run.surroundings.streams.preserved():
+                # A subclass's `log` adds and clears the metrics that it keeps for its own rows.
+                Trainer.log(trainer, dict(readings))
+        finally:
+            patches.undo()
+
+    def request_stop(self) -> None:
+        self.has_stopped = self.run.trainer.control.should_training_stop = True
+
+    def hand_over(self, restore: Callable[[], None], step: int) -> str | None:
+        move_to_evaluation_point(self.run.optimizers)
+        restore()
+        self.kept = (step, None)
+        if self.run.trainer.args.save_strategy != SaveStrategy.NO:
+            # Outside the Trainer's own checkpoints, which it rotates and resumes from.
+            folder = str(self.log_dir / "torchstab" / checkpoint_name(step))
+            internals.save_model(self.run.trainer, folder)
+            self.kept = (step, folder)
+        return self.kept[1]
+
+    def _hand_out(self, event: str, args: Any, state: Any, control: Any, logs: Any) -> Any:
+        shown = {tag: value for tag, value in logs.items() if tag in tags.ON_PROGRESS_BAR}
+        for callback in self.run.trainer.callback_handler.callbacks:
+            if isinstance(callback, TensorBoardCallback):  # It would put "train/" before each tag.
+                for tag in filter(tags.is_ours, logs if callback.tb_writer else ()):
+                    callback.tb_writer.add_scalar(tag, logs[tag], state.global_step)
+            elif not isinstance(callback, PrinterCallback | ProgressCallback):
+                self.run.events.show(callback, args, state, control, logs=logs)
+            elif shown:
+                row = shown | {"epoch": state.epoch}
+                self.run.events.show(callback, args, state, control, logs=row)
+        return control
+
+
+def checkpoint_name(step: int) -> str:
+    """The name that the Trainer gives to the checkpoint of `step`."""
+    return f"{PREFIX_CHECKPOINT_DIR}-{step}"
+
+
+def save_studies(studies: Sequence[Study], folder: Path, in_step: bool) -> None:
+    """Put the studies' state in a checkpoint's folder."""
+    path = folder / STATE_FILE
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.save({type(study).__name__: study.state_dict(in_step) for study in studies}, path)
+    except (OSError, RuntimeError) as error:  # The user's own files must still be saved.
+        path.unlink(missing_ok=True)
+        warn(f"{path} could not be written ({describe(error)}). Shadows will not resume from it.")
+
+
+def load_studies(studies: Sequence[Study], folder: str | os.PathLike[str]) -> None:
+    """Take up what `save_studies` put in a checkpoint's folder, if anything."""
+    path = Path(folder, STATE_FILE)
+    if not path.exists():
+        return
+    try:
+        states = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise ValueError(
+            f"{path} cannot be read ({describe(error)}). Resume from an earlier checkpoint, or "
+            f"delete that file to start the shadows anew."
+        ) from error
+    for study in studies:
+        study.load_state_dict(states.get(type(study).__name__, {}))

@@ -1,0 +1,41 @@
+"""Where a Trainer's run stands."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from transformers.trainer_utils import has_length
+
+from torchstab.studies.run import Progress, Stage
+
+
+def progress_of(trainer: Any, stage: Stage, is_logged: bool = False) -> Progress:
+    """Steps count as in the Trainer's logs and in its checkpoints' names: the first is 1."""
+    state, loader = trainer.state, trainer.callback_handler.train_dataloader
+    accumulated = trainer.args.gradient_accumulation_steps
+    position = state.epoch or 0.0
+    epoch = max(math.ceil(position) - 1, 0)
+    if has_length(loader):
+        fraction = position - epoch
+        planned = state.max_steps / max(math.ceil(len(loader) / accumulated), 1)
+    else:  # A stream counts as one epoch, which `max_steps` ends.
+        fraction = 1.0 if stage is Stage.EPOCH else state.global_step / state.max_steps
+        planned = 1.0
+    return Progress(
+        step=state.global_step,
+        epoch=epoch,
+        batches=state.global_step * accumulated,
+        updates=state.global_step,
+        stage=stage,
+        is_logged=is_logged,
+        epoch_fraction=fraction,
+        planned_epochs=planned,
+        may_stop=stage is not Stage.TRAINING,
+    )
+
+
+def is_at_epoch_end(trainer: Any) -> bool:
+    """Whether the step just taken is known to be its epoch's last."""
+    control, position = trainer.control, float(trainer.state.epoch or 0.0)
+    return bool(position.is_integer() or control.should_epoch_stop or control.should_training_stop)

@@ -1,0 +1,152 @@
+"""A Trainer's run, as a `Session` needs to see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import Trainer
+
+from torchstab.callbacks.huggingface import internals
+from torchstab.callbacks.huggingface.events import Events, users_callbacks
+from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer, silent_copy
+from torchstab.isolation.copying import Forker, Snapshotter
+from torchstab.isolation.patches import Patches
+from torchstab.isolation.surroundings import Surroundings
+from torchstab.measures.losses import Scorer
+from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
+from torchstab.shadows.processes import Processes
+
+F = TypeVar("F", bound=Forker)
+
+
+class TrainerRun:
+    """See `Original` and `Optimization`. The engine sets `events` before the first fork.
+
+    Args:
+        trainer: The user's trainer, with its model and optimizer prepared.
+        patches: The engine's patches, which copies must not have.
+        is_resumed: Whether it was loaded from a checkpoint.
+    """
+
+    events: Events
+
+    def __init__(self, trainer: Any, patches: Patches, is_resumed: bool) -> None:
+        self.trainer = trainer
+        self.model: nn.Module = trainer.model
+        self.is_resumed = is_resumed
+        self.processes = Processes(trainer.args.world_size, trainer.args.process_index)
+        # DDP's order of summation depends on a model's past.
+        self.can_fork_late = self.processes.count == 1
+        self.batches_per_update = trainer.args.gradient_accumulation_steps * self.processes.count
+        self._patches = patches
+        devices = {parameter.device for parameter in self.model.parameters()}
+        if isinstance(trainer.model_wrapped, nn.DataParallel):
+            kind = trainer.args.device.type
+            devices |= {torch.device(kind, index) for index in trainer.model_wrapped.device_ids}
+        owners = (self.model, *self.optimizers, trainer.data_collator, *users_callbacks(trainer))
+        self.surroundings = Surroundings(*owners, self._own_code(), devices=devices)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return internals.optimizer_layers(self.trainer)[-1:]
+
+    @property
+    def schedulers(self) -> list[LRScheduler]:
+        return [self.trainer.lr_scheduler]
+
+    @property
+    def bound_obstacle(self) -> str | None:
+        if self.trainer.args.max_grad_norm:
+            return "gradients are clipped"
+        return "a callback may change the updates" if self.events.mirrored else None
+
+    def fork(self) -> ShadowTrainer:
+        with self.surroundings.aside():
+            return ShadowTrainer(self.trainer, self.prepared(Forker), self.events)
+
+    def copy_model(self) -> nn.Module:
+        forker = self.prepared(Forker)
+        forker.substitute(self.trainer, self.trainer)
+        return forker(self.model)
+
+    def prepared(self, kind: type[F]) -> F:
+        """A forker that shares the random generators, and leaves out the engine's patches."""
+        forker = kind(self.surroundings.streams.generators)
+        for patched in self._patches.owners:
+            forker.use_attributes(patched, self._patches.originals(patched))
+        return forker
+
+    def _own_code(self) -> object:
+        """The trainer, without the ways back from its patches into torchstab."""
+        bare = object.__new__(type(self.trainer))
+        left_out = (internals.RUN, "callback_handler", "accelerator", "state")
+        attributes = self._patches.originals(self.trainer)
+        vars(bare).update({name: v for name, v in attributes.items() if name not in left_out})
+        return bare
+
+
+@dataclass
+class TrainerScoring:
+    """The trainer's own `compute_loss`, on throw-away copies: see `Scoring`."""
+
+    run: TrainerRun
+    trainer_of: Callable[[nn.Module], Trainer]
+    loss_advice: str = (
+        "Make the Trainer's compute_loss work on a batch of training examples in eval mode."
+    )
+
+    @contextmanager
+    def finished(self, model: nn.Module) -> Iterator[nn.Module]:
+        with self._snapshot(model) as trainer:
+            yield trainer.model
+
+    @contextmanager
+    def scorer(self, model: nn.Module) -> Iterator[Scorer]:
+        with self._snapshot(model) as trainer:
+            trainer.model.eval()
+            # Each process scores by itself.
+            trainer.args.average_tokens_across_devices = False
+            trainer.accelerator.gather = trainer.accelerator.gather_for_metrics = _as_it_is
+            trainer.current_gradient_accumulation_steps = 1
+
+            def loss(batch: Any) -> Any:
+                count = internals.count_items(trainer, batch)
+                with trainer.compute_loss_context_manager():  # It may take the labels out.
+                    return trainer.compute_loss(
+                        trainer.model, copy(batch), num_items_in_batch=count
+                    )
+
+            yield Scorer(trainer.model, partial(internals.prepare_inputs, trainer), loss)
+
+    @contextmanager
+    def _snapshot(self, model: nn.Module) -> Iterator[Any]:
+        own: Any = self.trainer_of(model)
+        snapshotter = self.run.prepared(Snapshotter)
+        optimizers = internals.optimizer_layers(own)[-1:]
+        unneeded = [own.state.log_history]
+        if not with_second_iterate(optimizers):
+            unneeded += [optimizer.state for optimizer in optimizers]
+        for part in unneeded:
+            snapshotter.substitute(part, type(part)())
+        try:
+            if own.model_wrapped is not model:
+                snapshotter.substitute(own.model_wrapped, None)
+            trainer = silent_copy(own, snapshotter)
+            trainer.model_wrapped = trainer.model
+            move_to_evaluation_point(snapshotter(with_second_iterate(optimizers)))
+            yield trainer
+        finally:
+            snapshotter.release()
+
+
+def _as_it_is(value: Any, **_: Any) -> Any:
+    return value

@@ -1,0 +1,178 @@
+"""A shadow is a copy of the whole Trainer, so transformers' own loop does its training."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import Trainer, TrainerCallback, TrainerControl
+from transformers.trainer_callback import ExportableState
+
+from torchstab.callbacks.huggingface import internals
+from torchstab.callbacks.huggingface.events import Events, Missed, Trace, call_one, users_callbacks
+from torchstab.callbacks.huggingface.support import is_built_in
+from torchstab.errors import plain
+from torchstab.isolation.copying import Forker
+
+
+class ShadowTrainer:
+    """A `Replica` that does one part of the Trainer's loop at a time.
+
+    Args:
+        main: The user's trainer, between two steps.
+        forker: Knows what not to copy.
+        events: What the user's callbacks did in the part that the shadow is to follow.
+    """
+
+    def __init__(self, main: Trainer, forker: Forker, events: Events) -> None:
+        self._main, self._events = main, events
+        self._weakly_held = forker.weakly_held
+        self._unplayed: dict[str, deque[Trace]] = {}
+        self._left_out: tuple[str, ...] = ()
+        self._report = internals.Report()
+        # DDP's wrapper cannot be copied, so it is built anew around the copy of its module.
+        wrappers = [m for m in main.model_wrapped.modules() if type(m) is DistributedDataParallel]
+        for wrapper in wrappers:
+            forker.substitute(wrapper, object.__new__(DistributedDataParallel))
+        self.trainer: Any = silent_copy(main, forker)
+        self.model: nn.Module = self.trainer.model
+        for wrapper in wrappers:
+            _wrap_like(wrapper, forker, main.accelerator.ddp_handler)
+        self.callbacks: dict[int, TrainerCallback] = {}
+        for callback in users_callbacks(main):
+            # A copy that cannot be made matters only if it has to run.
+            with nullcontext() if callback in events.mirrored else suppress(Exception):
+                self.callbacks[id(callback)] = forker(callback)
+        self.missed: Missed = set()
+        self.trainer.callback_handler.call_event = self._call_event
+        setattr(self.trainer, internals.REPORT, self._report.keep)
+
+    def step(self, batches: Sequence[Any]) -> None:
+        """Do one optimizer step, up to `on_step_end`."""
+        self._begin(left_out=("on_step_end", "on_epoch_end"))
+        internals.train_on(self.trainer, list(batches))
+        self.trainer.state.epoch = self._main.state.epoch
+
+    def call(self, event: str) -> None:
+        """Follow an event between two steps."""
+        self._begin()
+        self._call_event(event, self.trainer.args, self.trainer.state, self.trainer.control)
+
+    def log(self) -> None:
+        """Log its own loss, to its own callbacks."""
+        self._begin()
+        self.trainer.control = TrainerControl(should_log=True)
+        self._report.run(self.trainer)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Evaluate, and step a scheduler that waits for the result."""
+        self._begin()
+        internals.evaluate(self.trainer, *args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a run of its own would save."""
+        state = {name: part.state_dict() for name, part in self._stateful_parts().items()}
+        state["best_metric"] = plain(self.trainer.state.best_metric)
+        state["callbacks"] = {name: own.state() for name, own in self._exportable().items()}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state_dict`. The loop's progress is the main trainer's already."""
+        for name, part in self._stateful_parts().items():
+            if name in state:  # An optimizer keeps the tensors that it is given.
+                own = state[name] if part is self.model else copy.deepcopy(state[name])
+                part.load_state_dict(own)
+        self.trainer.state.best_metric = state["best_metric"]
+        if self.trainer.args.restore_callback_states_from_checkpoint:
+            for name, callback in self._exportable().items():
+                vars(callback).update(state["callbacks"].get(name, {}).get("attributes", {}))
+
+    def release(self) -> None:
+        """Free all but the model at once: a trainer's cycles would wait for the collector."""
+        self.model.zero_grad()
+        self.trainer.optimizer.state = type(self.trainer.optimizer.state)()
+        self.callbacks.clear()
+        for part in (self.trainer.accelerator, self.trainer.callback_handler, self.trainer):
+            vars(part).clear()
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        trainer = self.trainer
+        parts = {"state_dict": self.model, "optimizer": trainer.optimizer}
+        parts |= {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _exportable(self) -> dict[str, Any]:
+        callbacks = self.callbacks.values()
+        return {type(own).__name__: own for own in callbacks if isinstance(own, ExportableState)}
+
+    def _begin(self, left_out: tuple[str, ...] = ()) -> None:
+        self._left_out = left_out
+        self._unplayed = {event: deque(traces) for event, traces in self._events.traces.items()}
+
+    def _call_event(self, event: str, args: Any, state: Any, control: Any, **more: Any) -> Any:
+        if event in self._left_out:
+            return control
+        # Events that a callback sets off have no trace, in the model's run or here.
+        unplayed, self._unplayed = self._unplayed, {}
+        trace = unplayed[event].popleft() if unplayed.get(event) else None
+        if trace is not None:
+            state.epoch, control = trace.epoch, copy.copy(trace.control)
+        for callback in self._events.mirrored:
+            if is_built_in(getattr(callback, event)):
+                continue
+            if trace is not None and id(callback) in trace.random_before:
+                self._events.streams.restore(trace.random_before[id(callback)])
+            own, handler = self.callbacks[id(callback)], self.trainer.callback_handler
+            call_one(handler, own, event, args, state, copy.copy(control), **more)
+        self._unplayed = unplayed
+        if trace is not None and trace.random_after is not None:
+            self._events.streams.restore(trace.random_after)
+        control.should_evaluate = control.should_save = False  # The engine says when.
+        return control
+
+
+def silent_copy(trainer: Trainer, forker: Forker) -> Any:
+    """Copy `trainer`, less its data and its callbacks. The copy saves and reports nothing."""
+    for shared in _shared_parts(trainer):
+        forker.substitute(shared, shared)
+    for part, stand_in in internals.stand_ins(trainer):
+        forker.substitute(part, stand_in)
+    forker.substitute(trainer.callback_handler.callbacks, [])
+    forker.substitute(vars(trainer.callback_handler).get("call_event"), None)
+    forker.by_attributes(trainer.accelerator)  # Its own `__deepcopy__` returns the original.
+    new = forker(trainer)
+    vars(new.callback_handler).pop("call_event", None)
+    for name in ("save_model", "save_state", "push_to_hub", internals.SAVE):
+        setattr(new, name, _nothing)
+    for name in ("is_world_process_zero", "is_local_process_zero"):
+        setattr(new, name, lambda: False)  # Code that writes is expected to ask this first.
+    return new
+
+
+def _shared_parts(trainer: Trainer) -> Iterable[object]:
+    yield from (trainer.train_dataset, trainer.eval_dataset, trainer.data_collator)
+    yield from (trainer.processing_class, trainer.model_init, vars(trainer).get(internals.RUN))
+    # Each of these is a view of a state that accelerate keeps once for the whole process.
+    yield from (trainer.accelerator.state, trainer.accelerator.gradient_state)
+    yield trainer.args.distributed_state
+    for wrapper in internals.optimizer_layers(trainer)[:-1]:
+        yield from (wrapper.accelerator_state, wrapper.gradient_state)
+
+
+def _wrap_like(wrapper: DistributedDataParallel, forker: Forker, handler: Any) -> None:
+    options = {} if handler is None else handler.to_kwargs()
+    place = {"device_ids": wrapper.device_ids, "output_device": wrapper.output_device}
+    own = forker(wrapper)
+    # The first broadcast is needless, and would unshare the frozen weights.
+    type(own).__init__(own, forker(wrapper.module), init_sync=False, **place, **options)
+    if handler is not None:
+        handler.register_comm_hook(own)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass

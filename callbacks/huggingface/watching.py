@@ -1,0 +1,70 @@
+"""Summaries that show whether a callback or an evaluation changed something."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+from transformers import PreTrainedTokenizerBase, Trainer
+
+from torchstab.callbacks.huggingface import internals
+from torchstab.callbacks.huggingface.support import is_built_in
+from torchstab.isolation.fingerprint import Fingerprint, fingerprint, outline
+from torchstab.isolation.walk import names_in, reachable
+
+_NOT_ENTERED = (Trainer, nn.Module, Optimizer, Dataset, DataLoader, PreTrainedTokenizerBase)
+
+
+def training_state(trainer: Any, gradients: bool = False) -> Fingerprint:
+    """All that the next steps could depend on, and that a shadow has its own copy of."""
+    optimizers = internals.optimizer_layers(trainer)[-1:]
+    summary = fingerprint(trainer.model, optimizers, gradients=gradients)
+    for name in ("args", "label_smoother", "lr_scheduler", *_names_of_subclass(type(trainer))):
+        value = vars(trainer).get(name)
+        if isinstance(value, nn.Module):  # A teacher, or a loss with weights.
+            summary |= {f"trainer.{name}.{part}": v for part, v in fingerprint(value).items()}
+        summary[f"trainer.{name}"] = outline(value)
+    summary["the optimizer"] = id(trainer.optimizer)
+    summary["what compute_loss_func uses"] = memory_of(trainer.compute_loss_func)
+    # Each step begins with `model.train()`.
+    return {name: v for name, v in summary.items() if name.rpartition(".")[2] != "training"}
+
+
+def memory_of(code: object) -> str:
+    """Something that changes with the attributes and variables of a callback or a function."""
+    parts = reachable(code, skip=_NOT_ENTERED)
+    return repr([outline(_own_values(part), depth=1) for part in parts])
+
+
+def holds_weights(callback: object, model: nn.Module) -> bool:
+    """Whether it has tensors of its own, whose changes `memory_of` can miss."""
+    models = {id(part) for part in reachable(model)}
+    parts = reachable(callback, skip=(Trainer, Optimizer, Dataset, DataLoader))
+    return any(isinstance(part, Tensor) and id(part) not in models for part in parts)
+
+
+def _own_values(part: object) -> object:
+    if not isinstance(part, FunctionType):
+        return part if isinstance(part, Tensor | dict | list) else getattr(part, "__dict__", None)
+    values = []
+    for cell in part.__closure__ or ():
+        with suppress(ValueError):  # The variable is not assigned yet.
+            values.append(cell.cell_contents)
+    return values
+
+
+@cache
+def _names_of_subclass(cls: type) -> frozenset[str]:
+    """The names that a subclass's methods use, and that the Trainer itself does not know."""
+    names: dict[bool, set[str]] = {True: set(), False: set()}
+    for base in cls.__mro__:
+        for member in vars(base).values():
+            function = member.fget if isinstance(member, property) else member
+            if code := getattr(getattr(function, "__wrapped__", function), "__code__", None):
+                names[is_built_in(base)].update(names_in(code))
+    return frozenset(names[False] - names[True])
