@@ -14,7 +14,6 @@ import PIL.Image
 import torch
 from torch import Tensor
 
-from torchstab.data.names import name_of
 from torchstab.data.samples import Sample
 from torchstab.data.training import TrainingData
 from torchstab.swaps import Key
@@ -76,7 +75,7 @@ class Gallery:
             return self._kept[key].name
         if self._data is None:
             return None
-        return name_of(self._dataset, int(key)) if self._is_probe else self._data.name_of(key)
+        return self._data.name_of(key, self._dataset if self._is_probe else None)
 
     def state_dict(self) -> dict[Key, dict[str, str | None]]:
         """The kept previews, as plain values."""
