@@ -70,7 +70,9 @@ def test_constant_settings_equal_torchs_sgd_with_one_buffer(method):
 @pytest.mark.parametrize("layout", ["transposed gradient", "gaps", "channels last"])
 def test_fused_and_plain_paths_agree_in_any_memory_layout(method, layout, monkeypatch):
     kernel, calls = torch._fused_sgd_, []
-    monkeypatch.setattr(torch, "_fused_sgd_", lambda *a, **k: calls.append(kernel(*a, **k)))
+    monkeypatch.setattr(
+        "torchstab.optim.momentum.fused_sgd_", lambda *a, **k: calls.append(kernel(*a, **k))
+    )
     values = torch.randn(2, 3, 5, 5, generator=torch.Generator().manual_seed(0))
 
     def run(parameter, gradient):

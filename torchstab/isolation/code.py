@@ -12,7 +12,8 @@ _CORE = ("builtins", "lightning", "numpy", "pytorch_lightning", "torch", "torchm
 FRAMEWORKS = frozenset(
     {
         *_CORE,
-        *("accelerate", "datasets", "diffusers", "lightning_fabric", "monai", "peft", "timm"),
+        *("accelerate", "datasets", "diffusers", "lightning_fabric", "peft", "timm"),
+        *("huggingface_hub", "safetensors", "tokenizers"),
         *("torchaudio", "torchstab", "torchvision", "transformers", "trl"),
     }
 )
@@ -36,9 +37,9 @@ def is_library(package: str) -> bool:
     return package != "__main__" and (is_installed or is_known)
 
 
-def is_core(module: object) -> bool:
+def is_framework(module: object) -> bool:
     """Whether a module's name is torch's, Lightning's or the like, whose code needs no reading."""
-    return package_of(module) in _CORE
+    return package_of(module) in FRAMEWORKS
 
 
 def functions_of(member: object) -> list[FunctionType]:
@@ -57,7 +58,7 @@ def functions_of(member: object) -> list[FunctionType]:
 def own_methods(cls: type) -> Iterator[FunctionType]:
     """The methods of `cls` that do not come from torch, Lightning or the like."""
     for base in cls.__mro__:
-        if not is_core(base.__module__):
+        if package_of(base.__module__) not in _CORE:
             for member in list(vars(base).values()):
                 yield from functions_of(member)
 

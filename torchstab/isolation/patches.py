@@ -2,9 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 _ABSENT = object()
+
+
+class _Wrapped(partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        if get_spawning_popen() is None:
+            return super().__reduce__()
+        # A spawned worker can reach the trainer through a DataModule, and needs no patch of it.
+        return partial, self.args[-1:]
 
 
 class Patches:
@@ -25,7 +34,7 @@ class Patches:
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Make `owner.name(*args)` call `wrapper(original, *args)`."""
-        self.set(owner, name, partial(wrapper, getattr(owner, name)))
+        self.set(owner, name, _Wrapped(wrapper, getattr(owner, name)))
 
     def originals(self, owner: object) -> dict[str, Any]:
         """The attributes that `owner` would have without these patches."""

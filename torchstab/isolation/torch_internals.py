@@ -34,6 +34,7 @@ NATIVE_WRITERS = (
 NATIVE_READERS = ("torch._C:PyTorchFileReader", "torch.jit._serialization:load")
 
 _C: Any = torch._C
+flatten, unflatten = tree_flatten, tree_unflatten
 foreach_add: Any = torch._foreach_add
 foreach_add_: Any = torch._foreach_add_
 foreach_mul_: Any = torch._foreach_mul_

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torchstab.isolation.code import (
     functions_of,
-    is_core,
+    is_framework,
     is_library,
     names_in,
     names_of,
@@ -100,7 +100,7 @@ def parts_of(item: Any) -> Parts:
         return [("func", item.func), *enumerate(item.args), *item.keywords.items()]
     if issubclass(cls, type):
         return members_of(item)
-    classes = [] if is_core(cls.__module__) else [("__class__", cls)]
+    classes = [] if is_framework(cls.__module__) else [("__class__", cls)]
     return [*items_of(item, BULK), *attributes_of(item).items(), *classes]
 
 
@@ -143,14 +143,13 @@ def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
 
 def members_of(cls: type) -> Parts:
     """The methods and the attributes of a class, and its bases."""
-    if is_core(cls.__module__):
+    if is_framework(cls.__module__):
         return ()
     parts: list[tuple[Any, object]] = [("__base__", base) for base in cls.__bases__]
-    is_users = not is_library(package_of(cls.__module__))
     for name, member in list(vars(cls).items()):
         if functions := functions_of(member):
             parts += [(name, function) for function in functions]
-        elif is_users and not name.startswith("__"):
+        elif not name.startswith("__"):
             parts.append((name, member))
     return parts
 
@@ -166,7 +165,7 @@ def enclosed_by(function: FunctionType) -> Parts:
 
 def _named_by(function: FunctionType) -> Parts:
     scope = function.__globals__
-    if is_core(scope.get("__name__")):
+    if is_framework(scope.get("__name__")):
         return
     names = names_of(function.__code__)
     for name in names.globals:
