@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PROBABILITY_LIMIT = f"{OUTPUT_LIMIT:,} examples times classes"
+MANY_FLAGGED = 0.05
 _NAMED_CLASSES = 10
 
 
@@ -46,6 +47,11 @@ def tabulate(
         columns["weight"] = heldout.weights
     if evidence is not None:
         columns |= _verdicts(snapshot, evidence, notes)
+    if "is_label_issue" in columns and columns["is_label_issue"].double().mean() > MANY_FLAGGED:
+        notes.append(
+            "Many labels are flagged, and noise in the labels is noise in the estimates: they are "
+            "for new data that is labelled as badly. On right labels the model may do better."
+        )
     index = pd.Index(keys, name="example")
     table = pd.DataFrame(
         {name: column.numpy() for name, column in columns.items()}, index, copy=True

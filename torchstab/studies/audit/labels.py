@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 FLAGGED = 0.5
-MODEL_SHARE = 1 / 3
+MODEL_SHARE = 1 / 4
 """The model has seen the example, but it has also seen more of the others than the shadow has."""
 REACH = 2
 SHARPNESS = 3

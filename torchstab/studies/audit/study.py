@@ -288,7 +288,6 @@ class Audit(Study):
             "evidence": dict(vars(self._evidence)),
             "keys": self._keys,
             "digests": self.digests,
-            "gallery": self._gallery.state_dict(),
             "class_names": self._class_names,
             "started_late": self._started_late,
             "failure": self._failure,
@@ -305,8 +304,7 @@ class Audit(Study):
         self._evidence = Evidence(**on_cpu("evidence") or {})
         self._keys: list[Key] = progress.get("keys", [])
         self.digests: dict[str, str] = progress.get("digests", {})
-        self._gallery = Gallery()
-        self._gallery.load_state_dict(progress.get("gallery", {}))
+        self._gallery = Gallery()  # Not stored: checkpoints get shared, and these are the data.
         self._class_names: list[str] | None = progress.get("class_names")
         self._started_late: bool = progress.get("started_late", False)
         self._failure: str | None = progress.get("failure")

@@ -1,0 +1,76 @@
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from torchmetrics.classification import MulticlassF1Score
+
+from tests.studies.audit.runs import MULTI_CLASS, X
+from torchstab import Audit, Monitor, compare
+
+
+@cache
+def audited(lr=0.03, seed=0, scale=1, **options):
+    audit = Audit(**{"folds": 5, "metric": MulticlassF1Score(3), "every_n_steps": 99} | options)
+    replace(MULTI_CLASS, lr=lr, inputs=scale * X).train(audit, seed=seed)
+    return audit
+
+
+@pytest.mark.parametrize("by", ["loss", "accuracy", "metric"])
+def test_a_run_that_learnt_beats_one_that_did_not(by):
+    audits = {"slow": audited(lr=1e-5), "fast": audited()}
+    table = compare(audits, by=by)
+    assert list(table) == ["value", "difference", "low", "high"]
+    values = {name: audit.estimates()[by].value for name, audit in audits.items()}
+    assert table["value"].to_dict() == pytest.approx(values)
+    assert table.loc["fast"].tolist()[1:] == [0, 0, 0]
+    _, difference, low, high = table.loc["slow"]
+    assert low < difference == pytest.approx(values["slow"] - values["fast"])
+    assert low * high > 0
+
+
+def test_the_gap_is_compared_example_by_example():
+    slow, fast = audited(lr=1e-5), audited()
+    differences = fast.examples()["memorization"] - slow.examples()["memorization"]
+    row = compare({"slow": slow, "fast": fast}).loc["fast"]
+    assert row["difference"] == pytest.approx(differences.mean())
+    by_fold = differences.groupby(fast.examples()["fold"]).mean()
+    reach = 2.776 * (differences.sem() ** 2 + by_fold.sem() ** 2) ** 0.5
+    assert row["high"] - row["difference"] == pytest.approx(reach, rel=1e-3)
+
+
+def test_two_seeds_of_one_setup_are_not_told_apart():
+    table = compare({"one": audited(), "other": audited(seed=1)}, by="gap")
+    assert ((table["low"] <= 0) & (table["high"] >= 0)).all()
+
+
+def test_a_metric_that_does_not_say_what_is_better_needs_a_mode():
+    def hits(outputs, targets):
+        return (outputs.argmax(1) == targets).float().mean()
+
+    audits = {"slow": audited(lr=1e-5, metric=hits), "fast": audited(metric=hits)}
+    with pytest.raises(ValueError, match='Pass mode="min" or "max"'):
+        compare(audits, by="metric")
+    assert compare(audits, by="metric", mode="max").loc["fast", "difference"] == 0
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: audited(folds=3), "different folds"),
+        (lambda: audited(stratify=False), "different folds"),
+        (lambda: audited(scale=2), "different data"),
+        (audited, "are one audit"),
+        (Audit, "has no results"),
+        (Monitor, "is a Monitor, not an audit"),
+    ],
+)
+def test_what_cannot_be_paired_is_refused(other, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        compare({"one": audited(), "other": other()})
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="two or more audits by name"):
+        compare([audited(), audited(seed=1)])
+    with pytest.raises(ValueError, match="has no 'f1'"):
+        compare({"one": audited(), "other": audited(seed=1)}, by="f1")
