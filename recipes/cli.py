@@ -18,6 +18,7 @@ _COMMANDS = {
 }
 _BENCHMARKS = {
     "stopping": ("benchmarks.stopping", "Compare the stopping rules with a validation split."),
+    "audit": ("benchmarks.audit", "Compare the audit with cleanlab and a validation split."),
     "overhead": ("benchmarks.overhead", "Measure the time and memory that shadows cost."),
     "optimizers": ("benchmarks.optimizers", "Time the optimizers against their peers."),
 }

@@ -1,0 +1,5 @@
+"""The audit against cleanlab, the area under the margin, and a validation split."""
+
+from torchstab.recipes.benchmarks.audit.command import audit
+
+__all__ = ["audit"]
