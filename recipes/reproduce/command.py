@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-EXPERIMENTS = ("growth", "tradeoff", "proximal", "networks")
+EXPERIMENTS = ("growth", "tradeoff", "proximal", "networks", "gap")
 
 
 def reproduce(

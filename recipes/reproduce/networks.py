@@ -1,22 +1,18 @@
 """Beyond the convex theory: six optimizers on a small CNN, measured by `StabilityLoop`."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
-from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchstab import Monitor, StabilityLoop
 from torchstab.optim import NAG, SGLD, HeavyBall, ProximalPoint
-from torchstab.recipes.datasets.fashion_mnist import load_fashion_mnist
+from torchstab.recipes.reproduce.fashion import example_losses, images, network, step
 from torchstab.recipes.reproduce.plotting import COLOURS, panels, series
 from torchstab.recipes.reproduce.report import Report
 
@@ -40,7 +36,7 @@ Curves = dict[str, NDArray[np.float64]]
 def run(report: Report, seed: int, quick: bool) -> None:
     """Train with each optimizer at its step size and at half of it."""
     examples, epochs, swaps = (BATCH, 2, 1) if quick else (768, 8, 2)
-    train, probe = _images("train", examples), _images("test", min(examples, 128))
+    train, probe = images("train", examples), images("test", min(examples, 128))
     full: dict[str, Curves] = {}
     halved: dict[str, Curves] = {}
     cases = [(name, share) for name in OPTIMIZERS for share in (1, 0.5)]
@@ -58,56 +54,21 @@ def run(report: Report, seed: int, quick: bool) -> None:
     report.figure("networks_chaos", _chaos(title, full, halved))
 
 
-def _images(split: Literal["train", "test"], count: int) -> TensorDataset:
-    images, labels = load_fashion_mnist(split)
-    return TensorDataset((images[:count] / 255 - 0.29) / 0.35, labels[:count])
-
-
-def _network() -> nn.Module:
-    layers: OrderedDict[str, nn.Module] = OrderedDict(
-        conv1=nn.Conv2d(1, 8, 4, stride=2),
-        relu1=nn.ReLU(),
-        conv2=nn.Conv2d(8, 16, 3, stride=2),
-        relu2=nn.ReLU(),
-        flatten=nn.Flatten(),
-        hidden=nn.Linear(16 * 6 * 6, 32),
-        relu3=nn.ReLU(),
-        output=nn.Linear(32, 10),
-    )
-    return nn.Sequential(layers)
-
-
-def _example_losses(model: nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
-    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
-
-
-def _step(model: nn.Module, optimizer: Optimizer, batch: tuple[Tensor, ...]) -> None:
-    def closure() -> Tensor:
-        optimizer.zero_grad()
-        loss = _example_losses(model, batch).mean()
-        loss.backward()
-        return loss
-
-    optimizer.step(closure)  # type: ignore[arg-type]
-
-
 def _train(
     build: Callable[..., Optimizer], monitor: Monitor, data: TensorDataset, epochs: int, seed: int
 ) -> Curves:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        model = _network()
+    model = network(seed)
     loader = DataLoader(data, BATCH, shuffle=True, generator=torch.Generator().manual_seed(seed))
     optimizer, losses = build(model.parameters()), []
     with StabilityLoop(
-        model, optimizer, loader=loader, loss=_example_losses, studies=monitor
+        model, optimizer, loader=loader, loss=example_losses, studies=monitor
     ) as loop:
         for _ in range(epochs):
             for batch in loader:
-                loop.step(_step, batch)
+                loop.step(step, batch)
             loop.end_epoch()
             with torch.no_grad():
-                losses.append(_example_losses(model, data.tensors).mean().item())
+                losses.append(example_losses(model, data.tensors).mean().item())
     ends = [len(loader) * epoch - 1 for epoch in range(1, epochs + 1)]
     history = {tag: dict(points) for tag, points in monitor.history.items()}
     curves = {tag: np.array([at.get(end, np.nan) for end in ends]) for tag, at in history.items()}

@@ -1,0 +1,118 @@
+"""The papers' question, put to a network: is the faster optimizer the less stable?"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import chain, islice, repeat
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, TensorDataset
+
+from torchstab import Audit, StabilityLoop, compare, tags
+from torchstab.optim import NAG, SGLD, HeavyBall, ProximalPoint
+from torchstab.recipes.reproduce.fashion import example_losses, images, network, step
+from torchstab.recipes.reproduce.plotting import panels, series
+from torchstab.recipes.reproduce.report import Report
+
+# One step size, as in the papers, so that momentum is faster. Large steps are the proximal
+# method's purpose.
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "SGD": partial(torch.optim.SGD, lr=0.04),
+    "NAG": partial(NAG, lr=0.04),
+    "HeavyBall": partial(HeavyBall, lr=0.04),
+    "SGLD": partial(SGLD, lr=0.04, temperature=1e-5, seed=0),
+    "ProximalPoint": partial(ProximalPoint, lr=0.4, max_iter=3),
+}
+BATCH = 100
+MAX_STEPS = 3000
+LOOK_EVERY = 5
+"""Steps between looks at the training loss."""
+GAP_LOW, GAP_HIGH = tags.interval(tags.AUDIT_GAP)
+
+
+def run(report: Report, seed: int, quick: bool) -> None:
+    """Train with each optimizer until the training loss is the same."""
+    examples, folds, goal = (BATCH, 2, 2.25) if quick else (1000, 5, 0.25)
+    data = images("train", examples)
+    audits = {name: Audit(folds, every_n_steps=20, seed=seed) for name in OPTIMIZERS}
+    for name in report.track(list(OPTIMIZERS), "Training"):
+        _train(OPTIMIZERS[name], audits[name], data, goal, seed)
+        for tag, points in audits[name].history.items():
+            report.curve(name, tag, *zip(*points, strict=True))
+    _judge(report, audits)
+    title = f"A small CNN on {examples:,} Fashion-MNIST images, {folds} folds, 95% intervals"
+    report.figure("gap", _plot(title, audits))
+
+
+def _train(
+    build: Callable[..., Optimizer], audit: Audit, data: TensorDataset, goal: float, seed: int
+) -> None:
+    model = network(seed)
+    loader = DataLoader(data, BATCH, shuffle=True, generator=torch.Generator().manual_seed(seed))
+    optimizer = build(model.parameters())
+    with StabilityLoop(model, optimizer, loader=loader, loss=example_losses, studies=audit) as loop:
+        for done, batch in enumerate(islice(chain.from_iterable(repeat(loader)), MAX_STEPS), 1):
+            loop.step(step, batch)
+            if done % len(loader) == 0:
+                loop.end_epoch()
+            with torch.no_grad():
+                if done % LOOK_EVERY == 0 and example_losses(model, data.tensors).mean() <= goal:
+                    return
+
+
+def _steps(audit: Audit) -> NDArray[np.float64]:
+    return np.array(audit.history[tags.AUDIT_GAP])[:, 0] + 1
+
+
+def _curve(audit: Audit, tag: str) -> NDArray[np.float64]:
+    return np.array(audit.history[tag])[:, 1]
+
+
+def _judge(report: Report, audits: dict[str, Audit]) -> None:
+    early = min(_steps(audit)[-1] for audit in audits.values())
+
+    def at_early(name: str, tag: str) -> float:
+        return float(np.interp(early, _steps(audits[name]), _curve(audits[name], tag)))
+
+    for name in audits:
+        loss, gap = at_early(name, tags.AUDIT_TRAIN_LOSS), at_early(name, tags.AUDIT_GAP)
+        band = f"{at_early(name, GAP_LOW):.2f} to {at_early(name, GAP_HIGH):.2f}"
+        is_faster = loss < 0.9 * at_early("SGD", tags.AUDIT_TRAIN_LOSS)
+        report.claim(
+            f"{name} at step {early:.0f}: training loss, gap",
+            "faster than SGD, so a larger gap" if is_faster else "",
+            f"{loss:.2f}, {gap:.2f} ({band})",
+            at_early(name, GAP_LOW) > at_early("SGD", GAP_HIGH) if is_faster else None,
+        )
+    for name, row in compare(audits, by="gap").iterrows():
+        audit = audits[str(name)]
+        report.claim(
+            f"{name} at training loss {_curve(audit, tags.AUDIT_TRAIN_LOSS)[-1]:.2f}: steps, gap, "
+            f"above the least",
+            "",
+            f"{_steps(audit)[-1]:.0f}, {row['value']:.2f}, "
+            f"{row['difference']:.2f} ({row['low']:.2f} to {row['high']:.2f})",
+        )
+
+
+def _plot(title: str, audits: dict[str, Audit]) -> Figure:
+    figure, (speed, by_steps, by_loss) = panels(1, 3, title, 4.0)
+    for number, (name, audit) in enumerate(audits.items()):
+        style, steps, loss = series(number), _steps(audit), _curve(audit, tags.AUDIT_TRAIN_LOSS)
+        gap, low, high = (_curve(audit, tag) for tag in (tags.AUDIT_GAP, GAP_LOW, GAP_HIGH))
+        speed.plot(steps, loss, label=name, **style)
+        for panel, along in ((by_steps, steps), (by_loss, loss)):
+            panel.plot(along, gap, **style)
+            panel.fill_between(along, low, high, color=style["color"], alpha=0.12, linewidth=0)
+    speed.set(title="Speed", xlabel="step", ylabel="training loss", xscale="log")
+    by_steps.set(title="Gap at equal steps", xlabel="step", ylabel="gap", xscale="log")
+    by_loss.set(title="Gap at equal training loss", xlabel="training loss", ylabel="gap")
+    by_loss.set_xscale("log")
+    by_loss.set_xticks(ticks := [2, 1, 0.5, 0.25], map(str, ticks))
+    by_loss.minorticks_off()
+    by_loss.invert_xaxis()
+    figure.legend(loc="outside lower center", ncols=len(audits), frameon=False)
+    return figure
