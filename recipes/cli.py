@@ -64,3 +64,7 @@ def _quiet_lightning() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,8 +1,7 @@
-"""The main job on real images: measure stability, and stop without a validation set."""
+"""The main job on real images: a stop, an estimate, wrong labels, and one example's influence."""
 
-import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import lightning as L
 import torch
@@ -10,31 +9,28 @@ import torch.nn.functional as F
 import typer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms import v2
+from torch.utils.data import DataLoader, TensorDataset
 
-from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
+from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
 from torchstab.optim import HeavyBall
-from torchstab.recipes.datasets.fashion_mnist import load_fashion_mnist
+from torchstab.recipes.datasets.fashion_mnist import CLASSES, load_fashion_mnist
+from torchstab.recipes.terminal import tensorboard_command
 
-Example = tuple[Tensor, Tensor]
+WRONG_SHARE = 0.05
 
 
-class Clothes(Dataset[Example]):
-    """Embedded Fashion-MNIST images, mirrored at random if `augment`."""
+class Clothes(TensorDataset):
+    """Embedded Fashion-MNIST images, some of which are given a wrong label on purpose."""
 
-    def __init__(self, images: Tensor, labels: Tensor, augment: bool = False) -> None:
-        normalize = v2.Compose(
-            [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.29], [0.35])]
-        )
-        self.images, self.labels = normalize(images), labels
-        self.flip = v2.RandomHorizontalFlip(0.5 if augment else 0.0)
+    classes = CLASSES
 
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> Example:
-        return self.flip(self.images[index]), self.labels[index]
+    def __init__(self, images: Tensor, labels: Tensor, generator: torch.Generator) -> None:
+        self.images, self.true_labels = (images / 255 - 0.29) / 0.35, labels
+        count = len(labels)
+        self.is_wrong = torch.randperm(count, generator=generator) < WRONG_SHARE * count
+        shift = torch.randint(1, len(CLASSES), (count,), generator=generator)
+        self.labels = (labels + shift * self.is_wrong) % len(CLASSES)
+        super().__init__(self.images, self.labels)
 
 
 class Classifier(L.LightningModule):
@@ -45,13 +41,14 @@ class Classifier(L.LightningModule):
         self.conv1 = nn.Conv2d(1, 16, 5, stride=2)
         self.conv2 = nn.Conv2d(16, 32, 3, stride=2)
         self.hidden = nn.Linear(32 * 5 * 5, 64)
-        self.output = nn.Linear(64, 10)
+        self.output = nn.Linear(64, len(CLASSES))
 
-    def forward(self, images: Tensor) -> Any:
+    def forward(self, images: Tensor) -> Tensor:
         features = self.conv2(self.conv1(images).relu()).relu()
-        return self.output(self.hidden(features.flatten(1)).relu())
+        logits: Tensor = self.output(self.hidden(features.flatten(1)).relu())
+        return logits
 
-    def training_step(self, batch: Example, batch_idx: int) -> Tensor:
+    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         loss = F.cross_entropy(self(batch[0]), batch[1])
         self.log("train_loss", loss)
         return loss
@@ -61,33 +58,68 @@ class Classifier(L.LightningModule):
 
 
 def demo(
-    logdir: Annotated[Path, typer.Option(help="Where TensorBoard's files go.")] = Path("runs"),
-    epochs: Annotated[int, typer.Option(min=1, help="The most epochs to train.")] = 25,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    logdir: Annotated[Path, typer.Option(help="Where the report and the logs go.")] = Path("runs"),
+    epochs: Annotated[int, typer.Option(min=1, help="The most epochs to train.")] = 30,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
 ) -> None:
-    """Train a small CNN on 2,000 images, with both callbacks."""
+    """Train on 2,000 images with no validation set, and check the answers against the truth."""
     L.seed_everything(seed, verbose=False)
     torch.set_num_threads(1)  # On so small a model more threads only wait for one another.
-    images, labels = load_fashion_mnist("train")
-    loader = DataLoader(Clothes(images, labels, augment=True), batch_size=64, shuffle=True)
-    monitor = StabilityMonitor(chaos_floor=True, seed=seed)
+    generator = torch.Generator().manual_seed(seed)
+    train, test = (Clothes(*load_fashion_mnist(split), generator) for split in ("train", "test"))
+    print(
+        f"Training on all of {len(train):,} Fashion-MNIST images, with no validation set. "
+        f"{train.is_wrong.sum()} labels were made wrong on purpose.",
+        flush=True,
+    )
+    audit = StabilityAudit(seed=seed)
     stopping = StabilityEarlyStopping(patience=4, seed=seed)
+    monitor = StabilityMonitor(chaos_floor=True, seed=seed)
     logger = TensorBoardLogger(logdir, name="demo")
     model = Classifier()
     L.Trainer(
-        callbacks=[monitor, stopping],
+        callbacks=[monitor, stopping, audit],
         max_epochs=epochs,
         logger=logger,
         log_every_n_steps=8,
         devices=1,
         enable_checkpointing=False,
         enable_model_summary=False,
-    ).fit(model, loader)
+    ).fit(model, DataLoader(train, batch_size=64, shuffle=True))
 
-    test = Clothes(*load_fashion_mnist("test"))
-    with torch.no_grad():
-        logits = model.eval()(test.images)
-    loss, accuracy = F.cross_entropy(logits, test.labels), (logits.argmax(1) == test.labels).float()
-    print(f"\n{monitor.summary()}\n")
-    print(f"On {len(test):,} unseen images: test loss {loss:.3f}, accuracy {accuracy.mean():.1%}.")
-    print(f"Wrote {logger.log_dir}. To see it: tensorboard --logdir {shlex.quote(str(logdir))}")
+    print(f"\n{audit.summary()}\n\nAgainst the truth, which the run never saw:")
+    print(*_check_estimates(audit, model, test), _check_flags(audit, train), sep="\n")
+    page = audit.save_report(Path(logger.log_dir, "report.html"))
+    print(f"\nThe report, for a browser: {page}\nThe curves: {tensorboard_command(logdir)}")
+
+
+@torch.no_grad()
+def _check_estimates(audit: StabilityAudit, model: Classifier, test: Clothes) -> list[str]:
+    """An estimate is of data like the training data, wrong labels and all."""
+    logits = model.eval()(test.images)
+    loss = float(F.cross_entropy(logits, test.labels))
+    accuracy, true_accuracy = (
+        float((logits.argmax(1) == labels).float().mean())
+        for labels in (test.labels, test.true_labels)
+    )
+    estimates = audit.estimates()
+    loss_place, accuracy_place = (
+        "inside" if estimates[name].low <= value <= estimates[name].high else "outside"
+        for name, value in (("loss", loss), ("accuracy", accuracy))
+    )
+    return [
+        f"  On {len(test):,} test images with as many wrong labels: test loss {loss:.3f} "
+        f"({loss_place} its interval), accuracy {accuracy:.1%} ({accuracy_place}).",
+        f"  By their true labels the accuracy is {true_accuracy:.1%}.",
+    ]
+
+
+def _check_flags(audit: StabilityAudit, train: Clothes) -> str:
+    examples = audit.examples().assign(is_planted=train.is_wrong.numpy())
+    planted = examples["is_planted"].sum()
+    flagged = examples.loc[examples["is_label_issue"], "is_planted"]
+    suspects = examples.nsmallest(planted, "label_score")["is_planted"]
+    return (
+        f"  Of the {planted} planted wrong labels, {flagged.sum()} are among the {len(flagged)} "
+        f"flagged, and {suspects.sum()} among the {planted} most suspect."
+    )

@@ -17,7 +17,17 @@ def quoted(argument: str | Path) -> str:
     return subprocess.list2cmdline([text]) if os.name == "nt" else shlex.quote(text)
 
 
-def program(name: str, module: str) -> str:
+def torchstab_command() -> str:
+    """What to type for `torchstab`."""
+    return _program("torchstab", "torchstab.recipes.cli")
+
+
+def tensorboard_command(logdir: Path) -> str:
+    """The command that shows the runs in `logdir`."""
+    return f"{_program('tensorboard', 'tensorboard.main')} --logdir {quoted(logdir)}"
+
+
+def _program(name: str, module: str) -> str:
     """How to start a program of this Python's environment, which need not be activated."""
     script = shutil.which(name, path=sysconfig.get_path("scripts"))
     if script is None:
@@ -27,8 +37,3 @@ def program(name: str, module: str) -> str:
     path = Path(script)
     is_below = Path.cwd() in path.parent.parents
     return quoted(path.relative_to(Path.cwd()) if is_below else path)
-
-
-def tensorboard_command(logdir: Path) -> str:
-    """The command that shows the runs in `logdir`."""
-    return f"{program('tensorboard', 'tensorboard.main')} --logdir {quoted(logdir)}"

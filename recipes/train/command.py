@@ -59,6 +59,10 @@ def train(
     workers: Annotated[int, Option(min=0, help="Processes that load images.")] = 0,
     data_dir: Annotated[Path, Option(help="Where named data sets are kept.")] = Path("data"),
     logdir: Annotated[Path, Option(help="Where each run gets its folder.")] = Path("runs"),
+    audit: Annotated[
+        bool,
+        Option("--audit", help="Estimate test accuracy and find wrong labels, with five folds."),
+    ] = False,
     split_check: Annotated[
         bool, Option(help="Refuse a folder whose sub-folders look like splits, not classes.")
     ] = True,
@@ -82,6 +86,7 @@ def train(
         swaps=swaps,
         chaos_floor=chaos_floor,
         seed=seed,
+        audit=audit,
     )
     from torchstab.recipes.train.steps import carry_out  # Here, so that --help need not load torch.
 

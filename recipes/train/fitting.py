@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import lightning as L
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
+from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
 from torchstab.recipes.train.classifier import ImageClassifier, best_device
 from torchstab.recipes.train.images import Examples, ImageSet, SeededEpochs, with_progress
 from torchstab.recipes.train.learner import Learner
@@ -23,6 +23,7 @@ class Studies(NamedTuple):
 
     monitor: StabilityMonitor
     stopping: StabilityEarlyStopping
+    audit: StabilityAudit | None
 
 
 def fit(
@@ -40,7 +41,7 @@ def fit(
     L.Trainer(
         accelerator=best_device(),
         devices=1,
-        callbacks=[*studies, EpochCheckpoint(run.checkpoint)],
+        callbacks=[*filter(None, studies), EpochCheckpoint(run.checkpoint)],
         logger=TensorBoardLogger(run.folder, name="", version="", default_hp_metric=False),
         max_epochs=epochs,
         log_every_n_steps=int(np.clip(batches.steps // 4, 1, 50)),
@@ -56,18 +57,24 @@ def fit(
 
 
 def _studies(data: ImageSet, plain: Examples, settings: Settings, epoch_steps: int) -> Studies:
-    monitor = StabilityMonitor(settings.swaps, chaos_floor=settings.chaos_floor, seed=settings.seed)
-    stopping = StabilityEarlyStopping(
-        settings.rule,
-        patience=settings.patience,
-        loss_floor=settings.loss_floor,
-        every_n_steps=epoch_steps,  # Only at an epoch's end are BatchNorm's statistics sound.
-        seed=settings.seed,
-        groups=[image.group for image in data.images] if settings.group_subfolders else None,
-        stratify=[image.label for image in data.images] if settings.rule == "minimum" else None,
-        eval_dataset=plain,
+    # Only at an epoch's end are BatchNorm's statistics sound.
+    checks: dict[str, Any] = {"every_n_steps": epoch_steps, "eval_dataset": plain}
+    checks["seed"] = settings.seed
+    split: dict[str, Any] = {"stratify": [image.label for image in data.images]}
+    if settings.group_subfolders:
+        split["groups"] = [image.group for image in data.images]
+    has_own_block = settings.rule == "minimum" and not settings.audit
+    return Studies(
+        StabilityMonitor(settings.swaps, chaos_floor=settings.chaos_floor, seed=settings.seed),
+        StabilityEarlyStopping(
+            settings.rule,
+            patience=settings.patience,
+            loss_floor=settings.loss_floor,
+            **checks,
+            **(split if has_own_block else {}),
+        ),
+        StabilityAudit(**checks, **split) if settings.audit else None,
     )
-    return Studies(monitor, stopping)
 
 
 def evaluate(classifier: ImageClassifier, data: ImageSet) -> tuple[float, float]:

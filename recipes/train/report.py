@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import pandas as pd
+
+from torchstab.callbacks import StabilityAudit
 from torchstab.recipes.train.classifier import ImageClassifier
 from torchstab.recipes.train.fitting import Studies
 from torchstab.recipes.train.images import ImageSet
@@ -60,17 +63,23 @@ def appendix(studies: Studies, data: ImageSet, copies: dict[str, str]) -> list[s
         for swap in studies.monitor.swaps
         for old, new in swap.pairs.items()
     ]
-    affected = [
-        f"{change:7.3g}  {names[int(key)]}" for key, change in studies.monitor.most_affected
-    ]
-    taken_out = [names[int(key)] for swap in studies.stopping.swaps for key in swap.indices]
+    blocks = [] if studies.audit else studies.stopping.swaps
+    taken_out = [names[int(key)] for swap in blocks for key in swap.indices]
     return [
         *_section("Swapped, one in each shadow", swapped),
-        *_section("Most affected probe images, by change of loss", affected),
         *_section("Left out of the test", [f"{a} is a copy of {b}" for a, b in copies.items()]),
         *_section("Swapped out of the stopping rule's shadow", taken_out),
         *_section("Skipped, as they are not images in a class's folder", data.skipped),
     ]
+
+
+def examples(audit: StabilityAudit, data: ImageSet) -> pd.DataFrame:
+    """The audit's table, with files and classes by name, and the most suspect label first."""
+    table: pd.DataFrame = audit.examples()
+    table.insert(0, "file", [data.images[key].name for key in table.index])
+    for column in table.columns.intersection(["label", "predicted"]):
+        table[column] = table[column].map(dict(enumerate(data.classes)))
+    return table.sort_values("label_score", kind="stable")
 
 
 def _section(title: str, lines: list[str]) -> list[str]:

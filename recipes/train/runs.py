@@ -40,6 +40,14 @@ class Run:
     def report(self) -> Path:
         return self.folder / "report.txt"
 
+    @property
+    def page(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
+    def examples(self) -> Path:
+        return self.folder / "examples.csv"
+
     def record(self) -> Any:
         """The settings, data and network that it was started with."""
         return json.loads((self.folder / _RECORD).read_text(encoding="utf-8"))
@@ -108,7 +116,7 @@ def _differences(run: Run, settings: Settings, data: ImageSet) -> list[str]:
     record = run.record()
     found = [] if record["data"] == data.digest else ["it was trained on other images"]
     for name, value in asdict(settings).items():
-        if (then := record["settings"].get(name)) != value:
+        if (then := record["settings"].get(name, False)) != value:  # Format 1 has no "audit".
             found.append(f"--{name.replace('_', '-')} was {'not given' if then is None else then}")
     return found
 

@@ -35,6 +35,7 @@ class Settings:
     swaps: int
     chaos_floor: bool
     seed: int
+    audit: bool
 
     def __post_init__(self) -> None:
         if self.lr is not None and not 0 < self.lr < math.inf:

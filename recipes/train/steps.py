@@ -7,7 +7,7 @@ from pathlib import Path
 
 import lightning as L
 
-from torchstab.recipes.terminal import tensorboard_command
+from torchstab.recipes.terminal import quoted, tensorboard_command, torchstab_command
 from torchstab.recipes.train import report
 from torchstab.recipes.train.copies import find_copies
 from torchstab.recipes.train.fitting import evaluate, fit
@@ -19,6 +19,7 @@ from torchstab.recipes.train.networks import build_classifier
 from torchstab.recipes.train.optimizers import learning_rate
 from torchstab.recipes.train.runs import resume_run, start_run, write_whole
 from torchstab.recipes.train.settings import MIN_IMAGES, Job, Settings
+from torchstab.recipes.train.tables import write_csv
 from torchstab.recipes.train.weights import find_start
 
 
@@ -52,9 +53,15 @@ def carry_out(job: Job, settings: Settings) -> None:
         result += report.test_result(*evaluate(classifier, test), len(test.images), copies)
     lines = [*opening, "", *result, *report.appendix(studies, data, copies), ""]
     run.report.write_text("\n".join(lines), encoding="utf-8")
+    written = [run.report, studies.stopping.save_report(run.page)]
+    if studies.audit is not None:
+        write_csv(report.examples(studies.audit, data), run.examples)
+        written.append(run.examples)
     write_whole(run.model, classifier.save)
-    print("", *result, f"\nWrote {run.model} and {run.report}.", sep="\n")
-    print(f"To see the run: {tensorboard_command(job.logdir)}")
+    print("", *result, sep="\n")
+    print(f"\nWrote {run.model}, and beside it {', '.join(path.name for path in written)}.")
+    print(f"To predict: {torchstab_command()} predict {quoted(run.model)} IMAGES")
+    print(f"To see the curves: {tensorboard_command(job.logdir)}")
 
 
 def _read_training_images(job: Job, settings: Settings) -> ImageSet:

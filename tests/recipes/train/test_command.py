@@ -7,6 +7,7 @@ from hashlib import md5
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -71,7 +72,7 @@ def test_the_saved_model_is_the_best_one_and_the_report_names_files(
     monkeypatch.setattr(Learner, "on_train_epoch_end", keep)
     train(clothes, lr=0.03, batch_size=8, patience=1, test=Path("unseen"))
 
-    monitor, stopping = fits[0]
+    monitor, stopping, _ = fits[0]
     assert stopping.best_epoch < stopping.stopped_epoch
     assert_same(saved()["state_dict"], by_epoch[stopping.best_epoch])
 
@@ -79,8 +80,6 @@ def test_the_saved_model_is_the_best_one_and_the_report_names_files(
     names = sorted(path.relative_to(clothes).as_posix() for path in clothes.glob("*/*"))
     ((old, new),) = monitor.swaps[0].pairs.items()
     assert f"{names[old]} replaced by {names[new]}" in report
-    index, change = monitor.most_affected[0]
-    assert f"{change:.3g}  {names[index]}" in report
 
     classifier = ImageClassifier.load(FIRST / "model.pt")
     unseen = torchvision.datasets.ImageFolder("unseen", classifier.preprocessing.transform())
@@ -108,7 +107,7 @@ def test_a_resumed_run_equals_an_unbroken_one(clothes, tiny, fits, monkeypatch, 
     assert not (FIRST / "model.pt").exists()
     train(clothes, resume=True, **options)
 
-    for unbroken, resumed in zip(*fits, strict=True):
+    for unbroken, resumed in zip(*(each[:2] for each in fits), strict=True):
         assert resumed.history == unbroken.history
         assert_same(resumed.shadows[0].state_dict(), unbroken.shadows[0].state_dict())
     assert_same(saved()["state_dict"], saved(Path("unbroken/train/version_0"))["state_dict"])
@@ -143,7 +142,7 @@ def test_earlier_results_stay_and_a_resume_must_match(clothes, tiny, fits):
         train(clothes, optimizer="nag", resume=True)
 
     train(clothes, epochs=2, resume=True)
-    first, longer = (stopping.history["early_stopping/heldout_loss"] for _, stopping in fits)
+    first, longer = (stopping.history["early_stopping/heldout_loss"] for _, stopping, _ in fits)
     assert longer[:-1] == first
     assert Path("runs/train/version_1/model.pt").exists()
     assert before == {path: path.read_bytes() for path in FIRST.rglob("*.*")}
@@ -312,3 +311,24 @@ def test_the_scale_of_deep_images_stays_with_the_model(clothes, tiny):
     assert torch.equal(
         classifier.prepare(clothes / "T-shirt/photo 0.PNG"), classifier.prepare(shallow)
     )
+
+
+def test_an_audit_names_the_file_in_the_wrong_folder(clothes, tiny, fits):
+    os.renames(clothes / "[red]trousers", clothes / "=trousers")
+    os.rename(clothes / "bottine à lacets/photo 0.PNG", clothes / "=trousers/<b>boot.png")
+    train(clothes, audit=True, epochs=4, batch_size=16, lr=0.02, chaos_floor=False)
+    table, audit = pd.read_csv(FIRST / "examples.csv"), fits[0].audit
+    assert list(table) == ["file", *audit.examples()]
+    assert {clothes / file for file in table["file"]} == set(clothes.glob("*/*"))
+    assert list(table.loc[0, ["file", "label", "predicted"]]) == [
+        "./=trousers/<b>boot.png",
+        "'=trousers",
+        "bottine à lacets",
+    ]
+    classifier = ImageClassifier.load(FIRST / "model.pt")
+    logits = classifier.network(classifier.prepare(clothes / table.loc[0, "file"])[None])
+    loss = F.cross_entropy(logits, torch.tensor([0])).item()
+    assert table.loc[0, "train_loss"] == pytest.approx(loss, rel=1e-4)
+    page = (FIRST / "report.html").read_text(encoding="utf-8")
+    assert "boot.png" in page
+    assert "<b>boot" not in page
