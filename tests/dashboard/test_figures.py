@@ -27,7 +27,7 @@ def test_the_audit_has_its_bands_its_spread_and_its_suspects_by_name():
     assert set(band[band[:, 0] == 49, 1]) == {0.75, 0.85}
     counts = [patch.get_data().values.sum() for patch in drawn["memorization"].axes[0].patches]
     assert counts == [200, 20]
-    assert drawn["suspects"].texts[1].get_text().startswith("photos/199.png\ndog\n→ ")
+    assert drawn["suspects"].texts[1].get_text().startswith("199.png\ndog\n→ ")
     assert "suspects" not in figures(audited(dataset=Files(200, is_text=True)))
 
 

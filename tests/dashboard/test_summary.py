@@ -25,12 +25,12 @@ from torchstab.dashboard.summary import as_dict, summary_text
 def test_the_summary_opens_with_a_verdict_and_both_losses(gap, reach, verdict):
     first = summary_text(audited(gap=gap, reach=reach)).splitlines()[0]
     assert first.startswith(f"{verdict}: ")
-    assert first.endswith(f"1 held out and {1 - gap:.1f} in training.")
+    assert first.endswith(f"1.00 held out and {1 - gap:.3f} in training.")
 
 
 def test_every_figure_is_of_the_kept_step():
     report = stopped()
-    assert "changed by more than 0.3; their mean loss is 1." in summary_text(report)
+    assert "changed by more than 0.300; their mean loss is 1.00." in summary_text(report)
     assert as_dict(report)["monitor"]["distance"] == 3
     final = final_readings(report)
     assert [final[f"final/{name}"] for name in ("max_loss_change", "gap")] == [0.3, 0.4]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
 
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from torchstab import tags
 from torchstab.dashboard import canvas
@@ -21,7 +22,7 @@ from torchstab.measures.distances import late_growth
 
 _MAX_POINTS = 400
 _MAX_LABEL = 24
-_MAX_CAPTION = 15
+_MAX_CAPTION = 14
 _TILE = 84
 
 
@@ -84,10 +85,10 @@ def _estimates(report: Report) -> Figure | None:
     if tag is None:
         return None
     name = tag.removeprefix(tags.AUDIT)
-    axes = new_axes(f"{name.capitalize()} on new data", "step", name)
+    axes = new_axes(f"{name.capitalize()} on new data", "step", name, left=0.16)
     _curve(axes, report, tag, "out of fold, with its 95% interval", GREEN)
     if tag == tags.AUDIT_ACCURACY:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:.4g}%"))
     _mark_kept(axes, report)
     return add_legend(axes)
 
@@ -229,7 +230,7 @@ def _examples(groups: Mapping[str, Sequence[Shown]]) -> Figure | None:
             if (image := each.preview.image()) is not None:
                 tile = PIL.ImageOps.contain(image, (_TILE, _TILE), PIL.Image.Resampling.NEAREST)
                 sheet.paste(tile, (x + (_TILE - tile.width) // 2, y + (_TILE - tile.height) // 2))
-            lines = [_shortened(each.caption, _MAX_CAPTION)]
+            lines = [_shortened(PurePath(each.caption).name, _MAX_CAPTION)]
             lines += [_shortened(line, _MAX_CAPTION, False) for line in each.finding.split("\n")]
             where = ((x + _TILE / 2) / width, 1 - (y + _TILE + 6) / height)
             figure.text(*where, "\n".join(lines), ha="center", va="top", size=7.5)

@@ -13,7 +13,6 @@ from torchstab.dashboard.results import Gap, SwapEffect, Verdict
 from torchstab.errors import plain
 from torchstab.swaps import Key
 
-MANY_FLAGGED = 0.05
 _AN_AUDIT = "an audit (StabilityAudit, or Audit)"
 _BY_GAP = {
     Verdict.STABLE: "Stable: the model does about as well on new examples as on its own.",
@@ -127,7 +126,7 @@ def number(value: float | None) -> str:
     """Three digits, with no exponent for the sizes that people read without one."""
     if value is None:
         return "unknown"
-    return f"{value:,.0f}" if 999 < abs(value) < 1e7 else f"{value:.3g}"
+    return f"{value:,.0f}" if 99.9 < abs(value) < 1e7 else f"{value:#.3g}"
 
 
 def caption(key: Key | None, name: str | None) -> str:
@@ -224,7 +223,7 @@ def _parameters(report: Report, effect: SwapEffect | None) -> Iterator[str]:
     growth = effect.growth_exponent
     yield (
         f"{'The' if _swaps(report) == 1 else 'On average a'} swap moved the parameters by "
-        f"{number(effect.distance)}, which is {effect.share_of_norm:.2%} of their norm"
+        f"{number(effect.distance)}, which is {100 * effect.share_of_norm:.3g}% of their norm"
         + ("." if growth is None else f", and grows like step^{growth:.2f}.")
     )
     if effect.noise_floor is not None:
@@ -237,7 +236,7 @@ def _parameters(report: Report, effect: SwapEffect | None) -> Iterator[str]:
             f"That may be only noise: a rounding error at the start moved them by {floor} (the "
             f"chaos floor), so the distance says little about the example."
         )
-    moved = [f"{name} ({share:.2%})" for name, share in effect.layers.items() if share > 0]
+    moved = [f"{name} ({100 * share:.3g}%)" for name, share in effect.layers.items() if share > 0]
     if len(effect.layers) > 1 and moved:
         yield f"The layers that moved most: {', '.join(moved[:3])}."
 
