@@ -1,0 +1,181 @@
+"""Guarantees A to C with other libraries' loaders, under Lightning and in a loop of one's own."""
+
+import functools
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.callbacks.projects import (
+    SIZE,
+    Net,
+    Project,
+    X,
+    Y,
+    assert_same_weights,
+    next_draws,
+    seed_all,
+    swapped_rows,
+)
+from torchstab import Audit, Monitor, StabilityLoop, Stopping, Swap
+from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
+
+pytestmark = [pytest.mark.libraries, pytest.mark.slow]
+BY_POSITION = {"example_key": lambda example: int(example[2])}
+
+
+@functools.cache
+def scratch():
+    return tempfile.TemporaryDirectory()
+
+
+def slowly(example):
+    time.sleep(0.001)
+    return example
+
+
+def monai_dataset(rows):
+    from monai import data, transforms
+
+    noise = transforms.RandGaussianNoised("x", prob=1.0)
+    steps = [slowly, noise, lambda example: (example["x"].as_tensor(), example["y"])]
+    examples = [{"x": X[row], "y": Y[row]} for row in rows]
+    return data.Dataset(examples, transforms.Compose(steps).set_random_state(0))
+
+
+def monai_loader(dataset, **options):
+    from monai.data import ThreadDataLoader
+
+    return ThreadDataLoader(dataset, batch_size=4, shuffle=True, **options)
+
+
+def litdata_dataset(rows):
+    from litdata import StreamingDataset
+    from litdata.streaming import Cache
+
+    folder = tempfile.mkdtemp(dir=scratch().name)
+    cache = Cache(folder, chunk_size=4)
+    for index, row in enumerate(rows):
+        cache[index] = (X[row], int(Y[row]), index)
+    cache.done()
+    cache.merge()
+    return StreamingDataset(folder, shuffle=True)
+
+
+def litdata_loader(dataset, **options):
+    from litdata import StreamingDataLoader
+
+    return StreamingDataLoader(dataset, batch_size=4, **options)
+
+
+def shards(rows):
+    import webdataset as wds
+
+    folder = Path(tempfile.mkdtemp(dir=scratch().name))
+    with wds.ShardWriter(str(folder / "%d.tar"), maxcount=SIZE // 2, verbose=0) as writer:
+        for index, row in enumerate(rows):
+            writer.write({"__key__": str(index), "npy": X[row].numpy(), "cls": int(Y[row])})
+    dataset = wds.WebDataset(sorted(map(str, folder.iterdir())), shardshuffle=False)
+    return dataset.shuffle(8, seed=0).decode().to_tuple("npy", "cls", "__key__")
+
+
+def web_loader(dataset, **options):
+    import webdataset as wds
+
+    return wds.WebLoader(dataset, **options)
+
+
+def rebatched(dataset):
+    """webdataset's recommended way: batch in the workers, and mix their batches afterwards."""
+    loader = web_loader(dataset.batched(4), batch_size=None, num_workers=2)
+    loader = loader.unbatched().shuffle(8, seed=0).batched(6)
+    return loader.map_tuple(torch.as_tensor, torch.as_tensor, np.array).with_epoch(4)
+
+
+def project(dataset, loaders, options=BY_POSITION, trainer=(), **arguments):
+    loaders = functools.partial(loaders, **arguments)
+    return Project(dataset=dataset, loaders=loaders, options=options, trainer=dict(trainer))
+
+
+LOADERS = {
+    "monai": project(monai_dataset, monai_loader, {}),
+    "monai_deep_buffer": project(monai_dataset, monai_loader, {}, buffer_size=12),
+    "monai_repeats": project(monai_dataset, monai_loader, {}, repeats=2),
+    "litdata": project(litdata_dataset, litdata_loader),
+    "litdata_workers": project(litdata_dataset, litdata_loader, num_workers=2),
+    "webdataset": project(shards, web_loader, batch_size=4),
+    "webdataset_batched": project(
+        shards, lambda data: web_loader(data.batched(4), batch_size=None)
+    ),
+    "webdataset_rebatched": project(shards, rebatched),
+}
+
+
+def studies(kinds, options):
+    monitor, stopping, audit = kinds
+    return [
+        monitor([Swap(3, 3), Swap(17, 5)], **options),
+        stopping(restore_best=False, train_to_end=True, **options),
+        audit(folds=2, stack=False, **options),
+    ]
+
+
+def under_lightning(project, *callbacks, rows=range(SIZE)):
+    return project.fit(*callbacks, rows=rows).lightning_module
+
+
+class Plain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = Net().net
+
+
+def loss(model, batch):
+    return torch.nn.functional.cross_entropy(model.net(batch[0]), batch[1])
+
+
+def step(model, optimizer, batch):
+    optimizer.zero_grad()
+    loss(model, batch).backward()
+    optimizer.step()
+
+
+def in_own_loop(project, *added, rows=range(SIZE)):
+    seed_all()
+    model, loader = Plain(), project.loaders(project.dataset(rows))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    if not added:
+        for _ in range(3):
+            for batch in loader:
+                step(model, optimizer, batch)
+        return model
+    with StabilityLoop(model, optimizer, loader=loader, loss=loss, studies=added) as run:
+        for _ in range(3):
+            for batch in loader:
+                run.step(step, batch)
+            run.end_epoch()
+    return model
+
+
+@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize(
+    ("fit", "kinds"),
+    [
+        (under_lightning, (StabilityMonitor, StabilityEarlyStopping, StabilityAudit)),
+        (in_own_loop, (Monitor, Stopping, Audit)),
+    ],
+    ids=["lightning", "own_loop"],
+)
+def test_guarantees_hold(name, fit, kinds):
+    project = LOADERS[name]
+    plain, draws = fit(project), next_draws()
+    added = studies(kinds, project.options)
+    assert_same_weights(fit(project, *added), plain)
+    assert next_draws() == draws
+    assert len(added[2].examples()) == SIZE
+    for study in added:
+        for swap, shadow in zip(study.swaps, study.shadows, strict=True):
+            assert_same_weights(shadow, fit(project, rows=swapped_rows(swap)))
