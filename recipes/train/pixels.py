@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from torchvision.transforms import InterpolationMode, v2
 
 from torchstab.recipes.train.depth import DeepImage, Ranges
@@ -51,8 +51,8 @@ def decode(source: Source, shortest_side: int) -> Image.Image | DeepImage:
     else:
         # Given a name, Pillow maps an uncompressed TIFF into memory, and garbles a rotated one.
         with source.open("rb") as file, Image.open(file) as stored:
-            if stored.format in ("PNG", "TIFF") and _DEEP_COLOUR.search(str(stored.tile[0])):
-                return _with_low_bytes(ImageOps.exif_transpose(stored), file)
+            if tiles := _deep_colour_tiles(stored):
+                return _read_deep_colour(file, tiles)
             stored.draft(None, (2 * shortest_side, 2 * shortest_side))
             image = ImageOps.exif_transpose(stored)
     return DeepImage(np.asarray(image)) if image.mode.startswith(("I", "F")) else image
@@ -65,17 +65,28 @@ def why_unreadable(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def _with_low_bytes(high: Image.Image, file: IO[bytes]) -> DeepImage:
-    """Of 16-bit colour Pillow keeps the high bytes. Told the other byte order, it keeps the low."""
+def _deep_colour_tiles(stored: ImageFile.ImageFile) -> list[Any]:
+    """How Pillow takes the high bytes of a file of 16-bit colour. Empty for any other file."""
+    tiles = stored.tile
+    if tiles and (tiles[0].codec_name, tiles[0].args) == ("ppm", ("RGB", 65535)):
+        return [tiles[0]._replace(codec_name="raw", args="RGB;16B")]
+    return [tile for tile in tiles if _DEEP_COLOUR.search(str(tile.args))]
+
+
+def _read_deep_colour(file: IO[bytes], tiles: list[Any]) -> DeepImage:
+    """Pillow keeps one byte of two. Told the other byte order, it keeps the other one."""
 
     def reorder(arguments: Any) -> Any:
         if isinstance(arguments, tuple):
             return reorder(arguments[0]), *arguments[1:]
         return _DEEP_COLOUR.sub(lambda mode: mode[1] + _OTHER_BYTE_ORDER[mode[2]], arguments)
 
-    with Image.open(file) as stored:
-        stored.tile = [tile._replace(args=reorder(tile.args)) for tile in stored.tile]
-        low = ImageOps.exif_transpose(stored)
+    def read(tiles: list[Any]) -> Image.Image:
+        with Image.open(file) as stored:
+            stored.tile = tiles
+            return ImageOps.exif_transpose(stored)
+
+    low, high = read([tile._replace(args=reorder(tile.args)) for tile in tiles]), read(tiles)
     values = np.asarray(high, np.uint16) << 8 | np.asarray(low)
     return DeepImage(values[..., :3], high.getchannel("A") if high.mode == "RGBA" else None)
 

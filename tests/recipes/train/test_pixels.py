@@ -72,6 +72,10 @@ def write_colour_png(path, values):
     path.write_bytes(b"\x89PNG\r\n\x1a\n" + content)
 
 
+def write_colour_ppm(path, values):
+    path.write_bytes(b"P6 16 16 65535\n" + values.repeat(3).astype(">u2").tobytes())
+
+
 def bright_and_dim(write, suffix, black, white, dtype):
     for name, share in (("bright", 1), ("dim", 0.2)):
         Path("set", name).mkdir(parents=True)
@@ -89,6 +93,7 @@ def bright_and_dim(write, suffix, black, white, dtype):
         (write_grey, ".tif", -1024, 3071, "int32"),
         (write_grey, ".tif", -3, 900, "float32"),
         (write_colour_png, ".png", 0, 1023, "uint16"),
+        (write_colour_ppm, ".ppm", 0, 4095, "uint16"),
     ],
 )
 def test_deep_images_share_one_scale_that_spans_them(files):
