@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from torchstab.callbacks.lightning.namespaces import overrides
-from torchstab.isolation.walk import names_in, own_methods
+from torchstab.isolation.code import names_in, own_methods
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer

@@ -24,7 +24,7 @@ from torchstab.callbacks.lightning.phases import Phase, StepPhase, Work
 from torchstab.callbacks.lightning.readers import check_waits_for_epoch_end, serve_readers
 from torchstab.callbacks.lightning.scoring import LightningScoring
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
-from torchstab.callbacks.lightning.stand_ins import off_rank_zero
+from torchstab.callbacks.lightning.stacking import Stacking
 from torchstab.callbacks.lightning.validation import ValidationMirror
 from torchstab.callbacks.lightning.watched import WatchedCallbacks
 from torchstab.errors import Problems
@@ -161,6 +161,7 @@ class Engine:
         ValidationMirror(run, self._lockstep, self._in_validation).follow(patches)
         self._fit = _Fit.STARTED
         self._session.start(run.progress(Stage.STEP, is_counted=True))
+        self._stacking = Stacking(run, self._lockstep)
         self._start_checksum = checksum(run.model)
 
     @contextmanager
@@ -230,7 +231,7 @@ class Engine:
             phase.mark()
             return fetched, fetcher.done
 
-        phase, ends_epoch = StepPhase(self._lockstep, work), False
+        phase, ends_epoch = StepPhase(self._lockstep, work, self._stacking), False
         with self._in_phase(phase):
             self._batches_at_phase_start = self._internals.batches_done
             try:
@@ -242,7 +243,8 @@ class Engine:
 
     def _after_batch(self, on_advance_end: Method, fetcher: object) -> None:
         on_advance_end(fetcher)  # Validation, with phases of its own, happens in here.
-        if any(config.reduce_on_plateau for config in self._trainer.lr_scheduler_configs):
+        configs = self._trainer.lr_scheduler_configs
+        if any(config.reduce_on_plateau and config.interval == "step" for config in configs):
             phase = Phase(self._lockstep, lambda _, s: s.internals.do(Part.AFTER_BATCH, None))
             phase.mark()
             phase.complete()
@@ -268,12 +270,11 @@ class Engine:
 
     def _keep_books(self, part: Part, *arguments: object) -> None:
         """Have shadows do a part that only counts, and runs none of the user's code."""
-        with off_rank_zero():
-            for shadow in self._lockstep.awake:
-                internals = ShadowTrainer.of(shadow).internals
-                if part is Part.EPOCH_RESET:
-                    internals.take_decisions(self._internals)
-                internals.do(part, *arguments)
+        for shadow in self._lockstep.awake:
+            internals = ShadowTrainer.of(shadow).internals
+            if part is Part.EPOCH_RESET:
+                internals.take_decisions(self._internals)
+            internals.do(part, *arguments)
 
     def _step_progress(self) -> Progress | None:
         is_last = self._internals.is_last_step

@@ -55,6 +55,7 @@ class Internals:
         self._fit_loop = trainer.fit_loop
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._val_loop = trainer.fit_loop.epoch_loop.val_loop
+        self._places: dict[Part, tuple[object, str]] = {}
         self._first_loop_iter: bool | None = None
 
     def has(self, part: Part) -> bool:
@@ -70,8 +71,10 @@ class Internals:
         getattr(*self._locate(part))(*arguments)
 
     def _locate(self, part: Part) -> tuple[object, str]:
-        path, _, name = part.value.rpartition(".")
-        return attrgetter(path)(self.trainer), name
+        if part not in self._places:
+            path, _, name = part.value.rpartition(".")
+            self._places[part] = attrgetter(path)(self.trainer), name
+        return self._places[part]
 
     # Progress.
 
@@ -99,16 +102,31 @@ class Internals:
         """Whether the step just taken ends its epoch."""
         return self._epoch_loop._is_training_done
 
-    def take_progress(self, model: Internals) -> None:
-        """Make this shadow's counters the model's, after steps that its loop did not take."""
-        for path in (
-            "batch_progress",
-            "scheduler_progress",
-            "automatic_optimization.optim_progress",
-        ):
-            own, theirs = (attrgetter(path)(side._epoch_loop) for side in (self, model))
-            vars(own).update(copy.deepcopy(vars(theirs)))
-        self._epoch_loop._batches_that_stepped = model.logged_steps
+    @property
+    def is_last_batch(self) -> bool:
+        """Whether the loader has nothing after the present batch."""
+        return self._epoch_loop.batch_progress.is_last_batch
+
+    def count_batch(self, has_stepped: bool, is_last: bool) -> None:
+        """Count a batch that was trained on outside this trainer's loop, and step schedulers."""
+        loop, accumulated = self._epoch_loop, self.trainer.accumulate_grad_batches
+        batches, optimizer = loop.batch_progress, loop.automatic_optimization.optim_progress.optimizer
+        if batches.current.ready % accumulated == 0:
+            optimizer.zero_grad.increment_ready()
+            optimizer.zero_grad.increment_started()
+            optimizer.zero_grad.increment_completed()
+        if has_stepped:
+            optimizer.step.increment_ready()
+            optimizer.step.increment_completed()
+        batches.is_last_batch = is_last
+        batches.increment_ready()
+        batches.increment_started()
+        batches.increment_processed()
+        if self.trainer.lr_scheduler_configs:
+            loop.update_lr_schedulers("step", update_plateau_schedulers=False)
+            if loop._num_ready_batches_reached():
+                loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        batches.increment_completed()
 
     # Data.
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
+from torchstab.callbacks.lightning.stacking import Stacking
 from torchstab.callbacks.lightning.stand_ins import off_rank_zero
+from torchstab.isolation.randomness import RandomState
 from torchstab.isolation.surroundings import Mark
 from torchstab.shadows.lockstep import Lockstep, interrupt_deferred
 from torchstab.shadows.shadow import Shadow
@@ -40,7 +42,6 @@ class Phase:
         self._lockstep = lockstep
         self._work = work
         self._start: Mark | None = None
-        self._shadows: Sequence[Shadow] | None = None
         self.reach = Reach.NOT_BEGUN
 
     @property
@@ -71,9 +72,12 @@ class Phase:
                 work(shadow)
 
         with interrupt_deferred(), off_rank_zero():
-            self.reach = Reach.SOME
-            self._start = self._lockstep.follow(self._start, turn, self._shadows)
+            has_begun, self.reach = self.reach is not Reach.NOT_BEGUN, Reach.SOME
+            self._follow(turn, has_begun)
             self.reach = goal
+
+    def _follow(self, turn: Callable[[Shadow], None], has_begun: bool) -> None:
+        self._start = self._lockstep.follow(self._start, turn)
 
     def _run(self, shadow: Shadow, pause: bool) -> None:
         trainer = ShadowTrainer.of(shadow)
@@ -85,17 +89,26 @@ class StepPhase(Phase):
 
     versions: Versions
 
-    def _advance(self, work: Callable[[Shadow], None], goal: Reach) -> None:
-        is_first_half = self.reach is Reach.NOT_BEGUN
+    def __init__(self, lockstep: Lockstep, work: Work, stacking: Stacking) -> None:
+        super().__init__(lockstep, work)
+        self._stacking = stacking
+
+    def _follow(self, turn: Callable[[Shadow], None], has_begun: bool) -> None:
+        if has_begun or self._start is None:
+            super()._follow(turn, has_begun)
+            return
         streams = self._lockstep.original.surroundings.streams
-        drawn = streams.capture() if is_first_half and self._start else None
+        asked: list[RandomState] = []
 
-        def checked(shadow: Shadow) -> None:
-            work(shadow)
-            if drawn and ShadowTrainer.of(shadow).step_asked_rank and not streams.is_at(drawn):
-                self._lockstep.report_trouble(
-                    "A training step draws random numbers only if trainer.is_global_zero, which "
-                    "is false in a shadow. Move that code to on_train_batch_end, or to a callback."
-                )
+        def noted(shadow: Shadow) -> None:
+            turn(shadow)
+            if ShadowTrainer.of(shadow).step_asked_rank:
+                asked.append(streams.capture())
 
-        super()._advance(checked, goal)
+        with self._stacking.batch(self._start, self.versions) as unstacked:
+            self._start = self._lockstep.follow(self._start, noted, unstacked)
+        if not all(map(streams.is_at, asked)):
+            self._lockstep.report_trouble(
+                "A training step draws random numbers only if trainer.is_global_zero, which is "
+                "false in a shadow. Move that code to on_train_batch_end, or to a callback."
+            )

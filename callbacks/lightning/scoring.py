@@ -66,9 +66,7 @@ class LightningScoring:
             module = copy.module
             for hook in sets_final_weights(module):
                 getattr(module, hook)()
-            for part in module.modules():
-                if isinstance(part, _MODULES):
-                    vars(part).update(log=_ignore, log_dict=_ignore)
+            stop_logging(module)
             yield Scorer(module.eval(), copy.prepare, copy.loss)
 
     @contextmanager
@@ -184,6 +182,13 @@ class _Stepping(nn.Module):
         vars(self.module).update(log=_ignore, log_dict=_ignore)
         self.copy.step(self.copy.prepare(batch))
         del self.module.log, self.module.log_dict
+
+
+def stop_logging(copy: nn.Module) -> None:
+    """Make `self.log` do nothing in a copy that no trainer's loop is running."""
+    for part in copy.modules():
+        if isinstance(part, _MODULES):
+            vars(part).update(log=_ignore, log_dict=_ignore)
 
 
 def _ignore(*args: object, **kwargs: object) -> None:

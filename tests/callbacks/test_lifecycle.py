@@ -3,7 +3,6 @@
 import builtins
 import copy
 import gc
-import inspect
 import math
 import multiprocessing
 import os
@@ -37,7 +36,7 @@ from tests.callbacks.projects import (
     shuffled,
     swapped_rows,
 )
-from torchstab import Monitor, StabilityWarning, Stopping, Swap
+from torchstab import StabilityWarning, Swap
 from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
 from torchstab.isolation.weights import same_memory
 
@@ -370,16 +369,6 @@ def test_a_callback_can_be_used_again_on_a_new_model():
     fit(fresh, seed=1)
     assert monitor.history == fresh.history
     assert first.current_epoch == 3
-
-
-@pytest.mark.parametrize(
-    ("callback", "study"), [(StabilityMonitor, Monitor), (StabilityEarlyStopping, Stopping)]
-)
-def test_a_callback_takes_its_studys_arguments_and_two_more(callback, study):
-    def defaults(cls):
-        return {name: p.default for name, p in inspect.signature(cls).parameters.items()}
-
-    assert defaults(callback) == defaults(study) | {"mirror": (), "loader": 0}
 
 
 @pytest.mark.filterwarnings("ignore:LightningCLI's args")

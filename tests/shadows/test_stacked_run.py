@@ -87,15 +87,15 @@ def separate_run(build, swap):
         lambda p: ProximalPoint(p, 0.1, l1=0.01, tol=1e-18, max_iter=100),
     ],
 )
-def test_every_lane_equals_a_separate_run_with_dropout_and_batch_norm(build):
+def test_every_model_equals_a_separate_run_with_dropout_and_batch_norm(build):
     run = StackedRun(network(), loss, DATA, SWAPS, build)
     schedule = PowerDecayLR(run.optimizer)
     for batch in BATCHES:
         run.step(batch)
         schedule.step()
     models = [separate_run(build, swap) for swap in [Swap(0, 0), *SWAPS]]
-    for lane, model in enumerate(models):
-        torch.testing.assert_close(run.model(lane).state_dict(), model.state_dict())
+    for number, model in enumerate(models):
+        torch.testing.assert_close(run.model(number).state_dict(), model.state_dict())
     vectors = torch.stack([parameters_to_vector(model.parameters()) for model in models]).detach()
     torch.testing.assert_close(run.distances(), (vectors[1:] - vectors[0]).norm(dim=1))
     assert run.distances()[:3].min() > 1e-4
@@ -154,14 +154,14 @@ def test_evaluating_uses_eval_mode_and_changes_nothing():
         torch.manual_seed(1)
         run.step()
         if run is runs[0]:
-            expected = [loss(run.model(lane).eval(), SPARE.tensors) for lane in range(5)]
+            expected = [loss(run.model(number).eval(), SPARE.tensors) for number in range(5)]
             torch.testing.assert_close(run.evaluate(loss, SPARE.tensors), torch.stack(expected))
         run.step()
     assert torch.equal(runs[0].distances(), runs[1].distances())
     torch.testing.assert_close(model.state_dict(), network().state_dict(), rtol=0, atol=0)
 
 
-def test_a_step_returns_each_lanes_loss_before_it():
+def test_a_step_returns_each_models_loss_before_it():
     model = network().eval()
     run = StackedRun(model, loss, DATA, [Swap(1, 5)], lambda p: ProximalPoint(p, 1))
     expected = torch.stack([loss(model, DATA[[0, 1]]), loss(model, DATA[[0, 5]])])
@@ -181,8 +181,8 @@ def test_tied_weights_stay_tied():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"optimizer": torch.optim.LBFGS}, "LBFGS keeps the lanes apart"),
-        ({"optimizer": torch.optim.Adafactor}, "Adafactor keeps the lanes apart"),
+        ({"optimizer": torch.optim.LBFGS}, "LBFGS keeps the models apart"),
+        ({"optimizer": torch.optim.Adafactor}, "Adafactor keeps the models apart"),
         ({"optimizer": lambda p: sgd(network().parameters())}, "parameters that it is given"),
         ({"dataset": Subset(DATA, [0, 1])}, "TensorDataset"),
         ({"swaps": []}, "at least one Swap"),

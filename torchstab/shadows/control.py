@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +12,10 @@ from torch.nn.parameter import is_lazy
 
 from torchstab.shadows.shadow import Shadow
 
+# Shares of a norm that one step's rounding can account for.
 _WEIGHT_NOISE = 1e-5
-"""The share of the weights' norm that one step's rounding can account for."""
 _GRADIENT_NOISE = 1e-3
-"""The same for gradients, which an accelerator may add up in 16 bits."""
+_COARSE_NOISE = 3e-2
 
 
 class Control(Shadow):
@@ -56,12 +57,13 @@ class Agreement:
         ours, theirs = _parameters(model), _parameters(control)
         if alone := ours.keys() ^ theirs.keys():
             return 0.0, f"only one of the model and its copy has the parameter {min(alone)!r}."
-        pairs = [_Pair(n, p, theirs[n]) for n, p in ours.items() if p.requires_grad]
+        pairs = [Pair.of(name, p, theirs[name]) for name, p in ours.items() if p.requires_grad]
         apart = [pair for pair in pairs if not torch.equal(pair.ours, pair.theirs)]
         distance = _norm([pair.ours - pair.theirs for pair in apart])
         if not distance > 0:  # A NaN in both is the run's own, and reported elsewhere.
             return 0.0, None
-        if self.is_noisy or (_kernels_may_vary(model) and _is_rounding(pairs)):
+        is_coarse = not pairs[0].ours.is_cpu  # An accelerator may add up in 16 bits.
+        if self.is_noisy or (_kernels_may_vary(model) and differ_by_rounding(pairs, is_coarse)):
             self.is_noisy = True
             return distance, None
         return 0.0, (
@@ -72,34 +74,45 @@ class Agreement:
 
 
 @dataclass
-class _Pair:
+class Pair:
+    """One tensor as two runs have it after the same step, with its gradients if both have one."""
+
     name: str
     ours: Tensor
     theirs: Tensor
+    gradients: tuple[Tensor, Tensor] | None
 
-    @property
-    def gradients(self) -> tuple[Tensor, Tensor] | None:
-        ours, theirs = self.ours.grad, self.theirs.grad
-        return None if ours is None or theirs is None else (ours.to_dense(), theirs.to_dense())
+    @classmethod
+    def of(cls, name: str, ours: Tensor, theirs: Tensor, number: int | None = None) -> Pair:
+        """With `number`, `theirs` is a stack, and that is the place in it."""
+        place = ... if number is None else number
+        gradients = None
+        if ours.grad is not None and theirs.grad is not None:
+            gradients = (ours.grad.to_dense(), theirs.grad.to_dense()[place])
+        return cls(name, ours.detach(), theirs.detach()[place], gradients)
 
     @property
     def unexplained(self) -> Tensor:
         """The difference, but for gradients that are themselves noise: Adam blows those up."""
+        if self.ours.dtype is torch.bool:
+            return self.ours != self.theirs
         difference = self.ours - self.theirs
-        if (gradients := self.gradients) is None:
+        if self.gradients is None:
             return difference
-        ours, theirs = gradients
+        ours, theirs = self.gradients
         return difference * ((ours - theirs).abs() <= _GRADIENT_NOISE * ours.abs())
 
 
-def _is_rounding(pairs: list[_Pair]) -> bool:
-    gradients = [both for pair in pairs if (both := pair.gradients)]
+def differ_by_rounding(pairs: Sequence[Pair], is_coarse: bool) -> bool:
+    """Whether one step's rounding explains how `pairs` differ. `is_coarse` allows for 16 bits."""
+    noise = _COARSE_NOISE if is_coarse else _GRADIENT_NOISE
+    gradients = [pair.gradients for pair in pairs if pair.gradients]
     parted = _norm([ours - theirs for ours, theirs in gradients])
-    coarsest = max(torch.finfo(pair.ours.dtype).eps for pair in pairs)
-    if parted > max(_GRADIENT_NOISE, coarsest) * _norm([ours for ours, _ in gradients]):
+    if not parted <= noise * _norm([ours for ours, _ in gradients]):
         return False
-    # Where a step has cleared its gradients, their noise can only be allowed for.
-    share = max(_WEIGHT_NOISE if gradients else _GRADIENT_NOISE, coarsest)
+    steps = [torch.finfo(pair.ours.dtype).eps for pair in pairs if pair.ours.is_floating_point()]
+    # Without gradients, their noise can only be allowed for.
+    share = max([_WEIGHT_NOISE if gradients else noise / 10, *steps])
     return _norm([p.unexplained for p in pairs]) <= share * _norm([p.ours for p in pairs])
 
 
@@ -117,4 +130,4 @@ def _parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _norm(tensors: list[Tensor]) -> float:
-    return math.hypot(*(float(tensor.abs().float().norm()) for tensor in tensors))
+    return math.hypot(*(float((tensor.abs() if tensor.is_complex() else tensor).float().norm()) for tensor in tensors))

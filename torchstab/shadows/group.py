@@ -14,6 +14,8 @@ from torchstab.shadows.original import Original, State
 from torchstab.shadows.shadow import Shadow
 from torchstab.swaps import Swap
 
+STORED = ("swaps", "shadows", "checksum", "checksum_has_frozen")
+
 
 class ShadowGroup:
     """Iterating gives every shadow. `swaps`, `models` and `hits` leave out the chaos floor's."""
@@ -87,7 +89,7 @@ class ShadowGroup:
         assert self._original is not None
         found = (self._final_checksum or checksum(self._original.model)) if in_step else None
         shadows = [shadow.state_dict() for shadow in self]
-        return {"swaps": self._swap_records(), "shadows": shadows, "checksum": found}
+        return {"swaps": self._swap_records(), "shadows": shadows, "checksum": found, "checksum_has_frozen": False}
 
     def close(self, in_step: bool) -> State:
         """End the shadows, and return their last state, off the device."""
@@ -116,7 +118,7 @@ class ShadowGroup:
             return "the saved shadows were trained with other swaps"
         if saved["checksum"] is None:
             return "the shadows were out of step with the model when they were saved"
-        now = checksum(model)
+        now = checksum(model, frozen=saved["checksum_has_frozen"])
         # Another device adds up in another order. A NaN model has a NaN checksum.
         if not math.isclose(now, saved["checksum"], rel_tol=1e-12):
             return "the model's weights were changed or restored since its shadows last trained"

@@ -131,10 +131,11 @@ class Lockstep:
             work: Does for one shadow what the model has done since `start`.
             shadows: By default, all that are awake.
         """
-        if start is None:
+        shadows = self.awake if shadows is None else shadows
+        if start is None or not shadows:
             return None
         with interrupt_deferred(), self.original.surroundings.aside() as left:
-            for shadow in self.awake if shadows is None else shadows:
+            for shadow in shadows:
                 if shadow.sandbox is not None:
                     loaders = partial(self.loader_for, shadow)
                     with self.guard(shadow), shadow.sandbox.turn(start, loaders):

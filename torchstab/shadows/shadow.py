@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -40,8 +40,6 @@ class Shadow:
         self.stacking: str | None = None
         self.was_stacked = False
         self.sandbox: Sandbox | None = None
-        self.before_use: Callable[[], None] | None = None
-        """Set by a stack that holds newer weights than the replica, and hands them back."""
         self._replica: Replica | None = None
         self._original: Original | None = None
         self._last_model: nn.Module | None = None
@@ -63,8 +61,6 @@ class Shadow:
     def replica(self) -> Replica:
         """What trains, while the shadow is awake."""
         assert self._replica is not None
-        if self.before_use is not None:
-            self.before_use()
         return self._replica
 
     @property

@@ -8,37 +8,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
 from torch.optim import Optimizer
 from torch.utils.data import TensorDataset
 
-from torchstab.optim import NAG, SGLD, HeavyBall, ProximalPoint
+from torchstab.optim import SGLD, ProximalPoint
+from torchstab.shadows.stack import ELEMENTWISE, Stack
 from torchstab.swaps import Swap
 
 BatchFunction = Callable[[Any, tuple[Tensor, ...]], Tensor]
 """Takes the model and a batch, which has one tensor for each of the dataset's."""
 
-# These never mix one entry of a parameter with another, so one optimizer serves all lanes.
-# ProximalPoint's line search does, but the sum of the lanes' problems has each lane's solution.
-_SEPARABLE = (
-    torch.optim.SGD,
-    torch.optim.Adam,
-    torch.optim.AdamW,
-    torch.optim.Adagrad,
-    torch.optim.RMSprop,
-    NAG,
-    HeavyBall,
-    ProximalPoint,
-)
+# ProximalPoint's line search mixes the models, but the sum of their problems has each one's solution.
+_SEPARABLE = (*ELEMENTWISE, ProximalPoint)
 
 
 class StackedRun:
-    """The main model in lane 0 and a shadow for each swap in the lanes after it, stepped together.
+    """A model and a shadow for each swap, stepped together as one stack.
 
-    A small model spends its time in Python, not in arithmetic, so fifty lanes cost little more
-    than a few. Lanes share their start, batch order, dropout masks and SGLD noise, and match
+    A small model spends its time in Python, not in arithmetic, so fifty shadows cost little more
+    than a few. They share their start, batch order, dropout masks and SGLD noise, and match
     separate runs up to rounding (with ProximalPoint, up to its `tol`). Memory grows with the
-    number of lanes, for activations too: use `StabilityMonitor` for large models.
+    number of shadows, for activations too: use `StabilityMonitor` for large models.
 
     Args:
         model: The model at its starting weights. It is copied, and stays as it is.
@@ -46,7 +36,7 @@ class StackedRun:
         dataset: The training set, on the model's device.
         swaps: One for each shadow. A `source` must be a `TensorDataset` like `dataset`.
         optimizer: Builds the optimizer from a list of the trainable parameters, in the model's
-            order: one of torchstab's, or torch's SGD, Adam, AdamW, Adagrad or RMSprop.
+            order: one of torchstab's, or one of torch's that treats each entry alone.
 
     Attributes:
         optimizer: That optimizer, to attach a scheduler to.
@@ -74,18 +64,12 @@ class StackedRun:
         optimizer: Callable[[list[Tensor]], Optimizer],
     ) -> None:
         self.swaps = list(swaps)
-        self._data = _LaneData(dataset, self.swaps)
-        self._caller = _Caller(copy.deepcopy(model))
+        self._data = _StackedData(dataset, self.swaps)
+        self._template = copy.deepcopy(model)
+        self._template.zero_grad()
         self._loss = loss
-        lanes = len(self.swaps) + 1
-        self._parameters = {
-            name: torch.stack([parameter.detach()] * lanes).requires_grad_()
-            for name, parameter in self._caller.named_parameters()
-            if parameter.requires_grad
-        }
-        self._buffers = {
-            name: torch.stack([buffer] * lanes) for name, buffer in self._caller.named_buffers()
-        }
+        self._stack = Stack([self._template] * (len(self.swaps) + 1), self._template)
+        self._parameters = self._stack.parameters
         self.optimizer = optimizer(list(self._parameters.values()))
         stepped = {p for group in self.optimizer.param_groups for p in group["params"]}
         if not stepped <= set(self._parameters.values()):
@@ -93,13 +77,13 @@ class StackedRun:
                 "optimizer= must use the parameters that it is given, not the model's own: "
                 "lambda parameters: SGD(parameters, lr=0.1)."
             )
-        self._main_lane: dict[Tensor, Tensor] = {}
+        self._unswapped: dict[Tensor, Tensor] = {}
         if type(self.optimizer) is SGLD:
-            self._main_lane = {stack.detach()[0]: stack for stack in self._parameters.values()}
-            self.optimizer = optimizer(list(self._main_lane))
+            self._unswapped = {stack.detach()[0]: stack for stack in self._parameters.values()}
+            self.optimizer = optimizer(list(self._unswapped))
         elif type(self.optimizer) not in _SEPARABLE:
             raise ValueError(
-                f"StackedRun cannot tell that {type(self.optimizer).__name__} keeps the lanes "
+                f"StackedRun cannot tell that {type(self.optimizer).__name__} keeps the models "
                 f"apart. Use SGLD, {', '.join(kind.__name__ for kind in _SEPARABLE)}, or measure "
                 f"with StabilityMonitor, which takes any optimizer."
             )
@@ -113,27 +97,27 @@ class StackedRun:
         """Take one optimizer step on these examples, by default all of them.
 
         Returns:
-            Each lane's loss on the batch before the step.
+            The model's loss, then each shadow's, on the batch before the step.
         """
         batch = self._data.batch(indices)
         losses: list[Tensor] = []
-        before = _cloned(self._buffers)
+        before = self._stack.copied_buffers()
 
         @torch.enable_grad()
         def closure() -> Any:
             for parameter in self._parameters.values():
                 parameter.grad = None
             # ProximalPoint calls this many times, and only the first may advance the buffers.
-            buffers = _cloned(before) if losses else self._buffers
-            lane_losses = self._map(self._loss, buffers, batch, batch_dim=0)
-            if lane_losses.ndim != 1:
+            buffers = {name: b.clone() for name, b in before.items()} if losses else None
+            each = self._stack.map(self._loss, batch, buffers=buffers)
+            if each.ndim != 1:
                 raise ValueError("loss must return one number, the mean over the batch.")
-            losses.append(lane_losses.detach())
-            total = lane_losses.sum()
+            losses.append(each.detach())
+            total = each.sum()
             total.backward()
             return total
 
-        if self._main_lane:
+        if self._unswapped:
             closure()
             self._step_with_shared_noise()
         else:
@@ -142,58 +126,38 @@ class StackedRun:
 
     @torch.no_grad()
     def distances(self) -> Tensor:
-        """Each shadow's parameter distance from the main model; NaN until its swap has been met."""
+        """Each shadow's parameter distance from the model; NaN until its swap has been met."""
         flat = torch.cat([p.reshape(len(p), -1) for p in self._parameters.values()], dim=1)
         distances: Tensor = torch.linalg.vector_norm(flat[1:] - flat[0], dim=1)
         return distances.masked_fill(self.hits.to(distances.device) == 0, torch.nan)
 
     @torch.no_grad()
     def evaluate(self, function: BatchFunction, batch: Sequence[Tensor]) -> Tensor:
-        """Stack `function(model, batch)` over the lanes, in eval mode, with one batch for all."""
-        modes = {module: module.training for module in self._caller.modules()}
-        self._caller.eval()
+        """Stack `function(model, batch)` over model and shadows, in eval mode."""
+        modes = {module: module.training for module in self._template.modules()}
+        self._template.eval()
         try:
-            return self._map(function, _cloned(self._buffers), tuple(batch), batch_dim=None)
+            values: Tensor = self._stack.map(function, tuple(batch), None, self._stack.copied_buffers())
+            return values
         finally:
             for module, mode in modes.items():
                 module.training = mode
 
     @torch.no_grad()
     def model(self, lane: int = 0) -> nn.Module:
-        """A copy of one lane's model: 0 is the main model, and 1 the first swap's shadow."""
-        caller = copy.deepcopy(self._caller)
-        own = dict(caller.named_parameters()) | dict(caller.named_buffers())
-        for name, stack in (self._parameters | self._buffers).items():
-            own[name].copy_(stack[lane])
-        return caller.model
-
-    def _map(
-        self,
-        function: BatchFunction,
-        buffers: dict[str, Tensor],
-        batch: tuple[Tensor, ...],
-        batch_dim: int | None,
-    ) -> Tensor:
-        def one_lane(state: dict[str, Tensor], batch: tuple[Tensor, ...]) -> Any:
-            lane = dict(state)
-            output = functional_call(self._caller, lane, (function, batch))
-            # A module may rebind a buffer, as in `self.mean = ...`, and not write into it.
-            for name in buffers:
-                if lane[name] is not state[name]:
-                    state[name].copy_(lane[name].detach())
-            return output
-
-        mapped = vmap(one_lane, in_dims=(0, batch_dim), randomness="same")
-        result: Tensor = mapped(self._parameters | buffers, batch)
-        return result
+        """A copy of one model of the stack: 0 is the model itself, and 1 the first swap's shadow."""
+        model = copy.deepcopy(self._template)
+        self._stack.write(lane, model)
+        model.zero_grad()
+        return model
 
     @torch.no_grad()
     def _step_with_shared_noise(self) -> None:
-        """SGLD steps the main lane. The noise cancels in a shadow's offset, which follows SGD."""
+        """SGLD steps the model. The noise cancels in a shadow's offset, which follows SGD."""
         offsets = {}
         for group in self.optimizer.param_groups:
             for main in group["params"]:
-                stack = self._main_lane[main]
+                stack = self._unswapped[main]
                 main.grad = None if stack.grad is None else stack.grad[0]
                 if stack.grad is not None:
                     lr = group["lr"]
@@ -201,22 +165,11 @@ class StackedRun:
                     offsets[main] = (stack[1:] - main) * (1 - lr * group["weight_decay"]) - pull
         self.optimizer.step()
         for main, offset in offsets.items():
-            self._main_lane[main][1:] = main + offset
+            self._unswapped[main][1:] = main + offset
 
 
-class _Caller(nn.Module):
-    """Lets `functional_call`, which only calls `forward`, run any function of the model."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: BatchFunction, batch: tuple[Tensor, ...]) -> Tensor:
-        return function(self.model, batch)
-
-
-class _LaneData:
-    """The training set followed by the replacements, and which row each lane reads for an index."""
+class _StackedData:
+    """The training set followed by the replacements, and the row each model reads for an index."""
 
     def __init__(self, dataset: TensorDataset, swaps: Sequence[Swap]) -> None:
         if not swaps:
@@ -258,10 +211,6 @@ class _LaneData:
         self._hits += self._swapped[:, chosen].sum(dim=1)
         rows = self._rows[:, chosen]
         return tuple(column[rows] for column in self._pool)
-
-
-def _cloned(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def _require_tensors(dataset: object, role: str) -> None:

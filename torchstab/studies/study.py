@@ -13,7 +13,7 @@ from torchstab.dashboard.report import Ending, Report
 from torchstab.dashboard.summary import as_dict, summary_text
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import require_count, warn
-from torchstab.shadows.group import ShadowGroup
+from torchstab.shadows.group import STORED, ShadowGroup
 from torchstab.shadows.original import State
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.run import Progress, Run, Stage
@@ -142,7 +142,7 @@ class Study:
                 f"This checkpoint holds {self.name} state of format {state['format_version']}, but "
                 f"this torchstab reads formats up to {FORMAT_VERSION}. Upgrade torchstab."
             )
-        self._saved_group = {key: state[key] for key in ("swaps", "shadows", "checksum")}
+        self._saved_group = {key: state[key] for key in STORED}
         self._last_check = tuple(state["last_check"])
         self.history = {tag: list(points) for tag, points in state["history"].items()}
         self.ending = Ending(state["ending"])
@@ -258,6 +258,7 @@ class Study:
         return {
             **state,
             "format_version": 2,
+            "checksum_has_frozen": True,
             "shadows": [{**shadow, "sandbox": {}} for shadow in state["shadows"]],
             "progress": self._progress_from_format_1(state["progress"]),
             "ending": Ending.RUNNING.value,
