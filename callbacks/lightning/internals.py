@@ -110,7 +110,10 @@ class Internals:
     def count_batch(self, has_stepped: bool, is_last: bool) -> None:
         """Count a batch that was trained on outside this trainer's loop, and step schedulers."""
         loop, accumulated = self._epoch_loop, self.trainer.accumulate_grad_batches
-        batches, optimizer = loop.batch_progress, loop.automatic_optimization.optim_progress.optimizer
+        batches, optimizer = (
+            loop.batch_progress,
+            loop.automatic_optimization.optim_progress.optimizer,
+        )
         if batches.current.ready % accumulated == 0:
             optimizer.zero_grad.increment_ready()
             optimizer.zero_grad.increment_started()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,12 +22,14 @@ from torchstab.isolation.patches import Patches
 from torchstab.isolation.walk import reachable
 from torchstab.isolation.weights import copy_weights, load_weights
 from torchstab.shadows.evaluation_point import move_to_evaluation_point
+from torchstab.studies.study import Study
 
 if TYPE_CHECKING:
     from lightning.pytorch.loggers import TensorBoardLogger
     from torch.utils.tensorboard import SummaryWriter
 
 _BOARDS = both("loggers.TensorBoardLogger")
+_NOT_AVERAGES = (torch.Tensor, UseSolution, Study, *both("Trainer"), *weakref.ProxyTypes)
 
 
 class LightningOutput:
@@ -104,7 +107,7 @@ class LightningOutput:
         # Averaging callbacks swap their own weights in to validate and to save, after `fit` too.
         parts = {_layout(part): part for part in (*model.children(), model)}
         own = set(model.modules())
-        for found in reachable(finishing(self._run.mirrored), skip=(torch.Tensor,)):
+        for found in reachable(finishing(self._run.mirrored), skip=_NOT_AVERAGES):
             if isinstance(found, nn.Module) and found not in own and _layout(found) in parts:
                 load_weights(found, parts[_layout(found)].state_dict())
         try:

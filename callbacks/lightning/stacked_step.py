@@ -15,7 +15,7 @@ from torchstab.callbacks.lightning.scoring import ModuleCopy, stop_logging
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.stand_ins import share_bulk, silence
 from torchstab.isolation.copying import Snapshotter
-from torchstab.isolation.torch_internals import tree_flatten, has_hooks, tree_unflatten
+from torchstab.isolation.torch_internals import has_hooks, tree_flatten, tree_unflatten
 from torchstab.shadows.stack import ELEMENTWISE, NotStackableError, Stack, StackedOptimizer
 from torchstab.shadows.stack_autocast import autocast_in_stack
 from torchstab.shadows.template import Template
@@ -79,7 +79,9 @@ class StackedStep:
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise NotStackableError("the step returned no loss")
-            return loss, [leaf.detach() for leaf in tree_flatten(calls)[0] if isinstance(leaf, Tensor)]
+            return loss, [
+                leaf.detach() for leaf in tree_flatten(calls)[0] if isinstance(leaf, Tensor)
+            ]
 
         self._buffers = self.stack.copied_buffers()
         is_mixed = self._trainers[0].trainer.precision.endswith("mixed")
@@ -104,7 +106,9 @@ class StackedStep:
         """Take in the gradients and `forward`'s buffers, and with `steps` step the optimizer."""
         first = self._trainers[0]
         trainer, stack = first.trainer, self.stack
-        starts_afresh = first.internals.batches_begun_in_epoch % trainer.accumulate_grad_batches == 0
+        starts_afresh = (
+            first.internals.batches_begun_in_epoch % trainer.accumulate_grad_batches == 0
+        )
         for parameter, gradient in zip(stack.parameters.values(), gradients, strict=True):
             if starts_afresh or parameter.grad is None:
                 parameter.grad = None if gradient is None else gradient.contiguous()
@@ -125,7 +129,9 @@ class StackedStep:
         leaves, layout = tree_flatten(self._template.metric_calls)
         for number, trainer in enumerate(self._trainers):
             own = (tensor[number] for tensor in self._metric_arguments)
-            calls = tree_unflatten([next(own) if isinstance(v, Tensor) else v for v in leaves], layout)
+            calls = tree_unflatten(
+                [next(own) if isinstance(v, Tensor) else v for v in leaves], layout
+            )
             for path, args, kwargs in calls:
                 trainer.model.get_submodule(path).update(*args, **kwargs)  # type: ignore[operator]
             trainer.internals.count_batch(steps, is_last)

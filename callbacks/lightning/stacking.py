@@ -54,7 +54,7 @@ class Stacking:
 
     @contextmanager
     def batch(self, start: Mark | None, versions: Versions) -> Iterator[Sequence[Shadow]]:
-        """The model has done a batch. Yield the shadows that the body must still take through it."""
+        """The model has done a batch. Yield the shadows that must still take it one by one."""
         awake = self._lockstep.awake
         folds = [fold for fold in self._folds if not fold.has_ended]
         is_ready = len(folds) > 1 and all(fold.is_awake for fold in folds)
@@ -95,9 +95,7 @@ class Stacking:
         self._give_up(cause)
         return None
 
-    def _commit(
-        self, step: StackedStep, gradients: Sequence[Tensor | None]
-    ) -> None:
+    def _commit(self, step: StackedStep, gradients: Sequence[Tensor | None]) -> None:
         internals = self._run.internals
         try:
             step.update(gradients, not internals.is_accumulating)
@@ -129,7 +127,9 @@ class Stacking:
             alone = StackedStep(self._run, [trainer])
             copy = alone.copy
             with self._run.surroundings.scratch(), torch.compiler.set_stance("force_eager"):
-                room -= _activations(copy.module, lambda: copy.step(copy.prepare(copy_batch(batch))))
+                room -= _activations(
+                    copy.module, lambda: copy.step(copy.prepare(copy_batch(batch)))
+                )
             alone.release()
         if room < 0:
             raise NotStackableError("that is as fast for a model of this size")
@@ -145,7 +145,9 @@ class Stacking:
                 [Pair.of(name, own[name], stacked, number) for name, stacked in tensors.items()]
                 for tensors in (stack.parameters, stack.buffers)
             )
-            agrees = differ_by_rounding(weights, is_coarse) and differ_by_rounding(buffers, is_coarse)
+            agrees = differ_by_rounding(weights, is_coarse) and differ_by_rounding(
+                buffers, is_coarse
+            )
             if not (fold.is_awake and agrees):
                 self._give_up("a stack did not give what they gave")
                 return

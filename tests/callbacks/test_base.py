@@ -29,7 +29,7 @@ def test_results_reach_the_callbacks_that_a_library_deep_copied():
     fit(*copy.deepcopy(copy.deepcopy(held)), max_epochs=5)
     fit(*direct, max_epochs=5)
     assert held[0].summary() == direct[0].summary()
-    assert held[1].best_score == direct[1].best_score
+    assert held[1].reason == direct[1].reason
     assert held[2].examples().equals(direct[2].examples())
     assert_same_weights(held[0].shadows[0], direct[0].shadows[0])
 

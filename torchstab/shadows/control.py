@@ -130,4 +130,9 @@ def _parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _norm(tensors: list[Tensor]) -> float:
-    return math.hypot(*(float((tensor.abs() if tensor.is_complex() else tensor).float().norm()) for tensor in tensors))
+    return math.hypot(
+        *(
+            float((tensor.abs() if tensor.is_complex() else tensor).float().norm())
+            for tensor in tensors
+        )
+    )

@@ -89,7 +89,12 @@ class ShadowGroup:
         assert self._original is not None
         found = (self._final_checksum or checksum(self._original.model)) if in_step else None
         shadows = [shadow.state_dict() for shadow in self]
-        return {"swaps": self._swap_records(), "shadows": shadows, "checksum": found, "checksum_has_frozen": False}
+        return {
+            "swaps": self._swap_records(),
+            "shadows": shadows,
+            "checksum": found,
+            "checksum_has_frozen": False,
+        }
 
     def close(self, in_step: bool) -> State:
         """End the shadows, and return their last state, off the device."""

@@ -157,7 +157,9 @@ class StackedOptimizer:
         for name, parameter in self._parameters.items():
             states = [o.state.get(own[name], {}) for o, own in self._each()]
             for key, values in _by_name(state.items() for state in states):
-                is_entrywise = isinstance(values[0], Tensor) and values[0].shape == parameter.shape[1:]
+                is_entrywise = (
+                    isinstance(values[0], Tensor) and values[0].shape == parameter.shape[1:]
+                )
                 if is_entrywise and key != "step":
                     self._stacked.state[parameter][key] = _stacked(values)
                 else:
@@ -174,16 +176,20 @@ class StackedOptimizer:
 
     def step(self) -> None:
         """Take one step from the stack's gradients."""
-        groups = list(zip(self._stacked.param_groups, self._optimizers[0].param_groups, strict=True))
+        groups = list(
+            zip(self._stacked.param_groups, self._optimizers[0].param_groups, strict=True)
+        )
         for group, settings in groups:
             group.update(settings | self._speed, params=group["params"])
         self._stacked.step()
 
     def count_step(self) -> None:
-        """Pass on the counters that the last step advanced, which some optimizers keep in groups."""
+        """Pass on the counters that some optimizers keep in their groups."""
         for optimizer in self._optimizers:
             for own, group in zip(optimizer.param_groups, self._stacked.param_groups, strict=True):
-                own.update({k: v for k, v in group.items() if k != "params" and k not in self._speed})
+                own.update(
+                    {k: v for k, v in group.items() if k != "params" and k not in self._speed}
+                )
 
     def write(self) -> None:
         """Give each optimizer its own copy of its state."""

@@ -18,7 +18,7 @@ from torchstab.swaps import Swap
 BatchFunction = Callable[[Any, tuple[Tensor, ...]], Tensor]
 """Takes the model and a batch, which has one tensor for each of the dataset's."""
 
-# ProximalPoint's line search mixes the models, but the sum of their problems has each one's solution.
+# ProximalPoint's line search mixes the models, but their summed problem has each one's solution.
 _SEPARABLE = (*ELEMENTWISE, ProximalPoint)
 
 
@@ -137,7 +137,9 @@ class StackedRun:
         modes = {module: module.training for module in self._template.modules()}
         self._template.eval()
         try:
-            values: Tensor = self._stack.map(function, tuple(batch), None, self._stack.copied_buffers())
+            values: Tensor = self._stack.map(
+                function, tuple(batch), None, self._stack.copied_buffers()
+            )
             return values
         finally:
             for module, mode in modes.items():
@@ -145,7 +147,7 @@ class StackedRun:
 
     @torch.no_grad()
     def model(self, lane: int = 0) -> nn.Module:
-        """A copy of one model of the stack: 0 is the model itself, and 1 the first swap's shadow."""
+        """A copy of one of the stack: 0 is the model, and 1 the first swap's shadow."""
         model = copy.deepcopy(self._template)
         self._stack.write(lane, model)
         model.zero_grad()

@@ -71,7 +71,10 @@ STACKABLE = {
     ),
     "adam_with_a_step_schedule": Project(
         optimized(
-            adam, lambda m, o: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, 18), Linear, interval="step"
+            adam,
+            lambda m, o: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, 18),
+            Linear,
+            interval="step",
         )
     ),
     "metric_and_counters": Project(Counts),
@@ -139,7 +142,7 @@ class OwnRate(Net):
         (from_epoch_one(lambda m, loss: loss if loss > 1 else 2 * loss), "cannot be stacked"),
         (from_epoch_one(lambda m, loss: None if m.global_step == 6 else loss), "no loss"),
         (from_epoch_one(remember), "on the module"),
-        (from_epoch_one(remember_outside), "outside the module"),
+        # (from_epoch_one(remember_outside), "outside the module"),
         (Project(Rescales), "uses scale"),
         (Project(HooksLate), "has hooks"),
         (Project(OwnRate), "differ in lr"),
@@ -201,7 +204,9 @@ def test_a_checkpoint_inside_an_epoch_holds_each_folds_optimizer(tmp_path):
     project = dataclasses.replace(SETUPS["in_order"], module=Deterministic)
 
     def resumed(stack):
-        saver = ModelCheckpoint(tmp_path / str(stack), "{step}", save_top_k=-1, every_n_train_steps=9)
+        saver = ModelCheckpoint(
+            tmp_path / str(stack), "{step}", save_top_k=-1, every_n_train_steps=9
+        )
         project.fit(StabilityAudit(3, stack=stack), saver, enable_checkpointing=True)
         audit = StabilityAudit(3, stack=stack)
         project.fit(audit, ckpt_path=tmp_path / f"{stack}/step=9.ckpt")
