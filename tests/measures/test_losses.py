@@ -152,12 +152,6 @@ class Contrastive(Net):
         return F.cross_entropy(embedded @ self(batch[0].flip(1)).T, torch.arange(len(embedded)))
 
 
-class Detector(Net):
-    def loss(self, batch):
-        output = {"box": Net.loss(self, batch)} if self.training else [{"boxes": batch[0]}]
-        return sum(output.values())
-
-
 class MeanAsPerExample(Net):
     def per_example_loss(self, batch):
         return self(batch[0])
@@ -178,3 +172,31 @@ def test_without_a_loss_the_monitor_logs_distances_and_stopping_refuses(module, 
     assert "stability/max_loss_change" not in monitor.history
     with pytest.raises(ValueError, match=f"{cause}.*per_example_loss"):
         fit(StabilityEarlyStopping(), module=module)
+
+
+def test_with_a_loss_over_the_batch_the_monitor_logs_distances_and_stopping_works():
+    monitor, stopping = StabilityMonitor(), StabilityEarlyStopping()
+    with pytest.warns(StabilityWarning, match="contrastive.*per_example_loss"):
+        fit(monitor, stopping, module=Contrastive)
+    assert "stability/max_loss_change" not in monitor.history
+    assert stopping.best_step is not None
+
+
+@pytest.mark.parametrize("module", [Contrastive, Gan, MeanAsPerExample])
+def test_per_example_loss_is_a_remedy_that_works(module):
+    class Remedied(module):
+        def per_example_loss(self, batch):
+            return batch[0].square().mean(1) + next(self.parameters()).sum()
+
+    monitor, stopping = StabilityMonitor(), StabilityEarlyStopping(block=range(10))
+    fit(monitor, stopping, module=Remedied, max_epochs=1)
+    assert last(monitor, "stability/max_loss_change") > 0
+    expected = stopping.shadows[0].per_example_loss([X[:10]]).mean().item()
+    assert last(stopping, "early_stopping/heldout_loss") == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_loss_is_taken_under_mixed_precision():
+    stopping = StabilityEarlyStopping(block=range(10), restore_best=False)
+    fit(stopping, precision="bf16-mixed", max_epochs=1)
+    heldout = losses(stopping.shadows[0], range(10)).mean().item()
+    assert last(stopping, "early_stopping/heldout_loss") == pytest.approx(heldout, rel=1e-2)

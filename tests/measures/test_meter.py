@@ -55,6 +55,11 @@ def two_heads(model, batch):
     return cross_entropy(model, batch) + F.cross_entropy(-model(batch[0]), (batch[1] + 1) % 3)
 
 
+def two_labels(model, batch):
+    logits = model(batch[0])
+    return 0.8 * F.cross_entropy(logits, batch[1]) + 0.2 * F.cross_entropy(logits, 2 - batch[1])
+
+
 def logged(model, batch):
     with torch.no_grad():
         F.mse_loss(batch[0], 2 * batch[0])
@@ -82,6 +87,25 @@ STEPS = {
     "focal": (focal, Y, Task.MULTI_CLASS, False),
     "adversarial": (adversarial, Y, Task.MULTI_CLASS, True),
     "two heads": (two_heads, Y, Task.OTHER, True),
+    "gathered": (
+        lambda m, b: (-m(b[0]).log_softmax(-1)).gather(dim=-1, index=b[1][:, None]).mean(),
+        Y,
+        Task.MULTI_CLASS,
+        True,
+    ),
+    "rewarded": (
+        lambda m, b: (cross_entropy(m, b, reduction="none") * b[0][:, 0]).mean(),
+        Y,
+        Task.OTHER,
+        True,
+    ),
+    "two labels": (two_labels, Y, Task.OTHER, True),
+    "margins": (
+        lambda m, b: nn.MultiLabelSoftMarginLoss()(m(b[0]), b[1]),
+        BITS,
+        Task.MULTI_LABEL,
+        True,
+    ),
     "logged": (logged, Y, Task.MULTI_CLASS, True),
     "binary": (
         lambda m, b: F.binary_cross_entropy_with_logits(m(b[0])[:, :1].squeeze(), b[1].squeeze()),

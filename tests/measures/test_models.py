@@ -45,6 +45,11 @@ def gathered(logits, labels):
     return -(picked * (labels >= 0)).sum() / (labels >= 0).sum()
 
 
+def written_out(logits, labels):
+    losses = logits.logsumexp(2) - logits.gather(2, labels.clamp(min=0)[..., None])[..., 0]
+    return (losses * (labels >= 0)).sum() / (labels >= 0).sum()
+
+
 TOKEN_LOSSES = {
     "flat": flat,
     "classes second": lambda logits, labels: F.cross_entropy(logits.mT, labels),
@@ -53,6 +58,7 @@ TOKEN_LOSSES = {
     "counted": lambda logits, labels: flat(logits, labels, reduction="sum") / (labels >= 0).sum(),
     "masked": masked,
     "gathered": gathered,
+    "written out": written_out,
 }
 
 
@@ -69,7 +75,7 @@ def test_a_language_models_loss_is_a_mean_over_tokens(name):
     assert table.weights.tolist() == [len(text) - 1 for text in TEXTS]
     alone = [F.cross_entropy(*pair) for pair in zip(logits, labels, strict=True)]
     assert_close(table.losses.float(), torch.stack(alone))
-    if name == "gathered":
+    if name == "written out":
         return
     table = metered.table(Detail.CLASSES)
     assert (table.task, table.outputs) == (Task.TOKENS, None)
@@ -124,6 +130,15 @@ def test_a_hugging_face_causal_model(counts_items):
     assert table.weights.tolist() == [len(text) - 1 for text in TEXTS]
     assert table.mean == pytest.approx(step(metered.model, pad(TEXTS)).loss.item(), rel=1e-5)
     assert classes.tempered(table, 1.0).mean == pytest.approx(table.mean, rel=1e-5)
+
+
+def test_the_label_smoothing_of_transformers_is_a_classifiers_loss():
+    smooth = pytest.importorskip("transformers.trainer_pt_utils").LabelSmoother(0.1)
+    metered = Metered(lambda m, b: smooth([m(b[0])], b[1]), bigrams(), TEXTS, collate_fn=pad)
+    table, (tokens, labels) = metered.table(Detail.CLASSES), pad(TEXTS)
+    logits = metered.model(tokens).detach()
+    assert table.mean == pytest.approx(flat(logits, labels, label_smoothing=0.1).item(), rel=1e-5)
+    assert classes.tempered(table, 1.0).mean == pytest.approx(flat(logits, labels).item(), rel=1e-5)
 
 
 class Auxiliary(nn.Module):

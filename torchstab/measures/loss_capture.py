@@ -26,6 +26,8 @@ ARGUMENT_NAMES: dict[Any, tuple[str, ...]] = {
 }
 _DIVISIONS = frozenset({torch.div, Tensor.div, Tensor.__truediv__})
 _MEANS = frozenset({torch.mean, Tensor.mean})
+_LOG_SOFTMAXES = frozenset({F.log_softmax, torch.log_softmax, Tensor.log_softmax})
+_GATHERS = frozenset({torch.gather, Tensor.gather})
 _NEGLIGIBLE = 1e-5
 
 
@@ -72,6 +74,25 @@ class LossCall:
         self.counted, self.weights = self.counted & used, self.weights * used
 
 
+@dataclass
+class _LogSoftmax:
+    """The start of a cross-entropy that is written out, as timm's and transformers' smoothing is."""
+
+    logits: Tensor
+    dim: int
+    value: Tensor
+    sign: int = 1
+
+    def arguments(self, input: Tensor, dim: int, index: Tensor, **_: Any) -> dict[str, Any] | None:
+        """Those of `cross_entropy`, if this call of `gather` picks one class for each row."""
+        if input is not self.value or input.ndim < 2 or dim % input.ndim != self.dim % input.ndim:
+            return None
+        if index.shape != input.narrow(dim, 0, 1).shape:
+            return None
+        logits = self.logits.movedim(dim, -1).flatten(0, -2)
+        return {"input": logits, "target": index.flatten(), "reduction": "none"}
+
+
 class LossCapture(TorchFunctionMode):
     """Records the loss functions that are called inside it. It turns gradients on at the first.
 
@@ -89,6 +110,7 @@ class LossCapture(TorchFunctionMode):
         self._calls: list[tuple[LossCall, Tensor, int]] = []
         self.divisor: Tensor | float | None = None
         self.is_plain = False
+        self._softmax: _LogSoftmax | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -97,7 +119,17 @@ class LossCapture(TorchFunctionMode):
             # These differ among themselves in how `weight` enters their mean.
             if func not in REGRESSION or arguments.get("weight") is None:
                 return self._record(func, arguments)
+        if func is F.multilabel_soft_margin_loss and kwargs.get("reduction") == "mean":
+            arguments = {"input": args[0], "target": args[1].float(), "weight": kwargs["weight"]}
+            return self._record(F.binary_cross_entropy_with_logits, arguments)
         value = func(*args, **kwargs)
+        softmax = self._softmax
+        if func in _LOG_SOFTMAXES and (dim := kwargs.get("dim", args[-1])) is not None:
+            self._softmax = _LogSoftmax(args[0], dim, value)
+        elif softmax and func is Tensor.neg and args[0] is softmax.value:
+            softmax.value, softmax.sign = value, -softmax.sign
+        elif softmax and func in _GATHERS and (found := softmax.arguments(*args, **kwargs)):
+            return -softmax.sign * self._record(F.cross_entropy, found).view_as(value).to(value)
         if func in _MEANS and args and value.ndim == 0 and args[0].numel() > 1:
             self.divisor = args[0].numel()
         is_division = func in _DIVISIONS and len(args) == 2 and value.ndim == 0

@@ -74,6 +74,12 @@ def _class_task(call: LossCall, evidence: Evidence, method: LossMethod) -> Task:
         totals = outputs.float().logsumexp(min(1, outputs.ndim - 1))
         if not totals.abs().nan_to_num().max() < 0.05:
             return Task.OTHER  # They are not log-probabilities.
+    if (torch.as_tensor(call.slopes) < 0).any():
+        return Task.OTHER  # Preferences or rewards: it also makes some targets less likely.
+    if any(
+        rival.arguments["input"] is call.arguments["input"] for rival in _rivals(call, evidence)
+    ):
+        return Task.OTHER  # Mixup: neither target is the example's label.
     if targets.is_floating_point() and any(_equal(targets, x) for x in evidence.inputs):
         return Task.OTHER  # An autoencoder.
     calls = [single.calls[method.main or 0] for single in evidence.singles]
