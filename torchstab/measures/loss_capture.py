@@ -76,7 +76,7 @@ class LossCall:
 
 @dataclass
 class _LogSoftmax:
-    """The start of a cross-entropy that is written out, as timm's and transformers' smoothing is."""
+    """The start of a cross-entropy that is written out, as in timm and transformers."""
 
     logits: Tensor
     dim: int
