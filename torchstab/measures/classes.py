@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ def tempered(table: LossTable, temperature: float) -> Scores:
     Regularisers and auxiliary heads are no part of it.
     """
     if table.tempered is None:
-        losses = _from_outputs(table, lambda *batch: class_losses(*batch, temperature))
+        losses = _from_outputs(table, partial(class_losses, temperature=temperature))
     else:
         losses = table.tempered.double() @ _interpolation(temperature)
     return Scores(losses * table.counts / table.weights, table.weights, _units(table))
@@ -108,6 +108,19 @@ def class_losses(outputs: Tensor, targets: Tensor, loss: ClassLoss, temperature:
         label_smoothing=loss.label_smoothing,
         reduction="none",
     )
+
+
+def losses_at_temperatures(outputs: Tensor, targets: Tensor, loss: ClassLoss) -> list[Tensor]:
+    """`class_losses` at each of `TEMPERATURES`."""
+    if loss.is_binary or loss.weight is not None or targets.is_floating_point():
+        return [class_losses(outputs, targets, loss, t) for t in TEMPERATURES]
+    # For a vocabulary, only the normaliser is worth taking again, and in memory that is reused.
+    logits = outputs.log_softmax(1)
+    plain, scratch = class_losses(logits, targets, loss, 1.0), torch.empty_like(logits)
+    return [
+        torch.div(logits, t, out=scratch).clamp_(min=-80).exp_().sum(1).log() + plain / t
+        for t in TEMPERATURES
+    ]
 
 
 def are_correct(outputs: Tensor, targets: Tensor, loss: ClassLoss) -> Tensor:

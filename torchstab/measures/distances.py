@@ -68,7 +68,9 @@ def divergence(main: nn.Module, shadow: nn.Module) -> Divergence:
             f"The models cannot be compared: only one of them has the parameter "
             f"{min(ours.keys() ^ theirs.keys())!r}."
         )
-    small, large, shared = [], [], []
+    small: list[str] = []
+    large: list[str] = []
+    shared: list[str] = []
     for name, parameter in ours.items():
         if not parameter.requires_grad and same_memory(parameter, theirs[name]):
             shared.append(name)

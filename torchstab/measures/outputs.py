@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchstab.measures.classes import are_correct, class_losses, counted_means
+from torchstab.measures.classes import are_correct, counted_means, losses_at_temperatures
 from torchstab.measures.loss_capture import BINARY, LossCall
 from torchstab.measures.method import LossMethod, Outputs
 from torchstab.measures.table import (
@@ -25,7 +25,7 @@ from torchstab.measures.table import (
 
 _ON_DEVICE = 2**24
 """Outputs move to the CPU, which waits for the device, once there are this many numbers."""
-_CHUNK = 2**20
+_CHUNK_ON_CPU, _CHUNK = 2**18, 2**25
 
 
 class OutputCollector:
@@ -173,11 +173,13 @@ def _summary(
     outputs: Tensor, targets: Tensor, counted: Tensor, loss: ClassLoss, groups: int
 ) -> Tensor:
     """For each group of predictions: its loss at each of `TEMPERATURES`, and its accuracy."""
-    rows = max(_CHUNK // outputs.shape[1:].numel(), 1)
+    rows = max((_CHUNK_ON_CPU if outputs.is_cpu else _CHUNK) // outputs.shape[1:].numel(), 1)
     chunks = [
         torch.stack(
-            [class_losses(logits.float(), labels, loss, t) for t in TEMPERATURES]
-            + [are_correct(logits, labels, loss)]
+            [
+                *losses_at_temperatures(logits.float(), labels, loss),
+                are_correct(logits, labels, loss),
+            ]
         )
         for logits, labels in zip(outputs.split(rows), targets.split(rows), strict=True)
     ]
