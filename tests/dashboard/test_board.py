@@ -14,7 +14,7 @@ from tensorboard.plugins.hparams import metadata
 from tensorboard.util.tensor_util import make_ndarray
 
 from tests.callbacks.projects import Linear, Points, Project, X, Y, fit, shuffled
-from torchstab import StabilityLoop, StabilityWarning, tags
+from torchstab import StabilityLoop, StabilityWarning, Swap, tags
 from torchstab.callbacks import StabilityMonitor
 from torchstab.dashboard import board
 
@@ -129,6 +129,14 @@ def test_a_long_run_is_reported_while_it_lasts(tmp_path, monkeypatch):
     logger, reader = CSVLogger(tmp_path), Reader()
     fit(StabilityMonitor(), reader, module=Linear, logger=logger, max_epochs=2)
     assert (reader.found["ending"], reader.found["last_step"]) == ("running", 5)
+
+
+def test_a_refused_run_leaves_an_earlier_report(tmp_path):
+    fit(StabilityMonitor(), module=Linear, logger=TensorBoardLogger(tmp_path, "", ""))
+    earlier = written(tmp_path)
+    with pytest.raises(ValueError, match="out of range"):
+        fit(StabilityMonitor(Swap(999, 0)), logger=TensorBoardLogger(tmp_path, "", ""))
+    assert written(tmp_path) == earlier
 
 
 def test_a_report_that_cannot_be_written_costs_only_a_warning(tmp_path):

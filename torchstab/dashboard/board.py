@@ -41,13 +41,14 @@ class Board:
         self._folder = None if log_dir is None else Path(log_dir, "torchstab")
         self._tabs: Tabs | None = None
         self._opened, self._next_refresh = time.monotonic(), FIRST_REFRESH_SECONDS
-        self._is_laid_out = False
+        self._has_begun = self._is_laid_out = False
         if writer is not None:
             with _spared("The dashboard could not be set up"):
                 self._tabs = Tabs(writer, optimizers, prefix)
 
     def open(self, report: Callable[[], Report], first_step: int | None) -> None:
         """Training starts, or resumes at `first_step` with the history so far in `report`."""
+        self._has_begun = True
         if self._tabs is not None and first_step:
             with _spared("The earlier readings could not be written to TensorBoard"):
                 self._tabs.resume(report().history, first_step)
@@ -64,7 +65,8 @@ class Board:
 
     def close(self, report: Callable[[], Report], step: int | None) -> None:
         """Training is over. `step` is None if it broke off."""
-        self._write(report, step, is_final=True)
+        if self._has_begun:  # A refused run must not replace an earlier one's report.
+            self._write(report, step, is_final=True)
         if self._tabs is not None:
             self._tabs.release()
         self._tabs = self._folder = None

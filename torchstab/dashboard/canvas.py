@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -26,13 +27,13 @@ _MOST_TICKS = 6
 @contextmanager
 def style() -> Iterator[None]:
     """Our look, whatever the user's settings for their own figures."""
-    ours = {
+    ours: dict[Any, Any] = {
         "text.parse_math": False,  # In the user's names, a $ is not mathematics.
         "axes.spines.top": False,
         "axes.spines.right": False,
         "lines.markersize": 4,
     }
-    changed = {
+    changed: dict[Any, Any] = {
         name: default
         for name, default in dict.items(matplotlib.rcParamsDefault)
         if not name.startswith(("backend", "interactive"))
@@ -68,7 +69,7 @@ def add_legend(axes: Axes) -> Figure:
     assert isinstance(figure, Figure)
     labels = axes.get_legend_handles_labels()[1]
     columns = 3 if max(map(len, labels)) < 22 else 2
-    place = {"loc": "upper left", "bbox_to_anchor": (0.01, 0.93), "ncols": columns}
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0.01, 0.93), "ncols": columns}
     figure.legend(frameon=False, fontsize=9, labelspacing=0.2, columnspacing=1.2, **place)
     return figure
 

@@ -126,18 +126,18 @@ def _tradeoff(report: Report) -> Figure | None:
     stop = report.stop
     if stop is not None and stop.rule != "crossing" and tags.SCORE in report.history:
         return _judged(report)
-    axes = None
     for stability, error, labels in (
         (tags.STABILITY, tags.OPTIMIZATION_ERROR, ("stability", "optimization error")),
         (tags.MAX_LOSS_CHANGE, tags.PROBE_LOSS, ("largest change of a loss", "loss on the probe")),
     ):
-        if axes is None and stability in report.history:
+        if stability in report.history:
             axes = new_axes("Stability against optimization error", "step", "loss")
             _curve(axes, report, stability, labels[0], ORANGE)
             _curve(axes, report, error, labels[1], BLUE)
             _curve(axes, report, tags.HELDOUT_LOSS, "held-out loss", GREEN)
             _mark_kept(axes, report)
-    return axes and add_legend(axes)
+            return add_legend(axes)
+    return None
 
 
 def _judged(report: Report) -> Figure:

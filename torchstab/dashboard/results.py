@@ -213,14 +213,15 @@ def final_readings(report: Report) -> dict[str, float]:
     found = {"train_loss": training_loss(report)}
     if judged is not Verdict.NAN:
         accuracy = report.audit and report.audit.estimates.get("accuracy")
-        found["heldout_loss"] = gap and gap.heldout_loss
+        found["heldout_loss"] = gap.heldout_loss if gap else None
         found["accuracy"] = accuracy.value if accuracy else None
-        found["best_score"] = report.stop and report.stop.best_score
+        found["best_score"] = report.stop.best_score if report.stop else None
     if not judged.is_broken:
-        found["gap"] = gap and gap.value
+        found["gap"] = gap.value if gap else None
         found["stability"] = report.at(tags.STABILITY, stopping_step(report))
-        for name in FINAL_READINGS if effect is not None and effect.is_current else ():
-            found.setdefault(name, report.at(tags.MONITOR + name, effect and effect.step))
+        if effect is not None and effect.is_current:
+            for name in FINAL_READINGS:
+                found.setdefault(name, report.at(tags.MONITOR + name, effect.step))
     return {tags.FINAL + name: value for name, value in found.items() if value is not None}
 
 

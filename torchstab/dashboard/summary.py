@@ -230,7 +230,7 @@ def _parameters(report: Report, effect: SwapEffect | None) -> Iterator[str]:
         yield f"Kernel noise alone moved them by {number(effect.noise_floor)}."
     floor = number(effect.chaos_floor)
     if effect.is_above_floors:
-        yield f"That is above the chaos floor ({floor}): the example itself made the change."
+        yield f"That is above the chaos floor ({floor}), so it is more than rounding error makes."
     elif effect.chaos_floor is not None:
         yield (
             f"That may be only noise: a rounding error at the start moved them by {floor} (the "

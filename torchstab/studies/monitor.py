@@ -50,6 +50,11 @@ class Monitor(Study):
     """
 
     prefixes = (tags.MONITOR, tags.LAYERS)
+    _changes: dict[int, LossChanges]
+    """By step: those of the last check, and of the one whose weights another study holds."""
+    _held_check: int | None
+    _loss_note: str | None
+    _bound: LiveBound | None
 
     def __init__(
         self,
@@ -271,8 +276,8 @@ class Monitor(Study):
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
         stored = progress.get("changes", {})
         self._changes = {step: LossChanges(**fields) for step, fields in stored.items()}
-        self._held_check: int | None = progress.get("held_check")
-        self._loss_note: str | None = progress.get("loss_note")
+        self._held_check = progress.get("held_check")
+        self._loss_note = progress.get("loss_note")
         self._bound = None if self._new_bound is None else self._new_bound()
         if self._bound is not None and progress.get("bound") is not None:
             self._bound.load_state_dict(progress["bound"])
