@@ -334,6 +334,9 @@ DATA = {
         options={"example_key": position},
         has_source=False,
     ),
+    "pipeline": Project(
+        dataset=Stream, loaders=Pipeline, options={"example_key": position}, has_source=False
+    ),
     "prefetching_thread": Project(
         dataset=SlowlyAugmented,
         loaders=lambda data: ThreadLoader(data, batch_size=4, shuffle=True),

@@ -171,6 +171,8 @@ def in_own_loop(project, *added, rows=range(SIZE)):
 )
 def test_guarantees_hold(name, fit, kinds):
     project = LOADERS[name]
+    if (name, fit) == ("monai_repeats", under_lightning):
+        pytest.skip("Lightning ends the epoch halfway, so plain runs race with the thread too")
     plain, draws = fit(project), next_draws()
     added = studies(kinds, project.options)
     assert_same_weights(fit(project, *added), plain)

@@ -70,5 +70,5 @@ def test_audit(quick_start):
 
 def test_one_whole_series_is_named_as_the_cause():
     one_series = functools.partial(quick_starts.neuralforecast, count=1)
-    with pytest.raises(UnsupportedSetupError, match="only one example.*whole series"):
+    with pytest.raises(UnsupportedSetupError, match=r"only one example.*whole series"):
         run(one_series, StabilityEarlyStopping())

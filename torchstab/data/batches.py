@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from torchstab.data.loader_internals import version_of
+from torchstab.isolation.torch_internals import version_of
 
 Path = tuple[Any, ...]
 

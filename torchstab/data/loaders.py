@@ -10,8 +10,8 @@ from typing import Any
 import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset
 
-from torchstab.data.loader_internals import forget_loader_iterator
 from torchstab.errors import Problems, UnsupportedSetupError
+from torchstab.isolation.torch_internals import forget_loader_iterator
 
 _MAX_DEPTH = 3
 _UNTAPPED = "_torchstab_untapped"

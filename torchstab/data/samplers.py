@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Sampler, SequentialSampler, WeightedRandomSampler
 
-from torchstab.data.loader_internals import wrapped_sampler
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.randomness import RandomStreams
+from torchstab.isolation.torch_internals import wrapped_sampler
 
 _LIBRARIES = ("accelerate", "lightning", "pytorch_lightning", "torch", "torchdata", "transformers")
 _REGROUPING = ("BatchSampler", "BatchSamplerShard", "SkipBatchSampler", "DistributedSamplerWrapper")

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from torchstab.data import loader_internals as torch_internals
 from torchstab.data.batches import Contents, Path, repack
 from torchstab.data.hooks import Hook
 from torchstab.data.loaders import has_stages, is_untapped_copy, require_tappable, source_of
@@ -23,6 +22,7 @@ from torchstab.data.threads import Gate
 from torchstab.data.training import TrainingData
 from torchstab.data.variants import Bundle, SwappingCollate, Variant, swapping_dataset
 from torchstab.errors import UnsupportedSetupError, describe
+from torchstab.isolation import torch_internals
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.swaps import Swap
