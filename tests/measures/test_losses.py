@@ -132,7 +132,8 @@ def test_an_augmented_probe_still_takes_one_batched_pass():
     Project(Records, Augmented).fit(
         StabilityMonitor(probe=Augmented(range(200, 208))), max_epochs=1
     )
-    assert sizes == [4, 4, 1] * max(len(sizes) // 3, 2)  # The probe and the swapped example, for each model.
+    assert sizes[:3] == [4, 4, 1]  # The probe, and the swapped example.
+    assert sizes.count(1) == 2
 
 
 def test_a_random_loss_gets_the_same_draws_in_both_models():

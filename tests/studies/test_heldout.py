@@ -65,3 +65,9 @@ def test_asking_for_own_losses_does_not_turn_a_root_mean_square_into_a_mean():
     before = heldout.of_model(mlp(), 0).mean
     heldout.need(Detail.OWN_LOSSES)
     assert heldout.of_model(mlp(), 0).mean == pytest.approx(before)
+
+
+def test_the_model_gets_the_random_draws_that_each_shadow_had():
+    heldout, _ = held_out(lambda model, batch: F.cross_entropy(model(batch[0].normal_()), batch[1]))
+    shadows, model = heldout.of_shadows([mlp(), mlp()], 0), heldout.of_model(mlp(), 0)
+    assert torch.equal(shadows.losses, model.losses)

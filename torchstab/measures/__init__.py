@@ -10,9 +10,11 @@ from torchstab.measures.distances import (
     normalized_distance,
     parameter_distance,
 )
+from torchstab.measures.estimates import Estimate
 
 __all__ = [
     "Divergence",
+    "Estimate",
     "MaxLossChange",
     "MeanWithError",
     "divergence",

@@ -114,7 +114,7 @@ def _compare(
         seen.layer_inputs if seen else [],
         sample.data.items_are_batches,
     )
-    method = replace(method, copies=copies, main=main_call(evidence))
+    method = replace(method, copies=copies, is_random=is_random, main=main_call(evidence))
     if places is not batch:
         method = _relate(method, evidence, seen.rounding if seen else _COARSE_ROUNDING)
     elif (call := method.main_call(together)) is not None:

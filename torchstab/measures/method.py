@@ -71,6 +71,7 @@ class LossMethod:
         main: Which of its calls of loss functions is the main one, if any.
         splits: Whether their terms come example by example, so that one pass tells them apart.
         least_batches: Where only batches' means may be known, an error needs this many.
+        is_random: Whether the same examples give another loss under other random draws.
         task: The kind of model.
         outputs: Where its outputs are.
     """
@@ -82,6 +83,7 @@ class LossMethod:
     main: int | None = None
     splits: bool = False
     least_batches: int = 1
+    is_random: bool = False
     task: Task = Task.OTHER
     outputs: Outputs = Outputs.FORWARD
 

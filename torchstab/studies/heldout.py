@@ -64,18 +64,22 @@ class HeldOut:
         """
         tables = []
         for number, (model, sample) in enumerate(zip(models, self.samples, strict=True)):
-            tables += self._tables_of(model, sample, detail, adjust and partial(adjust, number))
-        return replace(LossTable.joined(tables), units=self._units)
+            tables += self._tables_of(model, [sample], detail, adjust and partial(adjust, number))
+        return self._joined(tables)
 
     def score_all(self, model: nn.Module, detail: Detail | None = None) -> LossTable:
         """A fresh table of one model on every block."""
-        # Each block gets a copy of its own, and so the random draws that its shadow had.
-        return self.score([model] * len(self.samples), detail=detail)
+        if self.meter.method.is_random:  # A fresh copy starts from the draws that the shadow had.
+            return self.score([model] * len(self.samples), detail=detail)
+        return self._joined(self._tables_of(model, self.samples, detail, None))
+
+    def _joined(self, tables: Sequence[LossTable]) -> LossTable:
+        return replace(LossTable.joined(tables), units=self._units)
 
     def _tables_of(
         self,
         model: nn.Module,
-        sample: Sample,
+        samples: Sequence[Sample],
         detail: Detail | None,
         adjust: Callable[[nn.Module], None] | None,
     ) -> list[LossTable]:
@@ -83,7 +87,7 @@ class HeldOut:
         if not self.meter.method.reduction.is_additive:
             detail &= ~Detail.OWN_LOSSES  # Their mean would not be the step's loss.
         among = len(self._units)
-        return self.meter.tables(model, sample, detail=detail, adjust=adjust, among=among)
+        return self.meter.tables(model, *samples, detail=detail, adjust=adjust, among=among)
 
     def _once(self, name: str, check: Hashable, take: Callable[[], LossTable]) -> LossTable:
         if check != self._check:
