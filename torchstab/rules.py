@@ -1,5 +1,11 @@
 """The stopping rules, to apply to numbers of your own."""
 
-from torchstab.studies.stopping.rules import CrossingRule, MinimumRule, Rule
+from torchstab.studies.stopping.rules import (
+    NOISE_ERRORS,
+    CrossingRule,
+    MinimumRule,
+    Rule,
+    WithinNoiseRule,
+)
 
-__all__ = ["CrossingRule", "MinimumRule", "Rule"]
+__all__ = ["NOISE_ERRORS", "CrossingRule", "MinimumRule", "Rule", "WithinNoiseRule"]

@@ -20,7 +20,7 @@ from torchstab.recipes.benchmarks.stopping import report
 from torchstab.recipes.benchmarks.stopping.summary import Summary
 from torchstab.recipes.benchmarks.stopping.tasks import DEVELOPMENT, EVALUATION, QUICK, Task
 from torchstab.recipes.benchmarks.stopping.trial import Trial, run_trial
-from torchstab.studies.stopping import criteria, rules
+from torchstab.studies.stopping import rules, scoring
 from torchstab.studies.stopping import study as stopper
 
 FIRST_EVALUATION_SEED = 1000
@@ -103,5 +103,5 @@ def _code_digest() -> str:
     """Changes with the tasks and the rules, so that no table mixes the trials of two versions."""
     names = "baselines", "tasks", "training", "trial"
     files = [Path(__file__).with_name(f"{name}.py") for name in names]
-    files += [Path(str(module.__file__)) for module in (blocks, criteria, rules, stopper)]
+    files += [Path(str(module.__file__)) for module in (blocks, scoring, rules, stopper)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchstab.rules import CrossingRule, MinimumRule
+from torchstab.rules import CrossingRule, MinimumRule, WithinNoiseRule
 
 readings = st.lists(st.tuples(st.floats(0, 10), st.floats(-10, 10)), min_size=1, max_size=30)
 
@@ -97,3 +97,24 @@ def test_crossing_keeps_the_first_check_of_the_streak_that_fires():
         rule.update(stability, optimization_error=1.0)
         fired.append(rule.should_stop)
     assert (fired, rule.best_check) == ([False, False, False, False, True], 4)
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3)), min_size=1, max_size=30))
+def test_the_kept_check_is_the_latest_within_its_margin_of_the_lowest(checks):
+    rule = WithinNoiseRule()
+    for score, margin in checks:
+        rule.update(score, margin)
+    scores, margins = np.array(checks).T
+    lowest = scores.argmin()
+    within = np.flatnonzero(scores < scores.min() + margins)
+    assert (rule.lowest_check, rule.best_check) == (lowest + 1, max([lowest, *within]) + 1)
+
+
+@pytest.mark.parametrize(
+    ("lowest", "patience", "stop"), [(3, None, 13), (41, None, 82), (41, 2, 43)]
+)
+def test_a_flat_score_runs_out_of_patience_though_every_check_is_kept(lowest, patience, stop):
+    rule = WithinNoiseRule(patience)
+    while not rule.should_stop:
+        rule.update(max(lowest - rule.checks - 1, 0), margin=0.1)
+    assert rule.best_check == rule.checks == stop

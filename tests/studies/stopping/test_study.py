@@ -2,14 +2,17 @@
 
 import copy
 import math
+from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
 from lightning.pytorch import callbacks as cb
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import TensorDataset
 
 from tests.callbacks.projects import (
@@ -30,8 +33,9 @@ from tests.callbacks.projects import (
 from tests.callbacks.training_setups import Gan, optimized, plateau, sgd
 from torchstab import StabilityWarning, Swap
 from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
-from torchstab.rules import MinimumRule
+from torchstab.rules import MinimumRule, WithinNoiseRule
 
+EXACT = {"metric": "loss", "smooth": False}
 HELDOUT = "early_stopping/heldout_loss"
 
 
@@ -60,7 +64,7 @@ def losses(weights, rows, module=Net):
 
 
 def test_minimum_stops_where_a_separate_run_says_and_restores_that_epoch():
-    stopping = StabilityEarlyStopping(block=8, patience=3, smooth=False)
+    stopping = StabilityEarlyStopping(block=8, patience=3, **EXACT)
     trainer = fit(stopping, max_epochs=50)
     (swap,) = stopping.swaps
     block, epochs = list(swap.indices), trainer.current_epoch
@@ -85,9 +89,10 @@ def test_minimum_stops_where_a_separate_run_says_and_restores_that_epoch():
 
 
 def test_the_default_rule_is_the_pure_rule_on_the_logged_readings():
-    stopping, rule = StabilityEarlyStopping(), MinimumRule()
+    stopping, rule = StabilityEarlyStopping(), WithinNoiseRule()
     fit(stopping, max_epochs=60)
-    for pair in zip(values(stopping), values(stopping, "early_stopping/stability"), strict=True):
+    scores, margins = (values(stopping, f"early_stopping/{x}") for x in ("score", "score_margin"))
+    for pair in zip(scores, margins, strict=True):
         assert not rule.should_stop
         rule.update(*pair)
     assert rule.should_stop
@@ -135,7 +140,7 @@ class Overwrites(L.Callback):
 
 
 def test_the_best_weights_win_over_what_other_callbacks_do_at_the_end():
-    stopping = StabilityEarlyStopping(patience=100)
+    stopping = StabilityEarlyStopping(patience=100, **EXACT)
     trainer = Project(callbacks=lambda: [Overwrites()]).fit(stopping, max_epochs=8)
     assert stopping.best_epoch < 7
     assert_same_weights(trainer.lightning_module, plain_weights(8)[stopping.best_epoch])
@@ -160,19 +165,6 @@ def test_the_modules_last_hook_works_on_the_best_weights_and_is_kept():
     assert len(module.epochs) == stopping.best_epoch + 1
 
 
-def test_the_best_weights_are_restored_into_a_pruned_model():
-    def pruning(**options):
-        return Project(
-            callbacks=lambda: [cb.ModelPruning("l1_unstructured", amount=0.1)], **options
-        )
-
-    stopping = StabilityEarlyStopping(patience=100)
-    trainer = pruning().fit(stopping, max_epochs=8)
-    shorter = pruning().fit(max_epochs=stopping.best_epoch + 1)
-    assert stopping.best_epoch < 7
-    assert_same_weights(trainer.lightning_module, shorter.lightning_module)
-
-
 class Explodes(Net):
     def on_before_optimizer_step(self, optimizer):
         if self.current_epoch == 3:
@@ -193,7 +185,7 @@ def test_losing_the_shadow_keeps_the_last_weights():
             if not self.trainer.is_global_zero:
                 super().on_before_optimizer_step(optimizer)
 
-    stopping = StabilityEarlyStopping(patience=100)
+    stopping = StabilityEarlyStopping(patience=100, **EXACT)
     with pytest.warns(StabilityWarning, match="NaN"):
         trainer = fit(stopping, module=ShadowExplodes, max_epochs=6)
     assert_same_weights(trainer.lightning_module, plain_weights(6)[-1])
@@ -201,7 +193,7 @@ def test_losing_the_shadow_keeps_the_last_weights():
 
 
 def test_min_epochs_delays_the_stop_and_later_checks_still_count():
-    stopping = StabilityEarlyStopping(patience=1, smooth=False)
+    stopping = StabilityEarlyStopping(patience=1, **EXACT)
     trainer = fit(stopping, min_epochs=12, max_epochs=50)
     assert stopping.stopped_epoch == trainer.current_epoch - 1 >= 11
     assert stopping.best_epoch == torch.tensor(values(stopping)).argmin()
@@ -224,7 +216,7 @@ def test_model_checkpoint_can_monitor_the_heldout_loss(
             self.log("epochs", 1.0)
 
     saver = cb.ModelCheckpoint(tmp_path, monitor=HELDOUT, **checkpoint)
-    stopping = StabilityEarlyStopping(patience=100, every_n_steps=every_n_steps, smooth=False)
+    stopping = StabilityEarlyStopping(patience=100, every_n_steps=every_n_steps, **EXACT)
     project = Project(WithEpochEnd, loaders=with_validation, trainer=trainer)
     fitted = project.fit(saver, stopping, enable_checkpointing=True, max_epochs=8)
     saved = torch.load(saver.best_model_path, weights_only=True)
@@ -297,7 +289,7 @@ def brier(logits, targets):
     ],
 )
 def test_a_metric_takes_the_place_of_the_loss(options, expected, best):
-    stopping = StabilityEarlyStopping(block=range(10), patience=100, **options)
+    stopping = StabilityEarlyStopping(block=range(10), patience=100, smooth=False, **options)
     fit(stopping, max_epochs=8)
     scores = values(stopping, "early_stopping/heldout_metric")
     logits = stopping.shadows[0].eval()(X[:10]).detach()
@@ -375,3 +367,38 @@ def test_a_swap_can_be_the_block():
     stopping = StabilityEarlyStopping(block=Swap([0, 1, 2], [5, 6, 7]), restore_best=False)
     fit(stopping)
     assert_same_weights(stopping.shadows[0], plain_weights(3, rows=[5, 6, 7, *range(3, SIZE)])[-1])
+
+
+def test_numpy_arguments_leave_a_checkpoint_that_loads(tmp_path):
+    numbers = {"patience": np.int64(3), "warmup": np.int32(1), "loss_floor": np.float32(0.1)}
+    stopping = StabilityEarlyStopping(
+        **numbers, block=np.int64(8), smooth=np.True_, seed=np.int8(1)
+    )
+    fit(stopping).save_checkpoint(tmp_path / "last.ckpt")
+    state = torch.load(tmp_path / "last.ckpt", weights_only=True)["callbacks"][stopping.state_key]
+    again = StabilityEarlyStopping()
+    again.load_state_dict(state)
+    results = [(s.best_step, s.best_score, s.temperature, s.reason) for s in (stopping, again)]
+    assert results[0] == results[1]
+
+
+def test_a_run_resumed_from_format_1_keeps_its_criterion():
+    path = Path(__file__).parents[2] / "callbacks/format_1.ckpt"
+    stopping, rule = StabilityEarlyStopping(block=[0, 1, 2], patience=9), MinimumRule(9)
+    fit(stopping, ckpt_path=path, max_epochs=12)
+    for pair in zip(values(stopping), values(stopping, "early_stopping/stability"), strict=True):
+        rule.update(*pair)
+    assert stopping.best_epoch == rule.best_check - 1
+    assert "smoothed held-out loss" in stopping.reason
+
+
+def test_a_callback_may_prune_the_restored_model_at_the_end():
+    class Prunes(L.Callback):
+        def on_train_end(self, trainer, module):
+            prune.remove(prune.l1_unstructured(module.net[0], "weight", 0.5), "weight")
+
+    stopping = StabilityEarlyStopping(patience=100, **EXACT)
+    weight = fit(stopping, Prunes(), max_epochs=8).lightning_module.net[0].weight
+    kept = plain_weights(stopping.best_epoch + 1)[-1]["net.0.weight"]
+    assert stopping.best_epoch < 7
+    assert torch.equal(weight, kept * (kept.abs() > kept.abs().median()))

@@ -3,31 +3,62 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from torchstab.errors import require_count
 
 MIN_PATIENCE = 10
+NOISE_ERRORS = 1.5
+"""A check is within noise of the lowest if their paired difference is under this many errors."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What one check tells a rule. A lower score is better.
+
+    Attributes:
+        lowest: The score of the lowest check so far, taken in the same way as `score`: on the same
+            examples, and under the same objective. NaN if it stands as it was.
+        margin: The noise in the difference of the two.
+    """
+
+    score: float = math.nan
+    lowest: float = math.nan
+    margin: float = 0.0
+    stability: float = math.nan
+    optimization_error: float = math.nan
 
 
 class Rule:
-    """What both rules keep.
+    """What all rules keep.
 
     Attributes:
         checks: How many checks the rule has seen.
         best_check: The number, from 1, of the check whose weights to keep. 0 before there is one.
     """
 
-    _COUNTERS: tuple[str, ...] = ("checks", "best_check")
+    _COUNTERS: ClassVar[tuple[str, ...]] = ("checks", "best_check")
 
     def __init__(self, patience: int | None = None, warmup: int = 0) -> None:
-        if patience is not None:
-            require_count("patience", patience, 1)
-        require_count("warmup", warmup, 0)
-        self.patience = patience
-        self.warmup = warmup
+        self.patience = None if patience is None else require_count("patience", patience, 1)
+        self.warmup = require_count("warmup", warmup, 0)
         self.checks = 0
         self.best_check = 0
+
+    def judge(self, evidence: Evidence) -> bool:
+        """Take one check. Return whether its weights are now the ones to keep."""
+        raise NotImplementedError
+
+    @property
+    def is_at_lowest(self) -> bool:
+        """Whether the last check is the one that patience now counts from."""
+        return self.best_check == self.checks
+
+    def start_again(self) -> None:
+        """Forget the checks so far, but not their number."""
+        self.load_state_dict(type(self)().state_dict() | {"checks": self.checks})
 
     @property
     def should_stop(self) -> bool:
@@ -38,13 +69,73 @@ class Rule:
         """What the rule has seen, without its settings."""
         return {name: getattr(self, name) for name in self._COUNTERS}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""
         vars(self).update(state)
 
 
+class WithinNoiseRule(Rule):
+    """Keep the latest check whose score is within noise of the lowest. This is the default.
+
+    A shadow has fewer distinct examples than the model, and so overfits sooner. Where its block
+    cannot tell two checks apart, the later one is the better bet.
+
+    Args:
+        patience: Checks without a new lowest score before the stop. By default 10, or the
+            lowest check's number if that is more.
+        warmup: This many first checks are ignored.
+
+    Attributes:
+        lowest_check: The number of the check with the lowest score.
+        lowest_score: That score.
+
+    Example:
+        >>> rule = WithinNoiseRule(patience=2)
+        >>> [rule.update(loss, margin=0.2) for loss in (3.0, 1.0, 1.1, 1.5)], rule.should_stop
+        ([True, True, True, False], True)
+    """
+
+    _COUNTERS = (*Rule._COUNTERS, "lowest_check", "lowest_score")
+    lowest_check = 0
+    lowest_score = math.inf
+
+    def update(self, score: float, margin: float = 0.0) -> bool:
+        """Take one check's score. Return whether its weights are now the ones to keep.
+
+        Args:
+            score: Anything that should be low.
+            margin: By how much it may exceed the lowest score through noise alone.
+        """
+        self.checks += 1
+        if self.checks > self.warmup and math.isfinite(score):
+            if score < self.lowest_score:
+                self.lowest_check, self.lowest_score = self.checks, float(score)
+            if self.lowest_check == self.checks or score < self.lowest_score + margin:
+                self.best_check = self.checks
+        return self.best_check == self.checks
+
+    def judge(self, evidence: Evidence) -> bool:
+        """`update`, with the lowest score as the check found it."""
+        if self.lowest_check and not math.isnan(evidence.lowest):
+            self.lowest_score = evidence.lowest
+        return self.update(evidence.score, evidence.margin)
+
+    @property
+    def is_at_lowest(self) -> bool:
+        """Whether the last check had the lowest score."""
+        return self.lowest_check == self.checks
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether patience has run out."""
+        patience = self.patience or max(MIN_PATIENCE, self.lowest_check)
+        return self.lowest_check > 0 and self.checks - self.lowest_check >= patience
+
+
 class MinimumRule(Rule):
     """Stop once stability plus optimization error has set no new low for `patience` checks.
+
+    It needs no standard errors. A run resumed from a checkpoint of format 1 is judged by it.
 
     The sum is followed twice: as it was read, and with stability averaged over the checks so far.
     The best check is the last to set a new low of either. The average drops the shadow's noise but
@@ -93,6 +184,11 @@ class MinimumRule(Rule):
             self.best_smoothed_value = min(self.smoothed_value, self.best_smoothed_value)
         return self.best_check == self.checks
 
+    def judge(self, evidence: Evidence) -> bool:
+        """`update`, with nothing to average if the check gives no stability."""
+        stability = 0.0 if math.isnan(evidence.stability) else evidence.stability
+        return self.update(evidence.score, stability)
+
     def _average(self, stability: float) -> float:
         # Reading k has weight k (k + 1), so the lag is a quarter of the run at any rate of checks.
         self.averaged += 1
@@ -131,6 +227,10 @@ class CrossingRule(Rule):
             if self.streak <= 1:
                 self.best_check = self.checks
         return self.best_check == self.checks
+
+    def judge(self, evidence: Evidence) -> bool:
+        """`update`, on the check's two terms."""
+        return self.update(evidence.stability, evidence.optimization_error)
 
     @property
     def should_stop(self) -> bool:

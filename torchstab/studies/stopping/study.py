@@ -1,4 +1,4 @@
-"""Early stopping that weighs stability against optimization error, and keeps all the data."""
+"""Early stopping that validates on a shadow, so that the model keeps all of its data."""
 
 from __future__ import annotations
 
@@ -12,48 +12,56 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from torchstab import tags
-from torchstab.dashboard.report import Report
-from torchstab.data.blocks import Block, BlockPlan
+from torchstab.dashboard.report import Ending, Report, StopFindings
+from torchstab.data.blocks import BlockPlan
+from torchstab.data.folds import folds_digest
 from torchstab.data.samples import Sample
 from torchstab.data.training import ExampleKey, TrainingData
-from torchstab.errors import UnsupportedSetupError, describe, warn
-from torchstab.isolation.weights import copy_weights, is_finite, load_weights
+from torchstab.errors import describe, require_number, warn
+from torchstab.isolation.weights import is_finite
 from torchstab.measures.distances import parameter_distance
+from torchstab.measures.metrics import Score
+from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.shadow import Shadow
-from torchstab.studies.probes import (
-    choose_probe,
-    require_examples,
-    require_losses,
-)
+from torchstab.studies.probes import choose_probe, require_examples
 from torchstab.studies.run import Progress, Run
-from torchstab.studies.stopping import criteria
-from torchstab.studies.stopping.criteria import BlockCriterion, CrossingCriterion, Score
+from torchstab.studies.stopping import format_1
+from torchstab.studies.stopping.arguments import require_rule, require_scorable
+from torchstab.studies.stopping.blocks import BlockChoice
+from torchstab.studies.stopping.form import Form
+from torchstab.studies.stopping.judging import Check, Judge
+from torchstab.studies.stopping.keeping import Held
 from torchstab.studies.stopping.outcome import Outcome, leak_note
-from torchstab.studies.stopping.rules import CrossingRule, MinimumRule
+from torchstab.studies.stopping.rules import CrossingRule, MinimumRule, WithinNoiseRule
+from torchstab.studies.stopping.schedule import Rates
+from torchstab.studies.stopping.scoring import BlockScorer, CrossingScorer, Scorer
+from torchstab.studies.stopping.snapshot import Snapshot
+from torchstab.studies.stopping.yardstick import Yardstick
 from torchstab.studies.study import Readings, Study
 from torchstab.swaps import Key, Swap, draw_swaps
 
 SHORT_RUN_CHECKS = 8
 """A run of fewer epochs than this is also checked inside its epochs."""
-ANNEALED = 0.01
-"""A schedule has done its work once the learning rate is this share of its peak."""
+SHOWN_EXAMPLES = 256
+"""How many of the block's examples the user's model is scored on, at one check an epoch."""
 
 
 class Stopping(Study):
-    """Stops training when stability outweighs optimization error, and restores the best weights.
+    """Stops training once it no longer helps on unseen data, and restores the best weights.
 
-    The default rule validates on a twin: a shadow trains without a block of the examples and is
-    scored on them, so that the main model can train on everything.
+    A shadow trains without a block of the examples and is scored on them, so the model itself
+    trains on everything. The kept check is the latest whose score is within noise of the best.
 
     Args:
-        rule: `"minimum"` stops at the least stability plus optimization error, which is the
-            shadow's loss on its block. `"crossing"` stops when a one-point shadow's largest
-            change of loss reaches the optimization error, and needs `loss_floor`.
-        block: A share, a count, indices or a `Swap`. By default a third, and at most 5,000.
-        patience: Checks without a new best before the stop: by default 10, or half the best
+        rule: `"minimum"` judges by the shadow's score on its block. `"crossing"` stops when a
+            one-point shadow's largest change of loss reaches the optimization error, and needs
+            `loss_floor`.
+        block: A share, a count, indices or a `Swap`. By default a third, and at most 5,000; or
+            beside an audit, its folds.
+        patience: Checks without a new best score before the stop: by default 10, or the best
             check's number if that is more. For `"crossing"`, checks in a row: by default 1.
         warmup: The rule ignores this many first checks.
-        restore_best: End training with the best check's weights and buffers in the model.
+        restore_best: End training with the model as it was at the kept check.
         loss_floor: The lowest training loss that can be reached.
         replacements: A Dataset of fresh examples to swap in. By default, training examples.
         probe: For `"crossing"`: a Dataset of held-out examples to compare losses on.
@@ -61,34 +69,34 @@ class Stopping(Study):
             and inside epochs too if that would give fewer than 8 checks and neither `patience`
             nor `warmup` is set.
         seed: Fixes the block or the swap.
-        blocks: Train this many shadows on disjoint blocks, and pool their losses.
+        blocks: Train this many shadows on disjoint blocks, and pool their scores.
         groups: For each training example, its patient, document or user. A group is never split.
         gap: For overlapping windows: make the block contiguous, and also take out, unscored, this
             many examples on each side of it.
         stratify: Balance the block over classes. By default, where examples have class labels.
             False turns it off. A sequence gives the labels.
         deduplicate: Keep exact duplicates on one side of the block.
-        metric: A torchmetrics metric, or a function of predictions and targets, to judge the
-            block by in place of the loss.
+        metric: What to judge the block by: a torchmetrics metric, a function of predictions and
+            targets, or `"loss"`. By default the loss, after its best temperature for a classifier.
         mode: Whether the metric's `"min"` or `"max"` is best, where the metric does not say.
         eval_dataset: The training examples in the same order, without augmentation, to score.
         train_to_end: Never stop early, only restore. By default, with the default patience, the
-            stop waits while a schedule is still lowering the learning rate.
-        smooth: Also count a check as the best if it is so with stability averaged over the checks
-            so far. With False, the best check is the one with the least held-out loss.
+            stop waits while the learning rate will still fall or the objective is changing.
+        smooth: Allow for the block's noise. With False, the kept check has exactly the best score.
         example_key: For an IterableDataset: returns the int or str that identifies an example.
+        stack: Train several `blocks` as one stack where that is safe and faster. They then equal
+            separate runs up to rounding, and with False bit for bit.
         show_data: False keeps examples' pictures, text and names out of dashboard and report.
     """
 
     prefixes = (tags.STOPPING,)
     can_stop = True
-    _best_weights: dict[str, Any] | None
 
     def __init__(
         self,
         rule: Literal["minimum", "crossing"] = "minimum",
         *,
-        block: float | int | Sequence[Key] | Swap | None = None,
+        block: int | float | Sequence[Key] | Swap | None = None,
         patience: int | None = None,
         warmup: int = 0,
         restore_best: bool = True,
@@ -102,54 +110,56 @@ class Stopping(Study):
         gap: int | None = None,
         stratify: bool | Sequence[Hashable] | None = None,
         deduplicate: bool = True,
-        metric: Score | None = None,
+        metric: Literal["loss"] | Score | None = None,
         mode: Literal["min", "max"] | None = None,
         eval_dataset: Dataset[Any] | None = None,
         train_to_end: bool | None = None,
         smooth: bool = True,
         example_key: ExampleKey | None = None,
+        stack: bool = True,
         show_data: bool = True,
     ) -> None:
         super().__init__(every_n_steps, seed, example_key, show_data)
         require_examples("probe", probe)
         require_examples("replacements", replacements)
-        self.replacements = replacements
-        self.probe = probe
-        of_blocks = {"block": block, "groups": groups, "gap": gap, "stratify": stratify}
-        of_blocks |= {"blocks": None if blocks == 1 else blocks, "metric": metric}  # type: ignore[dict-item]
-        _require_rule(rule, loss_floor, probe, of_blocks)
         require_examples("eval_dataset", eval_dataset)
-        self.rule = rule
-        self.patience = patience
-        self.warmup = warmup
-        self.restore_best = restore_best
-        self.loss_floor = loss_floor
+        of_blocks = {"block": block, "groups": groups, "gap": gap, "stratify": stratify}
+        of_scores = {"blocks": None if blocks == 1 else blocks, "metric": metric}
+        require_rule(rule, loss_floor, probe, {**of_blocks, **of_scores})
+        self.rule = "crossing" if rule == "crossing" else "minimum"
+        self.patience, self.warmup = patience, warmup
+        self.restore_best = bool(restore_best)
+        self.loss_floor = None if loss_floor is None else require_number("loss_floor", loss_floor)
+        self.replacements, self.probe, self.eval_dataset = replacements, probe, eval_dataset
         self.metric = metric
-        self.eval_dataset = eval_dataset
-        self.train_to_end = train_to_end
-        self.smooth = smooth
-        self._sign = _sign(metric, mode)
-        self._plan = BlockPlan(
-            block, blocks, groups, gap, stratify, deduplicate, replacements, seed
-        )
-        self._blocks: list[Block] = []
-        self._criterion: BlockCriterion | CrossingCriterion | None = None
+        self.train_to_end = None if train_to_end is None else bool(train_to_end)
+        self.smooth, self.stack = bool(smooth), bool(stack)
+        self._yardstick = Yardstick.of(metric, mode)
+        plan = BlockPlan(block, blocks, groups, gap, stratify, deduplicate, replacements, self.seed)
+        self._choice = BlockChoice(plan, eval_dataset)
+        self._scorer: Scorer | None = None
+        self._check = Check()
         self._set_progress({})
 
     @property
     def best_epoch(self) -> int | None:
-        """The epoch of the best check, counted from 0."""
+        """The epoch of the kept check, counted from 0."""
         return self._outcome.best_epoch
 
     @property
     def best_step(self) -> int | None:
-        """The step of the best check, on the axis of `history`."""
+        """The step of the kept check, on the axis of `history`."""
         return self._outcome.best_step
 
     @property
-    def stopped_epoch(self) -> int | None:
-        """The epoch in which this stopped training, or None if it did not."""
-        return self._outcome.stopped_epoch
+    def best_score(self) -> float | None:
+        """The judged value at the kept check, to tune by. A metric keeps its own sign."""
+        return self._outcome.best_score
+
+    @property
+    def temperature(self) -> float:
+        """Divide the kept classifier's logits by this to calibrate them. 1.0 for other models."""
+        return self._outcome.temperature
 
     @property
     def best_model_path(self) -> str | None:
@@ -157,74 +167,57 @@ class Stopping(Study):
         return self.kept_path
 
     @property
+    def stopped_epoch(self) -> int | None:
+        """The epoch in which this stopped training, or None if it did not."""
+        return self._outcome.stopped_epoch
+
+    @property
     def reason(self) -> str:
         """What happened and why, in words, also when the rule never fired."""
-        self._outcome.restored = self.kept_step is not None
-        self._outcome.ended |= self._outcome.restored
-        loss = "smoothed held-out loss" if self.smooth else "held-out loss"
-        best = loss if self.metric is None else "held-out metric"
-        return " ".join(filter(None, [self._outcome.explain(self.rule, best), self._leak_note()]))
+        is_restored = self.kept_step is not None
+        has_ended = is_restored or self.ending is not Ending.RUNNING
+        found = self._outcome.explain(self.rule == "crossing", has_ended, is_restored)
+        return " ".join(filter(None, [found, self._leak_note()]))
 
     def restore(self, model: nn.Module) -> None:
-        """Load the best check's weights and buffers into `model`."""
-        if self._best_weights is None:
+        """Give `model` the weights, buffers and plain attributes of the kept check."""
+        if self._held.kept is None:
             raise RuntimeError(f"No weights were kept: that takes restore_best=True. {self.reason}")
-        load_weights(model, self._best_weights)
+        # A last hook that has pruned the restored model keeps its work.
+        if not (self.is_running and self.kept_step is not None and self._held.would_undo(model)):
+            self._held.kept.load_into(model)
 
     def named_keys(self) -> list[Key]:
         """The training examples that `block` names."""
-        swap = self._plan.block
-        own = isinstance(swap, Swap) and swap.source is None
-        return self._plan.named + list(swap.replacements if own else ())  # type: ignore[union-attr]
+        return self._choice.named_keys()
 
     def plan(self, data: TrainingData) -> list[Shadow]:
         """Choose the blocks, or draw the one swap."""
-        if self.eval_dataset is not None and len(self.eval_dataset) != len(data.examples):
-            raise ValueError(
-                f"eval_dataset= has {len(self.eval_dataset)} examples and the training set has "
-                f"{len(data.examples)}. It must hold the same examples in the same order."
-            )
         if self.rule == "crossing":
             swaps = draw_swaps(1, data.candidates, replacements=self.replacements, seed=self.seed)
         else:
-            self._blocks = self._plan.draw(data, self._scored(data))
-            swaps = [block.swap for block in self._blocks]
-        return [Shadow(swap, may_stack=len(swaps) > 1) for swap in swaps]
+            # Format 1 drew other blocks from the same seed.
+            earlier = self._stored_swaps(self.replacements) if self._began_in_format_1 else []
+            swaps = self._choice.choose(data, self.companions, earlier)
+        return [Shadow(swap, may_stack=self.stack and len(swaps) > 1) for swap in swaps]
 
     def begin(self, run: Run, start: Progress) -> None:
-        """Refuse a run whose loss cannot be taken, and honour a stop from before a resume."""
-        if run.meter.problem is not None and self.metric is None:
-            raise UnsupportedSetupError(
-                f"{self.name} needs a loss, and cannot take it: "
-                f"{run.meter.problem.rstrip('.')}. {run.loss_advice}"
-            )
+        """Refuse a run that cannot be scored, and honour a stop from before a resume."""
+        metric = self.metric if callable(self.metric) else None
+        require_scorable(self.name, run, self._choice.dataset(run.data), metric)
         super().begin(run, start)
-        floor, scored = self.loss_floor or 0.0, self._scored(run.data)
-        training = Sample(run.data, scored, run.data.candidates)
-        if self.eval_dataset is not None:
-            require_losses("eval_dataset", training, run)
-        if self.rule == "crossing":
-            self._criterion = CrossingCriterion(
-                run.meter, choose_probe(run, self.probe, self.swaps, self.seed), training, floor
-            )
-        else:
-            samples = [Sample(run.data, scored, block.scored) for block in self._blocks]
-            self._criterion = BlockCriterion(run.meter, self._blocks, samples, floor, self.metric)
-        if self.metric is not None:
-            self._try_metric(run)
-        self._outcome.ended = self._outcome.restored = False
-        if self.stopped_epoch is not None and (self._outcome.diverged or self._wants_to_stop()):
+        self._scorer = self._new_scorer(run, start)
+        for snapshot in self._held.snapshots():
+            snapshot.share_with(run.model)
+        if self._judge.resume():
             run.request_stop()
-        else:
-            self._outcome.stopped_epoch = None
 
     def before_update(self) -> None:
         """Follow the learning rate, and let the shadows rest if the user trains on after a stop."""
         assert self._run is not None
-        self._outcome.follow(float(self._run.optimization.optimizers[0].param_groups[0]["lr"]))
+        self._rates.follow(self._run.optimization.optimizers)
         if self.stopped_epoch is not None:
-            for shadow in self.group:
-                shadow.end()
+            self.group.end()
 
     def can_check(self, progress: Progress) -> bool:
         """There are no checks after the stop."""
@@ -232,9 +225,7 @@ class Stopping(Study):
 
     def is_check(self, progress: Progress) -> bool:
         """At the end of each epoch, and more often in a short run."""
-        epochs = progress.planned_epochs
-        if epochs and self.every_n_steps is None and self.patience is None and not self.warmup:
-            per_epoch = math.ceil(SHORT_RUN_CHECKS / epochs)
+        if per_epoch := self._checks_per_epoch(progress):
             slot = math.floor((progress.epoch + progress.epoch_fraction) * per_epoch + 1e-9)
             if slot > math.floor(self._outcome.last_position * per_epoch + 1e-9):
                 return self.can_check(progress)
@@ -242,123 +233,187 @@ class Stopping(Study):
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
         """The rule's readings, once every shadow has met its swap."""
-        if not (is_check and all(shadow.is_readable for shadow in self.group)):
+        if not is_check:
             return {}
         assert self._run is not None
-        assert self._criterion is not None
-        main = self._run.model
-        distance = fmean(parameter_distance(main, shadow) for shadow in self.shadows)
-        if not math.isfinite(distance):
-            return {criteria.DISTANCE: distance}
-        try:
-            return {criteria.DISTANCE: distance} | self._criterion.measure(main, self.shadows)
-        except Exception as error:  # A reading is not worth the user's run.
-            self._lose(f"could not be scored at step {progress.step} ({describe(error)}).")
-            return {}
+        checks = self._run.original.processes.gather(self._take_check(self._run, progress))
+        self._check = next((check for check in checks if check.failure), checks[0])
+        if self._check.failure is not None and self._failure is None:
+            self._check.failure = self._lose(self._check.failure)
+        return dict(self._check.readings)
 
     def judge(self, readings: Mapping[str, float], progress: Progress) -> Readings:
-        """Hand a check's readings to the rule, and act on its answer."""
-        assert self._run is not None
-        run, outcome = self._run, self._outcome
-        outcome.last_position = progress.epoch + progress.epoch_fraction
-        outcome.last_epoch = progress.epoch
-        sound = math.isfinite(readings.get(criteria.DISTANCE, math.nan))
-        if not (sound or is_finite(run.model)):
-            outcome.diverged = True
-        elif readings and not sound:
-            self._lose(f"went NaN or infinite by step {progress.step}.")
-        elif readings and self._update_rule(readings):
-            outcome.best_epoch, outcome.best_step = progress.epoch, progress.step
+        """Hand the check to the rule, and act on its answer."""
+        run, scorer, held = self._run, self._scorer, self._held
+        assert run is not None
+        assert scorer is not None
+        if self._judge.take(self._check, progress):
+            held.form = Form.of(run.model)
             if self.restore_best:
                 with run.finished(run.model) as finished:
-                    self._best_weights = copy_weights(finished)
-        outcome.lost = next((shadow.failure for shadow in self.group if shadow.failure), None)
-        outcome.waited = self._rule.should_stop
-        if progress.may_stop and (outcome.diverged or self._wants_to_stop(progress)):
-            outcome.stopped_epoch = progress.epoch
-            run.request_stop()
-        return {}
+                    held.kept = Snapshot.of(finished)
+            if isinstance(self._judge.rule, WithinNoiseRule) and self._judge.rule.is_at_lowest:
+                is_needed = self._outcome.has_learnt
+                held.lowest = scorer.as_lowest(self._judged_group.models) if is_needed else None
 
-    def finish(self, in_step: bool) -> None:
-        """Say if the block seems to have leaked, and let go of the data."""
-        if note := self._leak_note():
-            warn(note)
-        self._outcome.lost = next((s.failure for s in self.group if s.failure), None)
-        self._outcome.ended = True
-        self._criterion = None
-        super().finish(in_step)
+        def is_annealing() -> bool:
+            found = self._rates.are_annealing(run.optimization, progress)
+            return run.original.processes.gather(found)[0]
+
+        if self._judge.decide(progress, is_annealing):
+            run.request_stop()
+        self._rates.count_check()
+        return {} if self.best_score is None else {tags.BEST_SCORE: self.best_score}
 
     @property
     def held_step(self) -> int | None:
-        """The best check's step, if its weights were kept."""
-        return None if self._best_weights is None else self.best_step
+        """The kept check's step, if its weights are held."""
+        return None if self._held.kept is None else self.best_step
 
     def should_restore(self, model: nn.Module) -> bool:
-        """Restore the best weights, unless the shadow was lost and later ones went unjudged."""
-        judged = not (self._outcome.lost or self.group.failure) or not is_finite(model)
-        return self.restore_best and self.held_step is not None and judged
-
-    def _scored(self, data: TrainingData) -> Any:
-        return data.examples if self.eval_dataset is None else self.eval_dataset
-
-    def _try_metric(self, run: Run) -> None:
-        assert self._criterion is not None
-        try:
-            self._criterion.measure(run.model, [run.model] * len(self.group))
-        except Exception as error:
-            raise ValueError(
-                f"metric= cannot be computed ({describe(error)}). It must give one number from "
-                f"predictions and targets: those of the step's one torch loss function, or else "
-                f"model(inputs) and targets of an (inputs, targets) batch."
-            ) from error
-
-    def _update_rule(self, readings: Mapping[str, float]) -> bool:
-        if isinstance(self._rule, CrossingRule):
-            stability, error = readings[criteria.STABILITY], readings[criteria.OPTIMIZATION_ERROR]
-            return self._rule.update(stability, error)
-        tag = criteria.HELDOUT_LOSS if self.metric is None else criteria.HELDOUT_METRIC
-        stability = readings[criteria.STABILITY] if self.smooth and self.metric is None else 0.0
-        return self._rule.update(self._sign * readings.get(tag, math.nan), stability)
-
-    def _wants_to_stop(self, progress: Progress | None = None) -> bool:
-        assert self._run is not None
+        """Unless a sound model has gone unjudged since, or has been changed on purpose."""
+        if not self.restore_best or self.held_step is None:
+            return False
+        if not is_finite(model):
+            return True
         outcome = self._outcome
-        outcome.annealing = (
-            self.train_to_end is None
-            and self.rule == "minimum"
-            and self.patience is None
-            and progress is not None
-            and progress.planned_epochs is not None
-            and (bool(self._run.optimization.schedulers) or outcome.rate_varies)
-            and outcome.rate > ANNEALED * outcome.peak_rate
-        )
-        waits = self.train_to_end or outcome.annealing or outcome.lost is not None
-        return self._rule.should_stop and not waits
+        if is_altered := self._held.would_undo(model):
+            outcome.altered_epoch = outcome.last_epoch
+        if is_altered or (self._failure is not None and not outcome.is_stopped_by_rule):
+            outcome.temperature = 1.0  # It was found for weights that the user will not get.
+            return False
+        return outcome.has_learnt
 
-    def _lose(self, cause: str) -> None:
-        # Losses pooled over fewer blocks could not be compared with the earlier ones.
-        culprit = next((s for s in self.group if not is_finite(s.model)), next(iter(self.group)))
-        culprit.fail(cause)
-        for shadow in self.group:
-            shadow.end()
+    def finish(self, in_step: bool) -> None:
+        """Say if the block seems to have leaked, and let go of the data."""
+        assert self._run is not None
+        if note := self._leak_note():
+            warn(note)
+        if not self._outcome.is_stopped_by_rule:
+            self._outcome.failure = self._failure
+        for snapshot in self._held.snapshots():
+            snapshot.part_from(self._run.model)
+        self._scorer = None
+        super().finish(in_step)
+
+    def contribute(self, report: Report) -> None:
+        """Add where training stopped, and why."""
+        outcome = self._outcome
+        report.stop = StopFindings(
+            self.reason,
+            self.rule,
+            outcome.best_epoch,
+            outcome.best_step,
+            outcome.stopped_epoch,
+            outcome.stopped_step,
+            outcome.judged,
+            self._yardstick.sign < 0,
+            outcome.best_score,
+            outcome.margin,
+            outcome.temperature,
+            self.kept_path,
+        )
+
+    @property
+    def _outcome(self) -> Outcome:
+        return self._judge.outcome
+
+    @property
+    def _judged_group(self) -> ShadowGroup:
+        return (self._choice.audit or self).group
+
+    @property
+    def _failure(self) -> str | None:
+        return self._outcome.failure or self._judged_group.failure
+
+    def _checks_per_epoch(self, progress: Progress) -> int | None:
+        epochs = progress.planned_epochs
+        if epochs and self.every_n_steps is None and self.patience is None and not self.warmup:
+            return math.ceil(SHORT_RUN_CHECKS / epochs)
+        return None
+
+    def _new_scorer(self, run: Run, start: Progress) -> Scorer:
+        floor = self.loss_floor or 0.0
+        if self.rule == "crossing":
+            self._outcome.judged = "stability plus optimization error"
+            training = Sample(run.data, self._choice.dataset(run.data), run.data.candidates)
+            probe = choose_probe(run, self.probe, self.swaps, self.seed)
+            return CrossingScorer(run, probe, training, floor)
+        heldout, yardstick = self._choice.heldout(run), self._yardstick
+        blocks = folds_digest(heldout.blocks)
+        if self._blocks_digest not in (None, blocks):  # An audit was given other folds.
+            self._set_progress({})
+        self._blocks_digest = blocks
+        shown: int | None = max(SHOWN_EXAMPLES // (self._checks_per_epoch(start) or 1) ** 2, 32)
+        if self._began_in_format_1 and not yardstick.is_metric:
+            yardstick, shown = Yardstick("loss"), None
+        judged = yardstick.name(run.meter.task)
+        averages = self._began_in_format_1 and self.smooth and not yardstick.is_metric
+        self._outcome.judged = f"smoothed {judged}" if averages else judged
+        return BlockScorer(run, heldout, yardstick, floor, shown, self.smooth)
+
+    def _take_check(self, run: Run, progress: Progress) -> Check:
+        group = self._judged_group
+        if self._failure is not None or not group.is_readable:
+            return Check(diverged=not is_finite(run.model), failure=self._failure)
+        assert self._scorer is not None
+        shadows = group.models
+        distance = {
+            tags.STOPPING_DISTANCE: fmean(parameter_distance(run.model, s) for s in shadows)
+        }
+        if not math.isfinite(distance[tags.STOPPING_DISTANCE]):
+            if not is_finite(run.model):
+                return Check(distance, diverged=True)
+            return Check(distance, failure=f"went NaN or infinite by step {progress.step}.")
+        try:
+            is_altered = self._held.would_undo(run.model, shadows[0])
+            lowest = None if is_altered else self._held.lowest
+            check = self._scorer.check(shadows, progress, lowest, self._outcome.has_learnt)
+        except Exception as error:  # A reading is not worth the user's run.
+            return Check(
+                failure=f"could not be scored at step {progress.step} ({describe(error)})."
+            )
+        check.readings |= distance
+        check.is_altered = is_altered
+        return check
+
+    def _lose(self, cause: str) -> str:
+        """End the shadows, since scores of fewer blocks could not be compared. Return why."""
+        group = self._judged_group
+        culprit = next((each for each in group if not is_finite(each.model)), next(iter(group)))
+        if group is self.group:
+            culprit.fail(cause)
+            group.end()
+        else:
+            warn(f"{self.name} ends here: {culprit} {cause}")
+        return f"{culprit} {cause}"
 
     def _leak_note(self) -> str | None:
-        guarded = self._plan.groups is not None or self._plan.gap is not None
-        return None if guarded else leak_note(self.history, self.loss_floor or 0.0)
+        plan = self._choice.plan
+        is_guarded = plan.groups is not None or plan.gap is not None or self._choice.audit
+        return None if is_guarded else leak_note(self.history, self.loss_floor or 0.0)
 
     def _progress(self) -> dict[str, Any]:
         return {
-            "rule": self._rule.state_dict(),
-            "outcome": asdict(self._outcome),
-            "best_weights": self._best_weights,
+            **self._judge.state_dict(),
+            **self._held.state_dict(None if self._run is None else self._run.model),
+            "rates": asdict(self._rates),
+            "blocks": self._blocks_digest,
+            "began_in_format_1": self._began_in_format_1,
         }
 
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
-        rule = CrossingRule if self.rule == "crossing" else MinimumRule
-        self._rule: CrossingRule | MinimumRule = rule(self.patience, self.warmup)
-        self._rule.load_state_dict(progress.get("rule", {}))
-        self._outcome = Outcome(**progress.get("outcome", {}))
-        self._best_weights = progress.get("best_weights")
+        self._began_in_format_1: bool = progress.get("began_in_format_1", False)
+        minimum = MinimumRule if self._began_in_format_1 else WithinNoiseRule
+        rule = (CrossingRule if self.rule == "crossing" else minimum)(self.patience, self.warmup)
+        self._judge = Judge(rule, self.train_to_end)
+        self._judge.load_state_dict(progress)
+        self._held = Held.from_state_dict(progress)
+        self._rates = Rates(**progress.get("rates", {}))
+        self._blocks_digest: str | None = progress.get("blocks")
+
+    def _progress_from_format_1(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
+        return format_1.migrated(progress)
 
     def _restart_note(self) -> str:
         return (
@@ -366,46 +421,3 @@ class Stopping(Study):
             "Those weights have already seen the swapped examples, so the rule will tend to stop "
             "late. For a sound stop, train from the start."
         )
-
-    def contribute(self, report: Report) -> None:
-        report.reason, report.best_step = self.reason, self.best_step
-
-
-def _require_rule(
-    rule: str, loss_floor: float | None, probe: Any, of_blocks: Mapping[str, object]
-) -> None:
-    if rule not in ("minimum", "crossing"):
-        raise ValueError(f'Unknown rule {rule!r}. Use rule="minimum" or rule="crossing".')
-    if loss_floor is not None and not math.isfinite(loss_floor):
-        raise ValueError(f"loss_floor must be a finite number; got {loss_floor}.")
-    if rule == "minimum" and probe is not None:
-        raise ValueError(
-            'rule="minimum" scores its block and would ignore probe=. Leave it out, or use '
-            'rule="crossing".'
-        )
-    if rule == "crossing" and loss_floor is None:
-        raise ValueError(
-            'rule="crossing" needs loss_floor=, the lowest training loss that can be reached. '
-            "Pass 0 for a network that can fit its data, or the loss of a converged run; or use "
-            'rule="minimum", which needs none.'
-        )
-    given = [name for name, value in of_blocks.items() if value is not None]
-    if rule == "crossing" and given:
-        raise ValueError(
-            f'rule="crossing" swaps one example and would ignore {given[0]}=. Leave it out, or '
-            f'use rule="minimum".'
-        )
-
-
-def _sign(metric: Score | None, mode: str | None) -> int:
-    """The factor that makes lower better."""
-    if mode not in (None, "min", "max") or (metric is None and mode == "max"):
-        raise ValueError(f'mode must be "min", or "max" with a metric=; got {mode!r}.')
-    if metric is not None and not callable(metric):
-        raise TypeError(f"metric must be a torchmetrics Metric or a function; got {metric!r}.")
-    if mode is None and metric is not None:
-        higher_is_better = getattr(metric, "higher_is_better", None)
-        if higher_is_better is None:
-            raise ValueError('This metric= does not say what is better. Pass mode="min" or "max".')
-        return -1 if higher_is_better else 1
-    return -1 if mode == "max" else 1

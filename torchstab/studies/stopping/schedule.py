@@ -1,0 +1,121 @@
+"""Whether a learning-rate schedule still has work to do."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import SGD, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from torchstab.studies.run import Optimization, Progress
+
+ANNEALED = 0.01
+"""A schedule has done its work once the learning rate is this share of its peak."""
+GRACE = 5
+"""A lower rate, or a new objective, gets this many checks to show what it can do."""
+
+
+@dataclass
+class Rates:
+    """The learning rates that the run has used. Plain values only: this goes into checkpoints.
+
+    Attributes:
+        latest: Of each parameter group, at the last step.
+        peaks: The highest so far.
+        checks_since_fall: None if no rate has fallen.
+    """
+
+    latest: list[float] = field(default_factory=list)
+    peaks: list[float] = field(default_factory=list)
+    checks_since_fall: int | None = None
+
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        """Note the rates of one step."""
+        rates = [rate for optimizer in optimizers for rate in _rates(optimizer)]
+        if any(now < before for now, before in zip(rates, self.latest, strict=False)):
+            self.checks_since_fall = 0
+        self.peaks = [*map(max, rates, self.peaks), *rates[len(self.peaks) :]]
+        self.latest = rates
+
+    def count_check(self) -> None:
+        """A check has passed."""
+        if self.checks_since_fall is not None:
+            self.checks_since_fall += 1
+
+    def are_annealing(self, optimization: Optimization, progress: Progress) -> bool:
+        """Whether a rate has only just fallen or will fall further, and is not yet annealed."""
+        if all(
+            rate <= ANNEALED * peak for rate, peak in zip(self.latest, self.peaks, strict=False)
+        ):
+            return False
+        schedulers = optimization.schedulers
+        if any(isinstance(each, ReduceLROnPlateau) and _can_reduce(each) for each in schedulers):
+            return True
+        if progress.planned_epochs is None:  # Nothing says that such a schedule will ever end.
+            return False
+        has_just_fallen = self.checks_since_fall is not None and self.checks_since_fall < GRACE
+        # A scheduler steps for the rest of the run as often as it has so far.
+        ahead = progress.planned_epochs / max(progress.epoch + progress.epoch_fraction, 1e-9) - 1
+        return has_just_fallen or any(will_lower(each, ahead) for each in schedulers)
+
+
+def will_lower(scheduler: LRScheduler, ahead: float) -> bool:
+    """Whether the rate will fall within `ahead` times the steps that `scheduler` has taken."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return _can_reduce(scheduler)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            optimizer = SGD([torch.zeros(0)])
+            optimizer.defaults = dict(scheduler.optimizer.defaults)
+            optimizer.param_groups = [
+                copy.deepcopy({**group, "params": []}) for group in scheduler.optimizer.param_groups
+            ]
+            trial = _copied(scheduler, optimizer)
+            rates = _rates(optimizer)
+            # The step that ends the run sets a rate that nothing uses.
+            for _ in range(round(ahead * _steps_taken(scheduler)) - 1):
+                trial.step()
+                before, rates = rates, _rates(optimizer)
+                if any(now < (1 - 1e-9) * old for now, old in zip(rates, before, strict=True)):
+                    return True
+    except Exception:  # A scheduler of another make is judged by what it has done.
+        return False
+    return False
+
+
+def _copied(scheduler: Any, optimizer: Optimizer) -> Any:
+    """A copy that drives `optimizer`. Its functions are shared, as they may hold the model."""
+
+    def part(value: Any) -> Any:
+        if isinstance(value, LRScheduler):
+            return _copied(value, optimizer)
+        if isinstance(value, list | tuple):
+            return [part(item) for item in value]
+        if isinstance(value, torch.Tensor):
+            return value.clone()
+        return optimizer if isinstance(value, Optimizer) else value
+
+    trial = copy.copy(scheduler)
+    vars(trial).update({name: part(value) for name, value in vars(scheduler).items()})
+    return trial
+
+
+def _steps_taken(scheduler: LRScheduler) -> int:
+    # A ChainedScheduler does not count, but its parts do.
+    lists = (value for value in vars(scheduler).values() if isinstance(value, list | tuple))
+    parts = [item for items in lists for item in items if isinstance(item, LRScheduler)]
+    return max(getattr(each, "last_epoch", 0) for each in (scheduler, *parts))
+
+
+def _can_reduce(scheduler: ReduceLROnPlateau) -> bool:
+    floors = zip(_rates(scheduler.optimizer), scheduler.min_lrs, strict=False)
+    return any(rate - max(rate * scheduler.factor, low) > scheduler.eps for rate, low in floors)
+
+
+def _rates(optimizer: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0.0) for group in optimizer.param_groups]
