@@ -97,6 +97,21 @@ def test_a_mean_of_each_texts_mean_weighs_texts_equally():
     assert metered.table().mean == pytest.approx(step(metered.model, pad(TEXTS)).item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("sorts", [False, True])
+def test_outputs_stay_with_their_texts_when_padding_counts_and_batches_are_sorted(sorts):
+    def collate(texts):
+        tokens, _ = pad(sorted(texts, key=len) if sorts else texts)
+        return tokens, tokens[:, 0]
+
+    def step(model, batch):
+        return F.cross_entropy(model(batch[0]).mean(1), batch[1])
+
+    metered = Metered(step, bigrams(), TEXTS, collate_fn=collate)
+    table = metered.table(Detail.CLASSES)
+    assert sorts or (len(metered.batches), table.batches) == (4, None)
+    assert classes.labels(table).tolist() == [text[0] for text in TEXTS]
+
+
 def test_masks_drawn_in_the_collate_function_are_the_same_at_every_check():
     def mask(texts):
         tokens, labels = pad(texts)

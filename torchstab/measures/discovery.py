@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchstab.data.samples import Sample
-from torchstab.measures.loss_capture import LossCapture
+from torchstab.measures.loss_capture import MULTI_CLASS, LossCall, LossCapture
 from torchstab.measures.method import LossMethod, Reduction, Watch, by_group, divides
 from torchstab.measures.step import Needs, StepResult
 from torchstab.measures.table import Task
@@ -187,13 +187,15 @@ def _relate(method: LossMethod, evidence: Evidence, rounding: float) -> LossMeth
         reduction = Reduction.MEAN if len(together.calls) > 1 else reduction
     elif not errors[reduction] <= 4 * errors[Reduction.MEAN] + 1e-6 * scale:
         reduction = Reduction.MEAN
-    is_flat = bool(alone.min() == alone.max())
-    if errors[reduction] > rounding * scale and (is_flat or not evidence.is_random):
+    splits = _splits(method, evidence, rounding)
+    is_exact, is_flat = splits and together.is_plain, bool(alone.min() == alone.max())
+    if is_exact:  # Its terms are the examples' losses, even if padding makes them differ alone.
+        is_summed = together.calls[0].arguments.get("reduction") == "sum"
+        reduction = Reduction.SUM if is_summed and size > 1 else Reduction.WEIGHTED_MEAN
+    elif errors[reduction] > rounding * scale and (is_flat or not evidence.is_random):
         slack = _COARSE_ROUNDING * scale
         is_alike = float(alone.min()) - slack <= total <= float(alone.max()) + slack
         reduction = Reduction.POOLED if is_alike else Reduction.BATCH
-    splits = _splits(method, evidence, rounding)
-    is_exact = splits and together.is_plain
     least = _LEAST_BATCHES if reduction.is_additive and not is_exact else 1
     return replace(method, reduction=reduction, splits=splits, least_batches=least)
 
@@ -206,6 +208,10 @@ def _splits(method: LossMethod, evidence: Evidence, rounding: float) -> bool:
     if size == 1:
         return True
     calls = [single.calls[method.main or 0] for single in evidence.singles]
+    targets = _target_sums(call, size)
+    theirs = torch.cat([_target_sums(own, 1) for own in calls]) / evidence.copies
+    if not _is_close(theirs, theirs[:1]) and _is_close(targets.sort().values, theirs.sort().values):
+        return _is_close(targets, theirs)  # A collate function may sort its examples.
     alone = torch.stack([own.terms.where(own.counted, 0.0).sum() for own in calls])
     alone /= evidence.copies
     error = float((by_group(call.terms.where(call.counted, 0.0), size) - alone).abs().max())
@@ -214,7 +220,23 @@ def _splits(method: LossMethod, evidence: Evidence, rounding: float) -> bool:
     if error < 0.05 * float(alone.std()):
         return True
     is_close = error <= rounding * float(alone.abs().max())
-    return len(call.terms) == size and (evidence.is_random or is_close)
+    is_alike = evidence.is_random and alone.min() < alone.max()
+    return len(call.terms) == size and bool(is_alike or is_close)
+
+
+def _target_sums(call: LossCall, groups: int) -> Tensor:
+    targets: Tensor = call.arguments["target"].detach()
+    if targets.shape == call.counted.shape:
+        targets = targets.where(call.counted, 0)
+    elif call.function in MULTI_CLASS and targets.ndim > 1:
+        targets = targets.argmax(1)
+    if targets.numel() % groups:
+        return torch.full((groups,), math.nan)
+    return by_group(targets.float(), groups).cpu()
+
+
+def _is_close(first: Tensor, second: Tensor) -> bool:
+    return torch.allclose(first, second, atol=1e-5)
 
 
 def _spread(count: int, size: int) -> list[int]:

@@ -164,6 +164,7 @@ class LossCapture(TorchFunctionMode):
             reduction = "sum"
         if arguments.pop("reduce", None) is False:
             reduction = "none"
+        arguments["reduction"] = reduction
         terms: Tensor = function(**arguments | {"reduction": "none"})
         terms = terms.to(torch.promote_types(terms.dtype, torch.float32))
         counted, weights = _counted(function, arguments, terms)
