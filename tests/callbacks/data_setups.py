@@ -195,6 +195,10 @@ class BatchesItself(Stream):
         return (tud.default_collate(examples[at : at + 4]) for at in range(0, len(examples), 4))
 
 
+def centred(batch):
+    return [batch[0] - batch[0].mean(0), *batch[1:]]
+
+
 class Pipeline(tud.IterableDataset):
     """Has stages after its DataLoader, as webdataset's WebLoader has."""
 
@@ -330,7 +334,7 @@ DATA = {
     ),
     "stream_of_batches": Project(
         dataset=BatchesItself,
-        loaders=loader_with(shuffle=False, batch_size=None),
+        loaders=loader_with(shuffle=False, batch_size=None, collate_fn=centred),
         options={"example_key": position},
         has_source=False,
     ),

@@ -121,11 +121,10 @@ class StreamReader:
     def _examples(self, stream: Any) -> Iterator[Any]:
         items = (item for item in stream)
         for first in items:
-            every: Iterator[Any] = chain([first], items)
-            if not has_stages(self._loader):
-                if self._source.batch_sampler is not None or not self._is_batch(first):
-                    return every
-                first, every = self._source.collate_fn(first), map(self._source.collate_fn, every)
+            every = chain([first], items)
+            is_unbatched = self._source.batch_sampler is None
+            if not (has_stages(self._loader) or (is_unbatched and self._is_batch(first))):
+                return every
             self.rows = Rows(first)
             return chain.from_iterable(map(Rows.of, every))
         return items

@@ -77,6 +77,6 @@ class _Swapped:
 def _collate(
     new: dict[Any, Any], key_of: KeyOf, batched: bool, rows: Rows | None, collate: Any, data: Any
 ) -> Any:
-    items = rows.of(collate(data)) if rows else data if batched else [data]
+    items = rows.of(data) if rows else data if batched else [data]
     items = [new.get(key_of(item), item) for item in items]
-    return rows(items) if rows else collate(items if batched else items[0])
+    return collate(rows(items) if rows else items if batched else items[0])

@@ -14,7 +14,7 @@ from torch.utils.data import (
 
 from torchstab.data.digests import digest
 from torchstab.data.fetching import DataState, reads_in_batches
-from torchstab.data.loaders import dataset_of, source_of
+from torchstab.data.loaders import dataset_of, has_stages, source_of
 from torchstab.data.names import name_of
 from torchstab.data.rows import Rows
 from torchstab.data.samplers import Draws, batch_size_of, draws_of, index_sampler, possible_indices
@@ -75,7 +75,10 @@ class TrainingData:
             self.candidates = own if agree else sorted(set().union(*everyone))
             self.draws = draws_of(sampler, len(self.examples), self.candidates)
         self.size = len(self.examples)
-        self.collate = self.rows or self.loader.collate_fn
+        self.collate: Callable[[Any], Any] = self.loader.collate_fn
+        if (rows := self.rows) is not None:
+            collate = self.collate
+            self.collate = rows if has_stages(loader) else lambda items: collate(rows(items))
         is_unbatched = self.loader.batch_sampler is None and self.rows is None
         self.indexed_by_lists = is_unbatched and isinstance(sampler, BatchSampler)
         self.items_are_batches = is_unbatched and not self.indexed_by_lists

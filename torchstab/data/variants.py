@@ -249,8 +249,6 @@ class SwappingCollate(_Builder):
         return cls(data.dataset, collate, replacing, batched, data.key_of, known, data.rows)
 
     def __call__(self, data: Any) -> Bundle:
-        if self.rows is not None:
-            data = self.collate(data)
         items = self.rows.of(data) if self.rows else data if self.batched else [data]
         keys = list(map(self.key_of, items))
         hits = self._hits(keys)
@@ -266,9 +264,10 @@ class SwappingCollate(_Builder):
                 }
             return _substitute(items, new)
 
-        if self.rows is None:
+        if (rows := self.rows) is None:
             return self._bundle(items, hits, swapped)
-        return Bundle(data, self._variants(hits, swapped, self.rows))
+        variants = self._variants(hits, swapped, lambda own: self.collate(rows(own)))
+        return Bundle(self.collate(data), variants)
 
 
 def _plain(index: Any) -> Any:
