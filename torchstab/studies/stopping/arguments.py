@@ -43,10 +43,8 @@ def require_scorable(name: str, run: Run, dataset: Any, metric: Score | None) ->
     sample = Sample(run.data, dataset, run.data.spread(_TRIAL_EXAMPLES))
     with Problems() as problems:
         if run.meter.problem is not None and metric is None:
-            problems.refuse(
-                f"{name} needs a loss, and cannot take it: {run.meter.problem.rstrip('.')}. "
-                f"{run.loss_advice}"
-            )
+            why = run.meter.explain(run.loss_advice)
+            problems.refuse(f"{name} needs a loss, and cannot take it: {why}")
         with problems.collected():
             if dataset is not run.data.examples:
                 require_losses("eval_dataset", sample, run)

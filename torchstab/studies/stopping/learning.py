@@ -2,37 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from torchstab.data.samples import Sample
 from torchstab.measures import classes
 from torchstab.measures.estimates import Scores
-from torchstab.measures.table import LossTable, Task
+from torchstab.measures.table import Detail, LossTable, Task
+from torchstab.studies.heldout import HeldOut
 
 LEAST_EXAMPLES = 20
 """A smaller block cannot tell a plateau from slow learning, and is given the benefit of doubt."""
+MISMATCHED_EXAMPLES = 512
 CLEAR_ERRORS = 1.5
 CLEAR_SHARE = 0.1
 """A gain is clear if it is that many standard errors, or this share of the loss."""
 
 
-def has_learnt(table: LossTable, untrained: Callable[[], LossTable]) -> bool:
-    """Whether `table` is clearly better than a model that knows nothing of the inputs.
+def has_learnt(table: LossTable, heldout: HeldOut, shadows: Sequence[nn.Module]) -> bool:
+    """Whether the shadows, which gave `table`, clearly beat a model that knows nothing.
 
-    Where each example has its outputs, that is the same model with their average for every
-    example: matching the classes' shares or the targets' mean is not learning. Elsewhere it is
-    what `untrained` scores.
+    Matching the classes' shares or the targets' mean is not learning. So where each example has its
+    outputs, they must beat their own average. Elsewhere they must beat a copy that is initialised
+    again, and do worse when each target is given another example's input.
     """
     if int((~table.left_out).sum()) < LEAST_EXAMPLES:
         return True
-    if table.outputs is None or table.task in (Task.TOKENS, Task.OTHER):
-        own, baseline = table.scores(), untrained().scores()
-    else:
+    if table.task is Task.REGRESSION and table.outputs is None:
+        table = heldout.score(shadows, detail=Detail.OUTPUTS)
+    if table.outputs is not None and table.task not in (Task.TOKENS, Task.OTHER):
         average = table.outputs[~table.left_out].float().nanmean(0).expand_as(table.outputs)
-        own, baseline = _fit(table), _fit(replace(table, outputs=average))
+        return _is_clear(_fit(table), _fit(replace(table, outputs=average)))
+    untrained = heldout.score(shadows, lambda _, model: _untrain(model), Detail.NONE)
+    if not _is_clear(
+        table.scores(), replace(untrained.scores(), weights=table.weights * ~untrained.left_out)
+    ):
+        return False
+    return table.task is Task.TOKENS or _needs_its_inputs(heldout, shadows[0])
+
+
+class _Mismatched(Sample):
+    """In a batch of `(inputs, targets, ...)`, gives each target its neighbour's input."""
+
+    def batch(self, places: Sequence[int]) -> Any:
+        batch = super().batch(places)
+        if type(batch) in (list, tuple) and isinstance(batch[0], Tensor):
+            return type(batch)([batch[0].roll(1, 0), *batch[1:]])
+        return batch
+
+
+def _needs_its_inputs(heldout: HeldOut, shadow: nn.Module) -> bool:
+    block = heldout.samples[0]
+    # Neighbours in a dataset often share their target.
+    places = np.random.default_rng(0).permutation(len(block))[:MISMATCHED_EXAMPLES]
+    arguments = block.data, block.dataset, [block.keys[place] for place in places]
+    try:
+        own, mismatched = heldout.meter.tables(shadow, Sample(*arguments), _Mismatched(*arguments))
+    except Exception:  # Inputs and targets have sizes that must agree.
+        return True
+    has_no_target = math.isclose(own.mean, mismatched.mean, rel_tol=1e-5)
+    return has_no_target or _is_clear(own.scores(), mismatched.scores())
+
+
+def _is_clear(own: Scores, baseline: Scores) -> bool:
     gain = baseline.minus(own)
     # A NaN says that the baseline is of no use, and must not hold the stop back.
     return not (
@@ -40,7 +78,7 @@ def has_learnt(table: LossTable, untrained: Callable[[], LossTable]) -> bool:
     )
 
 
-def untrain(model: nn.Module) -> None:
+def _untrain(model: nn.Module) -> None:
     """Initialise the trainable weights of a throw-away copy again, or else zero them."""
     for module in model.modules():
         own = [p for p in module.parameters(recurse=False) if p.requires_grad]

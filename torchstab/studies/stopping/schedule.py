@@ -36,8 +36,8 @@ class Rates:
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Note the rates of one step."""
-        rates = [rate for optimizer in optimizers for rate in _rates(optimizer)]
-        if any(now < before for now, before in zip(rates, self.latest, strict=False)):
+        rates = _all_rates(optimizers)
+        if _any_fell(rates, self.latest):
             self.checks_since_fall = 0
         self.peaks = [*map(max, rates, self.peaks), *rates[len(self.peaks) :]]
         self.latest = rates
@@ -54,14 +54,14 @@ class Rates:
         ):
             return False
         schedulers = optimization.schedulers
-        if any(isinstance(each, ReduceLROnPlateau) and _can_reduce(each) for each in schedulers):
-            return True
-        if progress.planned_epochs is None:  # Nothing says that such a schedule will ever end.
-            return False
+        plateaus = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
+        if progress.planned_epochs is None:  # Only this kind is known to come to an end.
+            return any(map(_can_reduce, plateaus))
         has_just_fallen = self.checks_since_fall is not None and self.checks_since_fall < GRACE
+        is_falling = _any_fell(_all_rates(optimization.optimizers), self.latest)
         # A scheduler steps for the rest of the run as often as it has so far.
         ahead = progress.planned_epochs / max(progress.epoch + progress.epoch_fraction, 1e-9) - 1
-        return has_just_fallen or any(will_lower(each, ahead) for each in schedulers)
+        return has_just_fallen or is_falling or any(will_lower(each, ahead) for each in schedulers)
 
 
 def will_lower(scheduler: LRScheduler, ahead: float) -> bool:
@@ -81,7 +81,7 @@ def will_lower(scheduler: LRScheduler, ahead: float) -> bool:
             for _ in range(round(ahead * _steps_taken(scheduler)) - 1):
                 trial.step()
                 before, rates = rates, _rates(optimizer)
-                if any(now < (1 - 1e-9) * old for now, old in zip(rates, before, strict=True)):
+                if _any_fell(rates, before):
                     return True
     except Exception:  # A scheduler of another make is judged by what it has done.
         return False
@@ -115,6 +115,14 @@ def _steps_taken(scheduler: LRScheduler) -> int:
 def _can_reduce(scheduler: ReduceLROnPlateau) -> bool:
     floors = zip(_rates(scheduler.optimizer), scheduler.min_lrs, strict=False)
     return any(rate - max(rate * scheduler.factor, low) > scheduler.eps for rate, low in floors)
+
+
+def _any_fell(rates: Sequence[float], before: Sequence[float]) -> bool:
+    return any(now < (1 - 1e-9) * old for now, old in zip(rates, before, strict=False))
+
+
+def _all_rates(optimizers: Sequence[Optimizer]) -> list[float]:
+    return [rate for optimizer in optimizers for rate in _rates(optimizer)]
 
 
 def _rates(optimizer: Optimizer) -> list[float]:

@@ -15,11 +15,11 @@ from torchstab import tags
 from torchstab.data.samples import Sample
 from torchstab.measures.distances import MaxLossChange
 from torchstab.measures.estimates import Scores
-from torchstab.measures.table import Detail, LossTable, Task
+from torchstab.measures.table import Detail, LossTable
 from torchstab.studies.heldout import HeldOut
 from torchstab.studies.run import Progress, Run
 from torchstab.studies.stopping.judging import Check
-from torchstab.studies.stopping.learning import has_learnt, untrain
+from torchstab.studies.stopping.learning import has_learnt
 from torchstab.studies.stopping.rules import NOISE_ERRORS, Evidence
 from torchstab.studies.stopping.snapshot import Snapshot
 from torchstab.studies.stopping.yardstick import Yardstick
@@ -158,7 +158,9 @@ class BlockScorer:
             check.readings |= self._losses(table, progress)
             if self._errors and not self._yardstick.is_metric:
                 check.evidence = Evidence(score, stability=check.readings[tags.STABILITY])
-            check.has_learnt = learnt or (math.isfinite(score) and self._has_learnt(table, shadows))
+            check.has_learnt = learnt or (
+                math.isfinite(score) and has_learnt(table, self._heldout, shadows)
+            )
         if lowest is not None and math.isfinite(score):
             check.objective_changed = self._bring_up_to_date(lowest, shadows)
             rise = self._scores.minus(lowest.scores)
@@ -195,15 +197,6 @@ class BlockScorer:
             tags.HELDOUT_LOSS: loss.value,
             tags.HELDOUT_ERROR: loss.error,
         }
-
-    def _has_learnt(self, table: LossTable, shadows: Sequence[nn.Module]) -> bool:
-        def untrained() -> LossTable:
-            fresh = self._heldout.score(shadows, lambda _, model: untrain(model), Detail.NONE)
-            return fresh.reweighted(self._draws)
-
-        if table.task is Task.REGRESSION and table.outputs is None:
-            table = self._heldout.score(shadows, detail=Detail.OUTPUTS).reweighted(self._draws)
-        return has_learnt(table, untrained)
 
     def _bring_up_to_date(self, lowest: Lowest, shadows: Sequence[nn.Module]) -> bool:
         """If the objective has changed, score `lowest` under the present one and return True."""
