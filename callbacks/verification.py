@@ -1,4 +1,4 @@
-"""Checking the three guarantees on the user's own project."""
+"""Checking guarantees A, B and C on the user's own project."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import pickle
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 import pytorch_lightning
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from torchstab import tags
 from torchstab.callbacks.base import StudyCallback
 from torchstab.callbacks.lightning.internals import Internals, Part
 from torchstab.callbacks.lightning.namespaces import DualCallback
@@ -28,7 +29,11 @@ from torchstab.shadows.shadow import Shadow
 from torchstab.studies.monitor import Monitor
 from torchstab.swaps import Swap
 
-_Trace = list[tuple[int, dict[str, Any]]]
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+
+_Trace = list[tuple[int, dict[str, bytes]]]
+_RANDOM_STATE = "the random state"
 _SHORT_RUN = {"max_epochs": 3, "limit_train_batches": 5, "limit_val_batches": 2, "devices": 1}
 _SILENT = {
     "logger": False,
@@ -42,26 +47,41 @@ _SILENT = {
 class Verification:
     """What `verify` found. It is true if all three guarantees hold; print it for the details.
 
-    Each attribute is None where its guarantee holds, and else says where it first failed.
+    Attributes:
+        no_interference: None where guarantee A holds, and else where it first failed.
+        null_swap: The same for B.
+        counterfactual: The same for C.
+        draws_part_at: The step after which a separate run has drawn other random numbers, because
+            their number depends on the data. C promises nothing from there on.
     """
 
     no_interference: str | None
     null_swap: str | None
     counterfactual: str | None
+    draws_part_at: int | None = None
 
     def __bool__(self) -> bool:
-        return not any(vars(self).values())
+        return not (self.no_interference or self.null_swap or self.counterfactual)
 
     def __str__(self) -> str:
-        names = ("A. No interference", "B. Null swap", "C. True counterfactual")
-        verdicts = (fault or "holds, bit for bit." for fault in vars(self).values())
-        return "\n".join(map("{}: {}".format, names, verdicts))
+        holds = "holds, bit for bit."
+        excepted = (
+            f"does not apply from step {self.draws_part_at} on: the number of random draws depends "
+            f"on the data, so a separate run gets other draws. The shadow keeps the model's, and "
+            f"so shows the effect of the swap alone."
+        )
+        return (
+            f"A. No interference: {self.no_interference or holds}\n"
+            f"B. Null swap: {self.null_swap or holds}\n"
+            f"C. True counterfactual: "
+            f"{self.counterfactual or (holds if self.draws_part_at is None else excepted)}"
+        )
 
 
 def verify(
     build: Callable[[], Sequence[Any]],
     *,
-    callbacks: Callable[[], Sequence[Any]] = list,
+    callbacks: Callable[[], Sequence[Callback]] = list,
     mirror: Sequence[Any] = (),
     example_key: ExampleKey | None = None,
     loader: int = 0,
@@ -83,7 +103,7 @@ def verify(
     """
     streams = RandomStreams()
 
-    def fit(*added: Any) -> _Recorder:
+    def fit(*added: Callback) -> _Recorder:
         recorder = _Recorder(next((c for c in added if isinstance(c, _TrialCallback)), None))
         with streams.preserved(seed), tempfile.TemporaryDirectory() as folder:
             torch.manual_seed(seed)
@@ -97,7 +117,7 @@ def verify(
         return recorder
 
     plain = fit()
-    if unrepeatable := _first_difference(plain.main, fit().main, "between two plain runs"):
+    if unrepeatable := _first_difference(plain.model, fit().model, "between two plain runs"):
         fault = (
             f"cannot be checked: {unrepeatable} Seed all that is random inside build(), and on "
             f"CUDA pass deterministic=True."
@@ -107,14 +127,20 @@ def verify(
     try:
         monitored = fit(monitor)
     except UnsupportedSetupError as refusal:
-        return Verification(*[f"refused. {refusal}"] * 3)
+        fault = f"refused. {refusal}"
+        return Verification(fault, fault, fault)
     separate = fit(_OnSwappedData(monitor.study, loader))
     null, swapped = monitored.shadows
-    counterfactual = _first_difference(swapped, separate.main, "from a separate run")
+    pairs = zip(plain.model, separate.model, strict=False)
+    parted = (i for i, (a, b) in enumerate(pairs) if a[1][_RANDOM_STATE] != b[1][_RANDOM_STATE])
+    end = next(parted, None)
+    counterfactual = _first_difference(swapped[:end], separate.model[:end], "from a separate run")
+    is_excepted = end is not None and _first_difference(swapped, separate.model, "") is not None
     return Verification(
-        _first_difference(plain.main, monitored.main, "from the plain run"),
-        _first_difference(null, monitored.main, "from the model"),
+        _first_difference(plain.model, monitored.model, "from the plain run"),
+        _first_difference(null, monitored.model, "from the model"),
         counterfactual if monitor.hits[1] else "cannot be checked: the run met no swapped example.",
+        plain.model[end or 0][0] if is_excepted else None,
     )
 
 
@@ -140,7 +166,7 @@ class _OnSwappedData(DualCallback):
         self._position = position
         self._patches = Patches()
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         def swap(load_states: Callable[[], None]) -> None:
             assert internals.loaders is not None
             loaders = internals.loaders.flattened
@@ -153,7 +179,7 @@ class _OnSwappedData(DualCallback):
         internals = Internals(trainer)
         internals.wrap(Part.LOADERS_READY, swap, self._patches)
 
-    def teardown(self, *args: Any, **kwargs: Any) -> None:
+    def teardown(self, *args: object, **kwargs: object) -> None:
         self._patches.undo()
 
     on_exception = teardown
@@ -163,22 +189,24 @@ class _Recorder(DualCallback):
     def __init__(self, monitor: _TrialCallback | None) -> None:
         self._monitor = monitor
         self._streams = RandomStreams()
-        self.main: _Trace = []
+        self.model: _Trace = []
         self.shadows: tuple[_Trace, _Trace] = ([], [])
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *args: object
+    ) -> None:
         metrics = {
             f"the metric {name}": _digest(value)
             for name, value in trainer.callback_metrics.items()
-            if not name.startswith("stability")
+            if not tags.is_ours(name)
         }
         state = self._streams.capture()
-        streams = {"the random state": _digest(state[0]) + _digest(state[1]) + _digest(state[2][1])}
-        self.main.append((trainer.global_step, _weights(pl_module) | metrics | streams))
+        streams = {_RANDOM_STATE: _digest(state[0]) + _digest(state[1]) + _digest(state[2][1])}
+        self.model.append((trainer.global_step, _weights(pl_module) | metrics | streams))
         for trace, shadow in zip(self.shadows, self._monitor.shadows if self._monitor else ()):  # noqa: B905
             trace.append((trainer.global_step, _weights(shadow)))
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_train_batch_start(trainer, pl_module)
 
 
@@ -187,7 +215,7 @@ def _weights(model: nn.Module) -> dict[str, bytes]:
     return {name: _digest(tensor) for name, tensor in tensors if not is_lazy(tensor)}
 
 
-def _digest(value: Any) -> bytes:
+def _digest(value: object) -> bytes:
     if isinstance(value, Tensor):
         value = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
     return hashlib.sha256(pickle.dumps(value)).digest()

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from tests.callbacks.projects import (
     QUIET,
+    Linear,
     Points,
     Project,
     Validated,
@@ -184,6 +185,10 @@ class ScheduleFree(Deterministic):
         self.trainer.optimizers[0].eval()
 
 
+def swa():
+    return [cb.StochasticWeightAveraging(0.1, 1, annealing_strategy="linear")]
+
+
 def proximal(parameters):
     return ProximalPoint(parameters, lr=1, averaging="uniform", max_iter=2)
 
@@ -192,9 +197,7 @@ def proximal(parameters):
     "project",
     [
         pytest.param(Project(callbacks=lambda: [EMA(decay=0.7)]), marks=needs_ema, id="ema"),
-        pytest.param(
-            Project(callbacks=lambda: [cb.StochasticWeightAveraging(0.1, 1, 2, "linear")]), id="swa"
-        ),
+        pytest.param(Project(Linear, callbacks=swa), id="swa"),
         pytest.param(Project(callbacks=lambda: [OwnAverage()]), id="own callback"),
         pytest.param(Project(AveragesItself), id="own hook"),
         pytest.param(Project(ScheduleFree), id="schedule-free"),
@@ -214,6 +217,14 @@ def test_what_is_judged_and_kept_is_what_a_run_ending_there_leaves(tmp_path, pro
     assert dict(stopping.history[HELDOUT])[stopping.best_step] == pytest.approx(heldout, rel=1e-5)
     assert_same_weights(trainer.lightning_module, shorter)
     assert_same_weights(torch.load(stopping.best_model_path)["state_dict"], shorter)
+
+
+def test_a_stochastic_average_gets_batch_norm_statistics_of_its_own():
+    # Not the weights: Lightning takes one more optimizer step in its pass for BatchNorm.
+    project, stopping = Project(callbacks=swa), stopper(block=range(8))
+    kept = project.fit(stopping, max_epochs=12).lightning_module
+    shorter = project.fit(max_epochs=stopping.best_epoch + 1).lightning_module
+    assert_same_weights(dict(kept.named_buffers()), dict(shorter.named_buffers()))
 
 
 def test_the_kept_model_is_saved_after_an_exception_too(tmp_path):

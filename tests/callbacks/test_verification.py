@@ -46,3 +46,14 @@ def test_a_project_that_does_not_repeat_itself_is_told_so():
     generator = torch.Generator()
     found = verify(lambda: (Net(), shuffled(Points(), generator=generator)), accelerator="cpu")
     assert "between two plain runs" in found.no_interference
+
+
+def test_draws_that_depend_on_the_data_are_reported_as_the_exception_to_c():
+    class DrawsByClass(Net):
+        def loss(self, batch):
+            torch.rand(int(batch[1].sum()))
+            return super().loss(batch)
+
+    found = verify(lambda: (DrawsByClass(), shuffled(Points())), accelerator="cpu")
+    assert found
+    assert f"C. True counterfactual: does not apply from step {found.draws_part_at}" in str(found)

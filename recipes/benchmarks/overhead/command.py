@@ -33,6 +33,7 @@ def overhead(
         cases = [dataclasses.replace(one, examples=4 * BATCH_SIZE, epochs=1) for one in cases]
     cases = [dataclasses.replace(one, repeats=repeats or one.repeats) for one in cases]
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the memory profiler prints its progress.
+    torch.set_num_threads(1)  # Threads that wait for one another would count as work.
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     folder = logdir / "benchmark-overhead"
     folder.mkdir(parents=True, exist_ok=True)
@@ -45,8 +46,8 @@ def overhead(
             for one in cases:
                 costs.append(measure(one, device, advance))
                 rows = [dataclasses.asdict(cost) for cost in costs]
-                results = {"torch": torch.__version__, "threads": torch.get_num_threads()}
-                (folder / "results.json").write_text(json.dumps(results | {"costs": rows}))
+                results = {"torch": torch.__version__, "costs": rows}
+                (folder / "results.json").write_text(json.dumps(results))
     (folder / "table.md").write_text(_table(costs))
     Console(width=150).print(Markdown(_table(costs)))
     print(f"Wrote {folder}")
@@ -54,24 +55,21 @@ def overhead(
 
 def _table(costs: list[Cost]) -> str:
     lines = [
-        "| case | model | device | plain fit | measured (range) | target | by hand | limit "
-        "| ms a step | peak MB (plain) | memory a shadow |",
-        "|---" * 11 + "|",
+        "| case | device | plain fit | measured (95%) | by hand | limit | ms a step | checkpoint "
+        "| peak MB (plain) |",
+        "|---" * 9 + "|",
     ]
     for cost in costs:
-        case = cost.case
         cells = [
-            case.name,
-            case.model,
+            cost.case.name,
             cost.device,
             f"{cost.plain_seconds:.1f} s",
-            f"{cost.ratio:.2f}x ({min(cost.ratios):.2f} to {max(cost.ratios):.2f})",
-            "" if case.target is None else f"{case.target}x",
-            f"{case.shadows + 1}x",
+            f"{cost.ratio:.2f}x" + (f" ±{cost.margin:.0%}" if len(cost.ratios) > 1 else ""),
+            f"{cost.by_hand:.2f}x",
             f"{cost.limit:.2f}x",
             f"{cost.step_milliseconds:.1f}",
+            "" if cost.checkpoint_ratio is None else f"{cost.checkpoint_ratio:.2f}x",
             f"{cost.peak_megabytes:.1f} ({cost.plain_megabytes:.1f})",
-            f"{cost.memory_per_shadow:.2f}x",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
