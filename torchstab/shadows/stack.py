@@ -28,7 +28,7 @@ ELEMENTWISE = (
     HeavyBall,
 )
 """These never mix one entry of a parameter with another, so one optimizer serves a whole stack."""
-_FUSED = (torch.optim.Adam, torch.optim.AdamW)
+_FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 class NotStackableError(Exception):
@@ -165,8 +165,11 @@ class StackedOptimizer:
                 else:
                     self._stacked.state[parameter][key] = copy.deepcopy(_common(key, values))
         # A stack is large enough for a fused kernel to save most of a step's time.
-        is_cpu = all(p.is_cpu and p.is_floating_point() for p in self._parameters.values())
-        self._speed = {"fused": True, "foreach": False} if is_cpu and type(first) in _FUSED else {}
+        # It needs every parameter to be as far on as the rest.
+        parameters, state = self._parameters.values(), self._stacked.state
+        can_fuse = type(first) in _FUSED and all(state.get(p) for p in parameters)
+        can_fuse &= all(p.is_cpu and p.is_floating_point() for p in parameters)
+        self._speed = {"fused": True, "foreach": False} if can_fuse else {}
 
     def require_same_settings(self) -> None:
         """Raise unless the optimizers would take the same step."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import lightning as L
 import torch
@@ -29,10 +29,11 @@ def now() -> float:
 class Images(Dataset[tuple[Tensor, Tensor]]):
     """`size` distinct images: the embedded ones, repeated with a little noise."""
 
-    def __init__(self, size: int, augmented: bool) -> None:
+    def __init__(self, size: int, side: int, augmented: bool) -> None:
         images, labels = load_fashion_mnist("train")
         rows = torch.arange(size) % len(labels)
         self.images = images[rows] / 255 + 0.02 * torch.randn(size, 1, 28, 28)
+        self.images = F.adaptive_avg_pool2d(self.images, side)
         self.labels = labels[rows]
         steps = [v2.RandomCrop(28, padding=2), v2.RandomHorizontalFlip(), v2.RandomRotation(10)]
         self.transform = v2.Compose(steps) if augmented else None
@@ -57,10 +58,8 @@ class Classifier(L.LightningModule):
         self.log("train_loss", loss)
         return loss
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        start = now()
-        super().optimizer_step(*args, **kwargs)
-        self.model_seconds += now() - start
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self.log("val_loss", F.cross_entropy(self.net(batch[0]), batch[1]))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
@@ -71,10 +70,8 @@ class TimedClassifier(Classifier):
 
     model_seconds = 0.0
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        start = now()
-        super().optimizer_step(*args, **kwargs)
-        self.model_seconds += now() - start
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self.log("val_loss", F.cross_entropy(self.net(batch[0]), batch[1]))
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,8 @@ class Case:
     def build(self, kind: type[Classifier]) -> tuple[Classifier, Images]:
         """The same module and data each time."""
         torch.manual_seed(0)
-        return kind(MODELS[self.model]()), Images(self.examples, self.augmented)
+        side = 7 if self.model == "MLP" else 28
+        return kind(MODELS[self.model]()), Images(self.examples, side, self.augmented)
 
     def callback(self, position: float) -> L.Callback:
         """A shadow forks at its example, so `position`, from 0 to 1, says where in an epoch."""
@@ -109,10 +107,11 @@ class Case:
 CASES = (
     Case("folds-mlp", "MLP", "audit", 5, epochs=20),
     Case("ten-folds-mlp", "MLP", "audit", 10, epochs=20, repeats=4),
+    Case("folds-wide-mlp", "wide MLP", "audit", 5, epochs=20, repeats=4),
     Case("folds-strided-cnn", "strided CNN", "audit", 5, epochs=10, repeats=4),
     Case("folds-small-cnn", "small CNN", "audit", 5, repeats=3),
     Case("folds-cnn", "large CNN", "audit", 5, examples=1000, repeats=2),
-    Case("mlp", "MLP", epochs=20, repeats=8),
+    Case("mlp", "wide MLP", epochs=20, repeats=8),
     Case("augmented", "small CNN", augmented=True, repeats=4),
     Case("cnn", "large CNN", repeats=3),
     Case("one-epoch", "large CNN", examples=6000, epochs=1, repeats=4),

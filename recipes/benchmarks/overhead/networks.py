@@ -1,4 +1,4 @@
-"""The networks that are timed. All take images of 28 x 28."""
+"""The networks that are timed. They take images of 28 x 28, or of 7 x 7 for "MLP"."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torchvision.models import resnet18
 
 
-def mlp() -> nn.Module:
-    return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+def mlp(inputs: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
 def cnn(width: int) -> nn.Module:
@@ -54,7 +54,8 @@ class FrozenEmbedding(nn.Module):
 
 
 MODELS: dict[str, Callable[[], nn.Module]] = {
-    "MLP": mlp,
+    "MLP": lambda: mlp(49),
+    "wide MLP": lambda: mlp(784),
     "strided CNN": strided_cnn,
     "small CNN": lambda: cnn(8),
     "large CNN": lambda: cnn(32),
