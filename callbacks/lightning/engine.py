@@ -30,7 +30,7 @@ from torchstab.callbacks.lightning.watched import WatchedCallbacks
 from torchstab.errors import Problems
 from torchstab.isolation.fingerprint import changes, fingerprint
 from torchstab.isolation.patches import Patches
-from torchstab.isolation.weights import checksum
+from torchstab.shadows.checksum import Checksum
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.run import Progress, Stage
 from torchstab.studies.session import Session
@@ -162,7 +162,7 @@ class Engine:
         self._fit = _Fit.STARTED
         self._session.start(run.progress(Stage.STEP, is_counted=True))
         self._stacking = Stacking(run, self._lockstep)
-        self._start_checksum = checksum(run.model)
+        self._start_checksum = Checksum.of(run.model)
 
     @contextmanager
     def _in_phase(
@@ -315,7 +315,7 @@ class Engine:
     def _notice(self, cause: str) -> None:
         """The model alone was changed. Before the first batch, copying again mends that."""
         has_past = any(shadow.is_readable for shadow in self._lockstep.shadows)
-        is_mendable = not has_past or checksum(self._run.model) == self._start_checksum
+        is_mendable = not has_past or self._start_checksum.fits(self._run.model)
         if self._fit in (_Fit.STARTED, _Fit.STALE) and is_mendable:
             self._fit = _Fit.STALE
         else:

@@ -95,7 +95,7 @@ class LightningOutput:
         self._after_callbacks("on_train_end", restore)
         before = fingerprint(model)
         run_last_hooks()
-        if overrides(model, "on_train_end") and changes(before, fingerprint(model)):
+        if changes(before, fingerprint(model)):
             self._make_result()
         if any(overrides(callback, "on_fit_end") for callback in callbacks):
             weights = copy_weights(model)

@@ -17,7 +17,7 @@ from torchstab.callbacks.lightning.stand_ins import share_bulk, silence
 from torchstab.isolation.copying import Snapshotter
 from torchstab.isolation.torch_internals import has_hooks, tree_flatten, tree_unflatten
 from torchstab.shadows.stack import ELEMENTWISE, NotStackableError, Stack, StackedOptimizer
-from torchstab.shadows.stack_autocast import autocast_in_stack
+from torchstab.shadows.stack_functions import StackFunctions
 from torchstab.shadows.template import Template
 
 _CALLBACK_STEP_HOOKS = (
@@ -84,8 +84,7 @@ class StackedStep:
             ]
 
         self._buffers = self.stack.copied_buffers()
-        is_mixed = self._trainers[0].trainer.precision.endswith("mixed")
-        with torch.compiler.set_stance("force_eager"), autocast_in_stack(is_mixed):
+        with torch.compiler.set_stance("force_eager"), StackFunctions():
             losses, self._metric_arguments = self.stack.map(
                 step, self.copy.prepare(tensors), buffers=self._buffers
             )

@@ -15,7 +15,9 @@ SWAP = Swap(17, 5)
 
 
 def callbacks():
-    return StabilityMonitor([SWAP, Swap(3, 3)]), StabilityEarlyStopping(patience=2)
+    return StabilityMonitor([SWAP, Swap(3, 3)]), StabilityEarlyStopping(
+        patience=2, metric="loss", smooth=False
+    )
 
 
 def results(project, folder):

@@ -59,7 +59,7 @@ def test_guarantees_hold_and_ranks_agree(tmp_path, launch):
 def test_ddp_spawn_brings_the_results_back():
     before = dict(os.environ)
     monitor = StabilityMonitor([Swap(17, 5), Swap(3, 3)])
-    stopping = StabilityEarlyStopping(restore_best=False, patience=1)
+    stopping = StabilityEarlyStopping(restore_best=False, patience=1, metric="loss", smooth=False)
     try:
         trainer = Project().fit(monitor, stopping, strategy="ddp_spawn", devices=2, max_epochs=20)
     finally:

@@ -47,7 +47,7 @@ class Tested(Validated):
 
 
 def stopper(**options):
-    return StabilityEarlyStopping(patience=3, **options)
+    return StabilityEarlyStopping(metric="loss", smooth=False, patience=3, **options)
 
 
 def saving(folder, project, *callbacks, **options):

@@ -78,7 +78,9 @@ IN_ORDER = dataclasses.replace(SETUPS["in_order"], module=Deterministic)
 
 def test_history_rule_and_best_weights_survive(tmp_path):
     def callbacks():
-        return StabilityMonitor(chaos_floor=True), StabilityEarlyStopping(patience=4)
+        return StabilityMonitor(chaos_floor=True), StabilityEarlyStopping(
+            patience=4, metric="loss", smooth=False
+        )
 
     whole, resumed = callbacks(), callbacks()
     expected = IN_ORDER.fit(*whole, max_epochs=30).lightning_module
@@ -92,7 +94,9 @@ def test_history_rule_and_best_weights_survive(tmp_path):
 
 @pytest.mark.parametrize(("patience", "max_epochs"), [(2, 30), (100, 12)])
 def test_resuming_a_finished_run_only_restores(tmp_path, patience, max_epochs):
-    first, again = (StabilityEarlyStopping(patience=patience, smooth=False) for _ in range(2))
+    first, again = (
+        StabilityEarlyStopping(patience=patience, metric="loss", smooth=False) for _ in range(2)
+    )
     saver = ModelCheckpoint(tmp_path)
     finished = IN_ORDER.fit(first, saver, enable_checkpointing=True, max_epochs=max_epochs)
     resumed = IN_ORDER.fit(again, ckpt_path=saver.best_model_path, max_epochs=max_epochs)

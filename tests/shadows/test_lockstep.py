@@ -1,54 +1,103 @@
-"""Which shadows train, and when."""
+"""The runner alone, with a model that is one number and no trainer."""
 
-from torch.utils.data import DataLoader
+import copy
+from dataclasses import dataclass, field
 
-from tests.callbacks.projects import (
-    SIZE,
-    Linear,
-    Net,
-    Project,
-    shuffled,
-)
-from torchstab import Swap
-from torchstab.callbacks import StabilityMonitor
+import pytest
+import torch
+from torch import nn
 
-
-def last(callback, tag):
-    return callback.history[tag][-1][1]
+from torchstab import StabilityWarning, Swap, UnsupportedSetupError
+from torchstab.data.variants import Variant
+from torchstab.isolation.surroundings import Surroundings
+from torchstab.shadows.lockstep import TRIAL_STEPS, Lockstep
+from torchstab.shadows.processes import Processes
+from torchstab.shadows.shadow import Shadow
 
 
-def test_kernel_noise_is_shown_as_a_floor_and_does_not_fail_the_run(monkeypatch):
-    monkeypatch.setattr("torchstab.shadows.control._kernels_may_vary", lambda *_: True)
+@dataclass
+class Run:
+    model: nn.Module = field(default_factory=lambda: nn.ParameterList([torch.zeros(())]))
+    surroundings: Surroundings = field(default_factory=Surroundings)
+    processes: Processes = field(default_factory=Processes)
+    can_fork_late: bool = True
 
-    class Unrepeatable(Linear):
-        def loss(self, batch):
-            return super().loss(batch) * (1 + 1e-5 * (self.trainer.is_global_zero))
+    def fork(self):
+        return Run(self.copy_model())
 
-    monitor = StabilityMonitor(Swap(SIZE - 1, 0))
-    Project(Unrepeatable, loaders=lambda d: shuffled(d, shuffle=False)).fit(monitor)
-    assert 0 < last(monitor, "stability/noise_floor") < 1e-4
-    assert last(monitor, "stability/parameter_distance") > 1e-2
+    def copy_model(self):
+        return copy.deepcopy(self.model)
 
-
-def test_a_shadow_does_not_validate_when_training_cannot_depend_on_it():
-    class Counts(Net):
-        calls = 0
-
-        def validation_step(self, batch, batch_idx):
-            Counts.calls += 1
-
-    project = Project(Counts, loaders=lambda data: (shuffled(data), DataLoader(data, SIZE)))
-    project.fit(StabilityMonitor(), max_epochs=5, num_sanity_val_steps=0)
-    assert Counts.calls == 5 + 1
+    def release(self):
+        pass
 
 
-def test_a_shadow_sleeps_until_its_example_comes_up():
-    steps = []
+def add_with_noise(model, batch):
+    model[0].data += batch.mul_(2) + torch.rand(())
 
-    class Counted(Linear):
-        def on_before_optimizer_step(self, optimizer):
-            steps.append(self.global_step)
 
-    project = Project(Counted, loaders=lambda data: shuffled(data, shuffle=False, batch_size=2))
-    project.fit(StabilityMonitor(Swap(20, 0)), max_epochs=1)
-    assert [step for step in range(12) if steps.count(step) == 2] == [0, 1, 2, 10, 11]
+def started(*swaps, **options):
+    run, shadows = Run(**options), list(map(Shadow, swaps))
+    lockstep = Lockstep(run, "The test")
+    lockstep.enlist(shadows, data=None)
+    for shadow in shadows:
+        shadow.follow(run)
+    lockstep.start(measures_noise=False)
+    return lockstep, shadows
+
+
+def step(lockstep, variants=(), work=add_with_noise):
+    batch = torch.ones(())
+    versions = lockstep.meet(batch, dict(variants))
+    start = lockstep.mark()
+    add_with_noise(lockstep.original.model, batch)
+    lockstep.follow(start, lambda shadow: work(shadow.model, versions.take(shadow)))
+    lockstep.check_control(lockstep.steps)
+    lockstep.count_step()
+
+
+def test_a_shadow_sleeps_until_its_swap_is_met_and_then_differs_by_the_swap_alone():
+    lockstep, (met, unmet) = started(Swap(0, 1), Swap(2, 3))
+    torch.manual_seed(0)
+    draws = torch.rand(7)
+    torch.manual_seed(0)
+    for number in range(6):
+        assert met.is_awake == (number > 4)
+        step(lockstep, {0: Variant(1, torch.tensor(6.0))} if number == 4 else {})
+    model = lockstep.original.model
+    assert (met.hits, unmet.hits, lockstep.awake) == (1, 0, [met])
+    assert model[0].item() == pytest.approx(12 + draws[:6].sum().item())
+    assert met.model[0].item() == pytest.approx(model[0].item() + 10)
+    assert torch.rand(()) == draws[6]
+
+
+def test_a_control_that_differs_refuses_the_run():
+    lockstep, _ = started(Swap(0, 1))
+    with pytest.raises(UnsupportedSetupError, match=r"The test cannot.*After 1 step"):
+        step(lockstep, work=lambda model, batch: None)
+
+
+def test_after_the_trial_a_fault_ends_only_its_shadow():
+    lockstep, (broken, sound) = started(Swap(0, 1), Swap(2, 3))
+    for _ in range(TRIAL_STEPS):
+        step(lockstep)
+    with pytest.warns(StabilityWarning, match="cannot be read or collated"):
+        step(lockstep, {0: Variant(1, fault="KeyError"), 1: Variant(1, torch.zeros(()))})
+    assert (broken.has_ended, lockstep.awake) == (True, [sound])
+
+
+class Counted(Processes):
+    calls = 0
+
+    def gather(self, value):
+        Counted.calls += 1
+        return [value, value]
+
+
+def test_several_processes_exchange_nothing_until_they_are_asked_to_agree():
+    lockstep, (shadow,) = started(Swap(0, 1), processes=Counted(2), can_fork_late=False)
+    for _ in range(5):
+        lockstep.meet(torch.ones(()), {0: Variant(1, torch.ones(()))})
+    assert (Counted.calls, shadow.hits) == (0, 0)
+    lockstep.agree()
+    assert (Counted.calls, shadow.hits) == (1, 10)

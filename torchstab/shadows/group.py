@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from torchstab.isolation.weights import checksum
+from torchstab.shadows.checksum import Checksum
 from torchstab.shadows.original import Original, State
 from torchstab.shadows.shadow import Shadow
 from torchstab.swaps import Swap
 
-STORED = ("swaps", "shadows", "checksum", "checksum_has_frozen")
+STORED = ("swaps", "shadows", "checksum")
 
 
 class ShadowGroup:
@@ -23,7 +22,7 @@ class ShadowGroup:
     def __init__(self, shadows: Iterable[Shadow] = ()) -> None:
         self._shadows = list(shadows)
         self._original: Original | None = None
-        self._final_checksum: float | None = None
+        self._final_checksum: Checksum | None = None
 
     def __iter__(self) -> Iterator[Shadow]:
         return iter(self._shadows)
@@ -82,18 +81,17 @@ class ShadowGroup:
     def note_last_step(self) -> None:
         """Remember the weights that the shadows are in step with, before any are restored."""
         assert self._original is not None
-        self._final_checksum = checksum(self._original.model)
+        self._final_checksum = Checksum.of(self._original.model)
 
     def state_dict(self, in_step: bool = True) -> State:
         """The shadows' state. Unless they are `in_step` with the model, it will not resume."""
         assert self._original is not None
-        found = (self._final_checksum or checksum(self._original.model)) if in_step else None
+        checksum = self._final_checksum or Checksum.of(self._original.model)
         shadows = [shadow.state_dict() for shadow in self]
         return {
             "swaps": self._swap_records(),
             "shadows": shadows,
-            "checksum": found,
-            "checksum_has_frozen": False,
+            "checksum": tuple(checksum) if in_step else None,
         }
 
     def close(self, in_step: bool) -> State:
@@ -123,8 +121,6 @@ class ShadowGroup:
             return "the saved shadows were trained with other swaps"
         if saved["checksum"] is None:
             return "the shadows were out of step with the model when they were saved"
-        now = checksum(model, frozen=saved["checksum_has_frozen"])
-        # Another device adds up in another order. A NaN model has a NaN checksum.
-        if not math.isclose(now, saved["checksum"], rel_tol=1e-12):
+        if not Checksum(*saved["checksum"]).fits(model):
             return "the model's weights were changed or restored since its shadows last trained"
         return None

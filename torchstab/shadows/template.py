@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric, MetricCollection
 
-from torchstab.isolation.fingerprint import changes, fingerprint
+from torchstab.isolation.fingerprint import outline
 from torchstab.shadows.stack import NotStackableError
 
 _STACKED_OR_SKIPPED = {"_parameters", "_buffers", "_modules", "_trainer", "_metric_attributes"}
+_TORCHS_OWN = (vars(nn.Module()).keys() | _STACKED_OR_SKIPPED) - {"training"}
 _DEPTH = 6
 
 MetricCall = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -37,6 +38,7 @@ class Template:
     def __init__(self, module: nn.Module, models: Sequence[nn.Module]) -> None:
         self.module = module
         self.metric_calls: list[MetricCall] = []
+        self._attributes: list[dict[str, object]] = []
         metrics: list[str] = []
         for path, part in module.named_modules():
             if any(path.startswith(f"{metric}.") for metric in metrics):
@@ -46,16 +48,21 @@ class Template:
                 self._defer(path, part)
             else:
                 _hide_differences(part, [model.get_submodule(path) for model in models])
-        self._fingerprint = fingerprint(module)
+                self._attributes.append(vars(part))
+        self._before = self._outlines()
 
     def require_unchanged(self) -> None:
         """Raise if a step has left anything on the module, which the models would then lack."""
-        try:
-            changed = changes(self._fingerprint, fingerprint(self.module))
-        except RuntimeError as error:  # A tensor of `vmap`'s cannot be read outside it.
-            raise NotStackableError("the step leaves a tensor on the module") from error
-        if changed:
-            raise NotStackableError(f"the step changes {changed[0]}")
+        for before, after in zip(self._before, self._outlines(), strict=True):
+            if before != after:
+                name = next(name for name in after | before if before.get(name) != after.get(name))
+                raise NotStackableError(f"the step changes {name}")
+
+    def _outlines(self) -> list[dict[str, object]]:
+        return [
+            {name: outline(attributes[name]) for name in attributes.keys() - _TORCHS_OWN}
+            for attributes in self._attributes
+        ]
 
     def _defer(self, path: str, metric: nn.Module) -> None:
         def update(*args: Any, **kwargs: Any) -> _Hidden:

@@ -258,7 +258,7 @@ class Study:
         return {
             **state,
             "format_version": 2,
-            "checksum_has_frozen": True,
+            "checksum": None if state["checksum"] is None else (state["checksum"], None),
             "shadows": [{**shadow, "sandbox": {}} for shadow in state["shadows"]],
             "progress": self._progress_from_format_1(state["progress"]),
             "ending": Ending.RUNNING.value,

@@ -1,7 +1,9 @@
-"""Mixed precision inside `vmap`, which splits some functions up before autocast can see them."""
+"""The torch functions that `vmap` would run in the wrong precision, or slowly.
+
+It splits them up before autocast can see them, and takes cross-entropy apart in Python.
+"""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,9 +19,19 @@ _IN_FULL_PRECISION = {
     *(F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits),
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
 }
+_PLAIN_MEAN = {
+    "weight": None,
+    "size_average": None,
+    "ignore_index": -100,
+    "reduce": None,
+    "reduction": "mean",
+    "label_smoothing": 0.0,
+}
 
 
-class _Casts(TorchFunctionMode):
+class StackFunctions(TorchFunctionMode):
+    """Inside it, they give under `vmap` what they give alone."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -29,13 +41,17 @@ class _Casts(TorchFunctionMode):
                 is_low = func in _IN_LOW_PRECISION
                 dtype = torch.get_autocast_dtype(device) if is_low else torch.float32
                 args = [a.to(dtype) if _is_cast(a) else a for a in args]
+        is_plain = func is F.cross_entropy and kwargs["weight"] is None and kwargs == _PLAIN_MEAN
+        if is_plain and args[0].ndim == 2 and args[1].dtype is torch.int64:
+            return _mean_cross_entropy(*args)
         return func(*args, **(kwargs or {}))
-
-
-def autocast_in_stack(is_mixed: bool) -> AbstractContextManager[object]:
-    """Cast the arguments of those functions as autocast would, where it is on."""
-    return _Casts() if is_mixed else nullcontext()
 
 
 def _is_cast(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 8
+
+
+def _mean_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    counts = labels != _PLAIN_MEAN["ignore_index"]
+    chosen = logits.log_softmax(1).gather(1, (labels * counts)[:, None])[:, 0]
+    return -chosen.where(counts, 0).sum() / counts.sum()
