@@ -225,10 +225,8 @@ class Audit(Study):
 
     def _try_scoring(self, run: Run) -> None:
         if run.meter.problem is not None:
-            raise UnsupportedSetupError(
-                f"{self.name} needs a loss, and cannot take it: {run.meter.problem.rstrip('.')}. "
-                f"{run.loss_advice}"
-            )
+            cause = run.meter.explain(run.loss_advice)
+            raise UnsupportedSetupError(f"{self.name} needs a loss, and cannot take it: {cause}")
         data, dataset = run.data, self._scored(run.data)
         few = Sample(data, dataset, data.spread(_TRIAL_EXAMPLES))
         if self.eval_dataset is not None:
