@@ -251,6 +251,35 @@ def test_rows_of_tensors_are_what_collating_them_gives():
         assert_equal(batch, expected, check_stride=True)
 
 
+class Made(Points):
+    def __init__(self, make):
+        super().__init__()
+        self.example = make
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda row: (X[row], int(Y[row]), row / 2),
+        lambda row: {"x": X[row].numpy(), "y": Y[row].numpy()[()]},
+        lambda row: [X[row], row / 2 if row % 4 else row],
+        lambda row: (X[row], (Y[row], row)),
+        lambda row: (X[row : row + 4].reshape(2, 3, 4).permute(2, 0, 1),),
+    ],
+)
+def test_the_variants_of_several_swaps_are_what_collating_each_gives(make):
+    loader, swaps = DataLoader(Made(make), 8), [SWAP, Swap([0, 8, 16], [1, 1, 3]), Swap(3, 3)]
+    tap = Tap(loader, swaps, TrainingData(loader))
+    try:
+        found = [(batch, tap.variants(batch)) for batch in loader]
+    finally:
+        tap.remove()
+    for at, swap in enumerate(swaps):
+        expected = list(DataLoader(list(map(make, swapped_rows(swap))), 8))
+        actual = [variants[at].batch if at in variants else batch for batch, variants in found]
+        assert_equal(actual, expected, check_stride=True)
+
+
 def test_every_problem_of_a_loader_is_reported():
     from multiprocessing.context import SpawnContext
     from threading import Thread

@@ -19,6 +19,8 @@ pytestmark = [
     pytest.mark.filterwarnings("error:.*(shadow|Shadow):torchstab.StabilityWarning"),
 ]
 CALLBACKS = {Monitor: StabilityMonitor, Stopping: StabilityEarlyStopping, Audit: StabilityAudit}
+CONTRASTIVE = (quick_starts.lightly, quick_starts.sentence_transformers)
+"""A single example has no loss of its own."""
 every_library = pytest.mark.parametrize("quick_start", ON_LIGHTNING + ON_TRANSFORMERS)
 
 
@@ -51,7 +53,8 @@ def studied(quick_start, kind, **options):
 def test_monitor(quick_start):
     monitor = studied(quick_start, Monitor)
     assert 0 < monitor.history["stability/parameter_distance"][-1][1] < math.inf
-    assert 0 < monitor.history["stability/max_loss_change"][-1][1] < math.inf
+    if quick_start not in CONTRASTIVE:
+        assert 0 < monitor.history["stability/max_loss_change"][-1][1] < math.inf
 
 
 @every_library

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, Subset
 from tqdm.auto import tqdm
 
 from torchstab.isolation.randomness import RandomState, RandomStreams
@@ -140,27 +140,6 @@ def fetch(dataset: Any, keys: Sequence[Any]) -> Any:
     if getattr(dataset, "__getitems__", None):
         return dataset.__getitems__(list(keys))
     return [dataset[key] for key in keys]
-
-
-def tensors_of(dataset: Any, keys: Sequence[Any]) -> list[Tensor] | None:
-    """The examples at `keys`, stacked field by field, if `dataset` is no more than its tensors."""
-    if type(dataset) is Subset and tensors_of(dataset.dataset, [0]):
-        return tensors_of(dataset.dataset, [int(dataset.indices[key]) for key in keys])
-    if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
-        return None
-    rows = np.asarray(keys)
-    if rows.dtype.kind != "i" or rows.ndim != 1 or rows.min() < 0:
-        return None
-    index = torch.from_numpy(rows)
-    return [
-        tensor.index_select(0, index) if tensor.is_cpu else tensor[index]
-        for tensor in dataset.tensors
-    ]
-
-
-def _is_plain(tensor: Any) -> bool:
-    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and tensor.is_contiguous() and not tensor.requires_grad
 
 
 def bytes_of(value: Any) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from torchstab.data.fetching import DataState, bytes_of, fetch, reads_in_batches, tensors_of
+from torchstab.data.fetching import DataState, bytes_of, fetch, reads_in_batches
+from torchstab.data.stacking import tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.isolation.copying import copy_batch
 from torchstab.swaps import Key

@@ -23,7 +23,8 @@ from torchstab.data.digests import (
     fields,
     repeats_by_chance,
 )
-from torchstab.data.fetching import DataState, progress, tensors_of
+from torchstab.data.fetching import DataState, progress
+from torchstab.data.stacking import tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.swaps import Key

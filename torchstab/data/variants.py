@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate, get_worker_info
 
-from torchstab.data.fetching import DataState, fetch, reads_in_batches, tensors_of
+from torchstab.data.fetching import DataState, fetch, reads_in_batches
 from torchstab.data.reloads import Replacing
 from torchstab.data.rows import Rows
+from torchstab.data.stacking import StackedExamples, tensors_of
 from torchstab.data.streams import KeyOf
 from torchstab.data.training import TrainingData
 from torchstab.errors import describe
@@ -135,6 +138,7 @@ class SwappingDataset(_Builder):
 
     _reading_draws: bool | None = None
     """Whether reading was ever seen to draw or to change something. None before the first try."""
+    _stacks = True
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -175,6 +179,11 @@ class SwappingDataset(_Builder):
     def _read_one_by_one(self, indices: Sequence[Any], hits: _Hits) -> Bundle:
         """Each replacement gets the draws that the example in its place gets."""
         items, replacements = self._read_freely(indices, hits) or self._read_in_step(indices, hits)
+        if self.collate is default_collate and self.batched and self._stacks and len(hits) > 1:
+            with suppress(Exception):  # Collating one by one then shows whose fault it was.
+                if bundle := _collated_once(items, replacements):
+                    return bundle
+            self._stacks = False
         return self._bundle(items, hits, lambda at: _substitute(items, replacements[at]))
 
     def _read_freely(self, indices: Sequence[Any], hits: _Hits) -> Any:
@@ -217,6 +226,22 @@ class SwappingDataset(_Builder):
 
         swapped = {position: self._attempt(read_swapped, position) for position in hits}
         return self._bundle(read(self.dataset, indices), hits, lambda at: _unwrap(swapped[at]))
+
+
+def _collated_once(
+    items: list[Any], replacements: Mapping[int, Mapping[int, Any]]
+) -> Bundle | None:
+    """Stack a batch's examples with all their replacements, and take each batch's rows of that."""
+    pool = StackedExamples.of(
+        [*items, *(new for own in replacements.values() for new in own.values())]
+    )
+    if pool is None:
+        return None
+    variants, fresh = {}, count(len(items))
+    for position, own in replacements.items():
+        rows = [next(fresh) if place in own else place for place in range(len(items))]
+        variants[position] = Variant(len(own), pool.batch(rows))
+    return Bundle(pool.batch(range(len(items))), variants)
 
 
 class _StatefulSwappingDataset(SwappingDataset):
