@@ -1,4 +1,4 @@
-"""The examples in the README, the manual and the docstrings run."""
+"""The examples in the README, the manual and the docstrings give the results that they show."""
 
 import doctest
 import importlib
@@ -14,12 +14,28 @@ WITH_DOCTESTS = [
     for path in sorted((ROOT / "torchstab").rglob("*.py"))
     if ">>> " in path.read_text()
 ]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\s*```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+
+
+def assert_printed(printed, shown):
+    """The same words, and numbers as close as another processor's rounding leaves them."""
+    assert NUMBER.sub("#", printed).split() == NUMBER.sub("#", shown).split()
+    found, expected = ([float(n) for n in NUMBER.findall(text)] for text in (printed, shown))
+    assert found == pytest.approx(expected, rel=0.05, abs=0.02)
 
 
 def run_examples(page, namespace):
-    for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
-        exec(compile(block, page.name, "exec"), namespace)
-    return namespace
+    """Return how many of the page's examples have a result that was checked."""
+    checked = 0
+    for code, shown in EXAMPLE.findall(page.read_text()):
+        printed = []
+        namespace["print"] = lambda *parts, to=printed: to.append(" ".join(map(str, parts)))
+        exec(compile(code, page.name, "exec"), namespace)
+        if shown:
+            assert_printed("\n".join(printed), shown)
+        checked += bool(shown) or "assert " in code
+    return checked
 
 
 @pytest.fixture(autouse=True)
@@ -30,17 +46,18 @@ def in_a_clean_place(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_without_error(page):
-    assert len(run_examples(page, {"__name__": "__main__"})) > 2
+def test_a_pages_examples_give_what_it_shows(page):
+    assert run_examples(page, {"__name__": "__main__"}) > 0
 
 
-def test_the_readmes_example_stops_a_run():
+def test_the_readmes_example_stops_a_run_and_audits_it():
     from tests.callbacks.projects import Net, Points, seed_all, shuffled
 
     seed_all()
-    found = run_examples(ROOT / "README.md", {"model": Net(), "loader": shuffled(Points())})
-    assert found["trainer"].current_epoch < 100
-    assert found["trainer"].callback_metrics["stability/parameter_distance"] > 0
+    namespace = {"model": Net(), "loader": shuffled(Points(range(120)), batch_size=30)}
+    run_examples(ROOT / "README.md", namespace)
+    assert namespace["trainer"].current_epoch < 100
+    assert len(namespace["audit"].examples()) == 120
 
 
 @pytest.mark.parametrize("module", WITH_DOCTESTS)

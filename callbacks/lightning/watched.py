@@ -20,6 +20,7 @@ from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.isolation.fingerprint import Fingerprint, changes, fingerprint, outline
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.randomness import RandomState
+from torchstab.isolation.torch_internals import version_of
 from torchstab.isolation.walk import reachable
 
 if TYPE_CHECKING:
@@ -138,7 +139,7 @@ class WatchedCallbacks:
         ]
         if hook in ("on_train_batch_start", "on_before_backward"):
             tensors = [part for part in reachable(*arguments[:1]) if isinstance(part, Tensor)]
-            summary["the batch or its loss"] = [(id(t), t._version) for t in tensors]
+            summary["the batch or its loss"] = [(id(t), version_of(t)) for t in tensors]
         return summary
 
 
