@@ -246,6 +246,14 @@ class Internals:
         connector.strategy._reset_optimizers_and_schedulers()
         return view
 
+    def hide_own_state(self, hidden: Callable[[str], object]) -> None:
+        """In a `view`: put `hidden(name)` in the place of what each shadow has its own of."""
+        vars(self.trainer).update(
+            callbacks=hidden("the callbacks"),
+            datamodule=hidden("the data module"),
+            _logger_connector=hidden("logged metrics"),
+        )
+
     # Validation, in a shadow.
 
     @property

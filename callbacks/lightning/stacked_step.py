@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchstab.callbacks.lightning.dependence import METRIC_NAMES, TRANSFER_HOOKS, mentions
+from torchstab.callbacks.lightning.internals import Internals
 from torchstab.callbacks.lightning.namespaces import overrides
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.scoring import ModuleCopy, stop_logging
@@ -18,7 +19,7 @@ from torchstab.isolation.copying import Snapshotter
 from torchstab.isolation.torch_internals import has_hooks, tree_flatten, tree_unflatten
 from torchstab.shadows.stack import ELEMENTWISE, NotStackableError, Stack, StackedOptimizer
 from torchstab.shadows.stack_functions import StackFunctions
-from torchstab.shadows.template import Template
+from torchstab.shadows.template import Hidden, Template
 
 _CALLBACK_STEP_HOOKS = (
     "on_train_batch_start",
@@ -58,6 +59,7 @@ class StackedStep:
         share_bulk(snapshotter, first.trainer, ())
         module = snapshotter(first.model)
         view.strategy.connect(module)
+        Internals(view).hide_own_state(Hidden)
         stop_logging(module)
         self.copy = ModuleCopy(module, None)
         self._template = Template(module, self.models)

@@ -25,6 +25,7 @@ def results(project, folder):
     saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     trainer = project.fit(monitor, stopping, saver, max_epochs=12, enable_checkpointing=True)
     epochs = trainer.current_epoch
+    kept = torch.load(saver.best_model_path)["state_dict"]
 
     def plain(**options):
         return project.fit(**{"max_epochs": epochs} | options).lightning_module.state_dict()
@@ -39,6 +40,7 @@ def results(project, folder):
         "resumed_hits": resumed.hits,
         "pairs": [
             (trainer.lightning_module.state_dict(), plain(max_epochs=stopping.best_epoch + 1)),
+            (kept, trainer.lightning_module.state_dict()),
             (monitor.shadows[1].state_dict(), plain()),
             (monitor.shadows[0].state_dict(), plain(rows=swapped_rows(SWAP))),
             (stopping.shadows[0].state_dict(), plain(rows=swapped_rows(stopping.swaps[0]))),

@@ -65,16 +65,16 @@ class Template:
         ]
 
     def _defer(self, path: str, metric: nn.Module) -> None:
-        def update(*args: Any, **kwargs: Any) -> _Hidden:
+        def update(*args: Any, **kwargs: Any) -> Hidden:
             self.metric_calls.append((path, args, kwargs))
-            return _Hidden(f"the value of {path}")
+            return Hidden(f"the value of {path}")
 
         for part in metric.modules():
-            vars(part).update(dict.fromkeys(("forward", "update", "compute"), _Hidden(path)))
-        vars(metric).update(forward=update, update=update, reset=_Hidden(path))
+            vars(part).update(dict.fromkeys(("forward", "update", "compute"), Hidden(path)))
+        vars(metric).update(forward=update, update=update, reset=Hidden(path))
 
 
-class _Hidden:
+class Hidden:
     """Can be passed around, as to `self.log`, but not used."""
 
     __slots__ = ("_name",)
@@ -105,7 +105,7 @@ def _hide_differences(part: nn.Module, originals: Sequence[nn.Module]) -> None:
         # Neither `is None` nor torch's own checks can be made to fail.
         if any(value is None for value in values) or name in vars(nn.Module()):
             raise NotStackableError(f"they differ in {name}")
-        vars(part)[name] = _Hidden(name)
+        vars(part)[name] = Hidden(name)
 
 
 def _is_same(first: Any, second: Any, depth: int) -> bool:

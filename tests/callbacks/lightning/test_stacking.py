@@ -9,7 +9,15 @@ import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from tests.callbacks.projects import Linear, Net, Project, assert_same_weights, swapped_rows
+from tests.callbacks.projects import (
+    Linear,
+    Net,
+    Project,
+    Validated,
+    assert_same_weights,
+    swapped_rows,
+    with_validation,
+)
 from tests.callbacks.test_guarantees import SETUPS
 from tests.callbacks.training_setups import Deterministic, optimized
 from torchstab.callbacks import StabilityAudit
@@ -126,6 +134,12 @@ class Rescales(Net):
         return self.scale * super().loss(batch)
 
 
+class ReadsValidation(Validated):
+    def training_step(self, batch, batch_idx):
+        factor = self.trainer.callback_metrics.get("val_loss", 1) if self.current_epoch else 1
+        return factor * self.loss(batch)
+
+
 class HooksLate(Net):
     def on_train_epoch_end(self):
         self.net[4].weight.register_hook(lambda gradient: gradient / 2)
@@ -144,6 +158,7 @@ class OwnRate(Net):
         (from_epoch_one(remember), "changes factor"),
         # (from_epoch_one(remember_outside), "outside the module"),
         (Project(Rescales), "uses scale"),
+        (Project(ReadsValidation, loaders=with_validation), "logged metrics"),
         (Project(HooksLate), "has hooks"),
         (Project(OwnRate), "differ in lr"),
     ],
