@@ -181,7 +181,7 @@ class Brisk(Linear):
 
 def test_after_a_stop_every_figure_is_that_of_a_run_which_ends_at_the_kept_step():
     monitor = StabilityMonitor(Swap(3, 7), probe=Points(PROBE))
-    stopping = StabilityEarlyStopping(patience=3, every_n_steps=5)
+    stopping = StabilityEarlyStopping(patience=3, every_n_steps=5, metric="loss", smooth=False)
     fit(monitor, stopping, module=Brisk, max_epochs=40)
     steps = stopping.best_step + 1
     assert steps < monitor.history["stability/parameter_distance"][-1][0]

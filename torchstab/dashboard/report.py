@@ -162,8 +162,6 @@ class Report:
     monitor: MonitorFindings | None = None
     stop: StopFindings | None = None
     audit: AuditFindings | None = None
-    reason: str | None = None
-    best_step: int | None = None
 
     def last(self, tag: str) -> float | None:
         """The latest reading of `tag`, if it has one."""

@@ -265,9 +265,7 @@ def _stop(report: Report) -> Iterator[str]:
     if report.ending is not Ending.FINISHED and report.kept_step is None and report.history:
         yield "The figures here are those of the last check."
     if (stop := report.stop) is None:
-        if report.reason:
-            yield report.reason
-        elif report.ending is Ending.FINISHED:
+        if report.ending is Ending.FINISHED:
             yield f"Training ran to its end{after}, with no stopping rule of torchstab's."
         return
     yield stop.reason

@@ -135,11 +135,11 @@ class Monitor(Study):
         self._gallery = Gallery(run.data)
         self._probe_gallery = Gallery(run.data, probe=self.probe)
         self._loss_note = None
-        if (problem := run.meter.per_example_problem) is None:
+        if run.meter.per_example_problem is None:
             probe = choose_probe(run, self.probe, self.swaps, self.seed)
             self._losses = SwapLosses(run, probe, self.swaps)
         else:
-            self._give_up_losses(f"{problem.rstrip('.')}. {run.loss_advice}")
+            self._give_up_losses(run.meter.explain(run.loss_advice))
         if self._bound is not None:
             self._begin_bound(self._bound, run)
 
