@@ -122,6 +122,28 @@ def test_whichever_run_tensorboard_takes_its_columns_from_has_ours(logdir):
         assert {"hp_metric", "final/gap"} < {info.name.tag for info in experiment.metric_infos}
 
 
+@pytest.mark.parametrize("later", ["add_hparams", "log_hyperparams", "another run"])
+def test_a_run_without_hyperparameters_declares_final_columns_until_the_user_has_any(
+    tmp_path, later
+):
+    def declared():
+        events = EventAccumulator(logger.log_dir).Reload()
+        found = events.summary_metadata.get(metadata.EXPERIMENT_TAG)
+        experiment = found and metadata.parse_experiment_plugin_data(found.plugin_data.content)
+        return experiment and [info.name.tag for info in experiment.metric_infos]
+
+    train(logger := TensorBoardLogger(tmp_path), Report())
+    assert declared()[:3] == ["final/train_loss", "final/heldout_loss", "final/gap"]
+    if later == "add_hparams":
+        logger.experiment.add_hparams({"width": 1}, {"score": 1})
+    elif later == "log_hyperparams":
+        logger.log_hyperparams({"width": 1})
+    else:
+        train(TensorBoardLogger(tmp_path), Report(), width=1)
+    logger.finalize("success")
+    assert declared()[0] == "hp_metric" if later == "log_hyperparams" else declared() is None
+
+
 def test_an_earlier_runs_files_stay_as_they_were_and_other_folders_get_nothing(tmp_path):
     for version in (0, "baseline"):
         (logger := TensorBoardLogger(tmp_path, "", version)).log_hyperparams({"width": 1})

@@ -11,8 +11,7 @@ from pathlib import Path
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-FIRST_FILE = "columns.torchstab.tfevents"
-"""TensorBoard reads a run's files in the order of their names, so this before `events.out.*`."""
+OUR_SUFFIX = ".torchstab.tfevents"
 _HEADER, _CHECKSUM = struct.Struct("<Q4x"), 4
 _LARGEST = 2**20
 
@@ -21,16 +20,16 @@ def find_events(folder: Path, words: Sequence[str], limit: int | None = None) ->
     """The run's events that contain one of `words`, among the first `limit` of each file."""
     wanted = [word.encode() for word in words]
     for path in sorted(folder.glob("*tfevents*")):
-        if path.name != FIRST_FILE and path.is_file():
+        if not path.name.endswith(OUR_SUFFIX) and path.is_file():
             for record in islice(_records(path), limit):
                 if any(word in record for word in wanted):
                     yield Event.FromString(record)
 
 
-def write_first_file(folder: Path, events: Sequence[Event]) -> None:
-    """Put `events` before all the others of a run, and leave its own files as they are."""
+def write_events(path: Path, events: Sequence[Event]) -> None:
+    """Write a whole event file."""
     version = Event(wall_time=events[0].wall_time, file_version="brain.Event:2")
-    with open(folder / FIRST_FILE, "wb") as file:
+    with open(path, "wb") as file:
         for event in (version, *events):
             RecordWriter(file).write(event.SerializeToString())
 

@@ -19,10 +19,12 @@ from torch.optim import Optimizer
 from torch.utils.tensorboard.summary import hparams
 
 from torchstab import tags
-from torchstab.dashboard.events import FIRST_FILE, find_events, write_first_file
+from torchstab.dashboard.events import OUR_SUFFIX, find_events, write_events
 from torchstab.dashboard.results import FINAL_READINGS
 
 _DECLARATION, _ROW = metadata.EXPERIMENT_TAG, metadata.SESSION_START_INFO_TAG
+# TensorBoard reads a run's files in the order of their names, so these before `events.out.*`.
+_COLUMNS_FILE, _DEFAULT_FILE = f"columns{OUR_SUFFIX}", f"default_columns{OUR_SUFFIX}"
 _HEAD = 100
 """Another run's declaration is looked for among this many of its first events."""
 
@@ -52,20 +54,37 @@ class Columns:
         if any(value.tag in (_DECLARATION, _ROW) for value in summary.value):
             self._add_to(summary)
             if not self.has_row:
-                (self._folder / FIRST_FILE).unlink(missing_ok=True)
+                (self._folder / _COLUMNS_FILE).unlink(missing_ok=True)
+                self.give_way()
             self.has_row = True
+
+    def give_way(self) -> None:
+        """The user declares columns, which a declaration of ours alone would sometimes hide."""
+        (self._folder / _DEFAULT_FILE).unlink(missing_ok=True)
 
     def finish(self) -> None:
         """See that the run has a row, and that no earlier version of it hides our columns."""
-        if not self.has_row and self._folder.is_dir():
-            # With no declaration, TensorBoard makes a column of each scalar and hides no one's.
-            row = hparams(dict(self._settings), {})[1]
-            write_first_file(self._folder, [Event(wall_time=time.time(), summary=row)])
-        if self._folder.name.startswith("version_"):
-            for other in self._folder.parent.glob("version_*"):
-                if other != self._folder and not (other / FIRST_FILE).exists():
-                    with suppress(OSError):  # It may be someone else's.
-                        self._amend(other, _HEAD)
+        folder = self._folder
+        if not folder.is_dir():
+            return
+        is_version = folder.name.startswith("version_")
+        for other in folder.parent.glob("version_*") if is_version else ():
+            with suppress(OSError):  # It may be someone else's.
+                if self.has_row:
+                    (other / _DEFAULT_FILE).unlink(missing_ok=True)
+                if other != folder and not (other / _COLUMNS_FILE).exists():
+                    self._amend(other, _HEAD)
+        if not self.has_row:
+            declaration, row, _ = hparams({}, {})
+            self._write_own(_COLUMNS_FILE, row)
+            # With no declaration at all, the columns are every scalar's last value, kept or not.
+            near = folder.parent.parent.glob("*/version_*") if is_version else folder.iterdir()
+            if not any(True for other in near for _ in find_events(other, [_DECLARATION], _HEAD)):
+                self._write_own(_DEFAULT_FILE, declaration)
+
+    def _write_own(self, name: str, summary: Any) -> None:
+        self._add_to(summary)
+        write_events(self._folder / name, [Event(wall_time=time.time(), summary=summary)])
 
     def _amend(self, folder: Path, limit: int | None = None) -> bool:
         """Put our columns before a run's written ones, and say whether it has any."""
@@ -76,7 +95,7 @@ class Columns:
                 if value.tag in wanted:
                     first.setdefault(value.tag, event)
         if lacking := [event for event in first.values() if self._add_to(event.summary)]:
-            write_first_file(folder, lacking)
+            write_events(folder / _COLUMNS_FILE, lacking)
         return bool(first)
 
     def _add_to(self, summary: Any) -> bool:

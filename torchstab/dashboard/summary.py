@@ -15,9 +15,9 @@ from torchstab.swaps import Key
 
 _AN_AUDIT = "an audit (StabilityAudit, or Audit)"
 _BY_GAP = {
-    Verdict.STABLE: "Stable: the model does about as well on new examples as on its own.",
-    Verdict.FAIRLY_STABLE: "Fairly stable: the model does worse on new examples than on its own.",
-    Verdict.NOT_STABLE: "Not stable: the model does far worse on new examples than on its own.",
+    Verdict.STABLE: "Stable: the model does about as well on new examples.",
+    Verdict.FAIRLY_STABLE: "Fairly stable: the model does somewhat worse on new examples.",
+    Verdict.NOT_STABLE: "Not stable: the model does far worse on new examples.",
 }
 
 
@@ -67,10 +67,10 @@ def sections(report: Report) -> list[tuple[str, str]]:
         "Labels": _labels(report),
         "Stop": _stop(report),
         "Next": _next(report, gap, effect),
+        "Notes": iter(dict.fromkeys(report.notes)),
     }
     found = [(title, " ".join(sentences)) for title, sentences in paragraphs.items()]
-    notes = [("Note", note) for note in dict.fromkeys(report.notes)]
-    return [(title, text) for title, text in found + notes if text]
+    return [(title, text) for title, text in found if text]
 
 
 def as_dict(report: Report) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Tabs:
         self._folder = Path(writer.get_logdir())
         self._columns = Columns(self._folder, settings_of(optimizers))
         self._charts = Charts(self._folder, prefix)
-        vars(writer)["_get_file_writer"] = self._watched_file_writer
+        vars(writer).update(_get_file_writer=self._watched_files, add_hparams=self._add_hparams)
 
     def resume(self, history: History, first_step: int) -> None:
         """Drop what a killed run logged after its checkpoint, and log what this folder lacks."""
@@ -79,16 +79,21 @@ class Tabs:
     def release(self) -> None:
         """Stop watching the writer, unless a row of ours must yet give way to the user's."""
         if self._columns.has_row:
-            vars(self._writer).pop("_get_file_writer", None)
+            for name in ("_get_file_writer", "add_hparams"):
+                vars(self._writer).pop(name, None)
             getattr(self._writer.file_writer, "__dict__", {}).pop("add_summary", None)
 
     def _write(self, summary: Any, step: int | None) -> None:
         self._writer._get_file_writer().add_summary(summary, step)
 
-    def _watched_file_writer(self) -> Any:
+    def _watched_files(self) -> Any:
         files = type(self._writer)._get_file_writer(self._writer)  # A new one after each close.
         vars(files)["add_summary"] = partial(self._add_summary, files)
         return files
+
+    def _add_hparams(self, *args: Any, **kwargs: Any) -> None:
+        self._columns.give_way()  # This writes to a sub-run, through a writer of its own.
+        type(self._writer).add_hparams(self._writer, *args, **kwargs)
 
     def _add_summary(self, files: Any, summary: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(summary, Summary):

@@ -12,9 +12,9 @@ function add(parent, tag, properties = {}) {
 
 function format(value) {
   if (Array.isArray(value)) return value.map(format).join(", ");
-  const isFraction = typeof value === "number" && !Number.isInteger(value);
-  return isFraction && Math.abs(value) >= 100 ? value.toFixed(0)
-    : isFraction ? value.toPrecision(3) : String(value ?? "");
+  if (typeof value !== "number" || Number.isInteger(value)) return String(value ?? "");
+  if (Math.abs(value) < 0.001) return value.toExponential(1);
+  return Math.abs(value) >= 100 ? value.toFixed(0) : value.toPrecision(3);
 }
 
 function isNumeric(column) {
