@@ -66,6 +66,7 @@ def test_guarantees_hold(name):
     assert_guarantees(SETUPS[name])
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", CUDA)
 def test_guarantees_hold_on_cuda(name):

@@ -24,7 +24,7 @@ from tests.callbacks.projects import (
     swapped_rows,
     with_validation,
 )
-from tests.callbacks.training_setups import Deterministic, ScoredGan, optimized
+from tests.callbacks.training_setups import Deterministic, ScoredGan, moving_average, optimized
 from torchstab import StabilityWarning
 from torchstab.callbacks import StabilityEarlyStopping, UseSolution
 from torchstab.optim import NAG, ProximalPoint
@@ -32,8 +32,6 @@ from torchstab.optim import NAG, ProximalPoint
 pytestmark = pytest.mark.filterwarnings("ignore:.*was called without a model")
 HELDOUT = "early_stopping/heldout_loss"
 FRESH = range(200, 240)
-EMA = getattr(cb, "EMAWeightAveraging", None)
-needs_ema = pytest.mark.skipif(EMA is None, reason="from Lightning 2.6")
 
 
 class Tested(Validated):
@@ -55,9 +53,9 @@ def saving(folder, project, *callbacks, **options):
     return project.fit(*callbacks, **settings | options)
 
 
-@pytest.mark.parametrize("averaged", [False, pytest.param(True, marks=needs_ema)])
+@pytest.mark.parametrize("averaged", [False, True])
 def test_every_way_to_get_the_model_gives_the_kept_one(tmp_path, averaged):
-    project = Project(Tested, callbacks=lambda: [EMA(decay=0.7)] if averaged else [])
+    project = Project(Tested, callbacks=lambda: [moving_average(0.7)] if averaged else [])
     stopping = stopper()
     trainer = saving(tmp_path, project, stopping)
     kept = project.fit(max_epochs=stopping.best_epoch + 1).lightning_module.eval()
@@ -78,12 +76,12 @@ def test_every_way_to_get_the_model_gives_the_kept_one(tmp_path, averaged):
         assert_same_weights(Tested.load_from_checkpoint(path), kept)
 
 
-@pytest.mark.parametrize("averaged", [False, pytest.param(True, marks=needs_ema)])
+@pytest.mark.parametrize("averaged", [False, True])
 def test_the_kept_and_the_last_checkpoint_both_resume_from_the_last_step(tmp_path, averaged):
     project = Project(
         Deterministic,
         loaders=lambda data: shuffled(data, shuffle=False),
-        callbacks=lambda: [EMA(decay=0.7)] if averaged else [],
+        callbacks=lambda: [moving_average(0.7)] if averaged else [],
     )
     first, whole = (stopper(train_to_end=True) for _ in range(2))
     saver = saving(tmp_path, project, first, max_epochs=14).checkpoint_callback
@@ -196,7 +194,7 @@ def proximal(parameters):
 @pytest.mark.parametrize(
     "project",
     [
-        pytest.param(Project(callbacks=lambda: [EMA(decay=0.7)]), marks=needs_ema, id="ema"),
+        pytest.param(Project(callbacks=lambda: [moving_average(0.7)]), id="ema"),
         pytest.param(Project(Linear, callbacks=swa), id="swa"),
         pytest.param(Project(callbacks=lambda: [OwnAverage()]), id="own callback"),
         pytest.param(Project(AveragesItself), id="own hook"),

@@ -7,6 +7,7 @@ import warnings
 
 import lightning as L
 import numpy as np
+import pytest
 import pytorch_lightning
 import torch
 import torch.nn.functional as F
@@ -80,10 +81,11 @@ class Gan(L.LightningModule):
         for_critic.zero_grad()
         self.manual_backward(critic_loss)
         for_critic.step()
-        with self.toggled_optimizer(for_generator):
-            for_generator.zero_grad()
-            self.manual_backward(F.softplus(-self.critic(fake)).mean())
-            for_generator.step()
+        self.toggle_optimizer(for_generator)
+        for_generator.zero_grad()
+        self.manual_backward(F.softplus(-self.critic(fake)).mean())
+        for_generator.step()
+        self.untoggle_optimizer(for_generator)
         self.log("critic_loss", critic_loss)
 
     def real_loss(self, batch):
@@ -371,6 +373,12 @@ def compiled_module():
     return compiled(Compilable())
 
 
+def moving_average(decay):
+    if not hasattr(cb, "EMAWeightAveraging"):
+        pytest.skip("Lightning has it from 2.6")
+    return cb.EMAWeightAveraging(decay=decay)
+
+
 def mirrored(*factories, module=Net, **settings):
     return Project(module, callbacks=lambda: [factory() for factory in factories], **settings)
 
@@ -463,7 +471,7 @@ CALLBACKS = {
     "pruning": mirrored(lambda: cb.ModelPruning("l1_unstructured", amount=0.2, verbose=0)),
     "random_pruning": mirrored(lambda: cb.ModelPruning("random_unstructured", amount=0.2)),
     "weight_averaging": mirrored(
-        lambda: cb.EMAWeightAveraging(decay=0.8), module=Validated, loaders=with_validation
+        lambda: moving_average(0.8), module=Validated, loaders=with_validation
     ),
     "swa_with_batch_norm": mirrored(lambda: cb.StochasticWeightAveraging(0.05, 1)),
     "accumulation_schedule": mirrored(lambda: cb.GradientAccumulationScheduler({0: 3, 2: 2})),

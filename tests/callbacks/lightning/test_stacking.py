@@ -99,6 +99,12 @@ def test_a_stack_keeps_mixed_precision():
     assert STACKED in assert_folds_are_separate_runs(project, tolerance=2e-2).summary()
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_stack_gives_what_separate_runs_give_on_cuda():
+    assert_folds_are_separate_runs(Project(trainer={"accelerator": "cuda", "devices": 1}), 1e-3)
+
+
 def from_epoch_one(change):
     class Changes(Net):
         factor = 1.0
