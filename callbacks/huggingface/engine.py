@@ -19,6 +19,7 @@ from transformers import Trainer
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.columns import drop_unused_columns
 from torchstab.callbacks.huggingface.events import Events
+from torchstab.callbacks.huggingface.mapped import own_frozen_weights
 from torchstab.callbacks.huggingface.output import (
     TrainerOutput,
     checkpoint_name,
@@ -107,6 +108,7 @@ class Engine:
     def start(self) -> None:
         """Tap the loader, patch the loop, and wake the first shadows."""
         trainer, wrap = self._trainer, self._patches.wrap
+        own_frozen_weights(trainer.model)
         loader = trainer.callback_handler.train_dataloader
         drop_unused_columns(trainer, loader, self._patches)
         self._tap = self._session.tap(loader)

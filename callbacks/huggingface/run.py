@@ -117,15 +117,8 @@ class TrainerScoring:
             trainer.args.average_tokens_across_devices = False
             trainer.accelerator.gather = trainer.accelerator.gather_for_metrics = _as_it_is
             trainer.current_gradient_accumulation_steps = 1
-
-            def loss(batch: Any) -> Any:
-                count = internals.count_items(trainer, batch)
-                with trainer.compute_loss_context_manager():  # It may take the labels out.
-                    return trainer.compute_loss(
-                        trainer.model, copy(batch), num_items_in_batch=count
-                    )
-
-            yield Scorer(trainer.model, partial(internals.prepare_inputs, trainer), loss)
+            prepare = partial(internals.prepare_inputs, trainer)
+            yield Scorer(trainer.model, prepare, partial(_loss, trainer))
 
     @contextmanager
     def _snapshot(self, model: nn.Module) -> Iterator[Any]:
@@ -146,6 +139,16 @@ class TrainerScoring:
             yield trainer
         finally:
             snapshotter.release()
+
+
+def _loss(trainer: Trainer, batch: Any) -> Any:
+    """The batch's own mean. The Trainer's count can include tokens that are never predicted."""
+    with trainer.compute_loss_context_manager():
+        try:  # `compute_loss` may take the labels out.
+            return trainer.compute_loss(trainer.model, copy(batch), num_items_in_batch=None)
+        except TypeError:  # The user's loss divides by the count.
+            count = internals.count_items(trainer, batch)
+            return trainer.compute_loss(trainer.model, copy(batch), num_items_in_batch=count)
 
 
 def _as_it_is(value: Any, **_: Any) -> Any:

@@ -19,6 +19,8 @@ from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.errors import plain
 from torchstab.isolation.copying import Forker
 
+_EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
+
 
 class ShadowTrainer:
     """A `Replica` that does one part of the Trainer's loop at a time.
@@ -47,7 +49,7 @@ class ShadowTrainer:
         for callback in users_callbacks(main):
             # A copy that cannot be made matters only if it has to run.
             with nullcontext() if callback in events.mirrored else suppress(Exception):
-                self.callbacks[id(callback)] = forker(callback)
+                self.callbacks[id(callback)] = _copy_callback(callback, forker)
         self.missed: Missed = set()
         self.trainer.callback_handler.call_event = self._call_event
         setattr(self.trainer, internals.REPORT, self._report.keep)
@@ -152,6 +154,15 @@ def silent_copy(trainer: Trainer, forker: Forker) -> Any:
     for name in ("is_world_process_zero", "is_local_process_zero"):
         setattr(new, name, lambda: False)  # Code that writes is expected to ask this first.
     return new
+
+
+def _copy_callback(callback: TrainerCallback, forker: Forker) -> TrainerCallback:
+    """The hooks of a class that was defined in a function may close over the model or trainer."""
+    own = forker(callback)
+    for event in _EVENTS:
+        if not is_built_in(hook := getattr(callback, event)):
+            vars(own)[event] = forker(hook)
+    return own
 
 
 def _shared_parts(trainer: Trainer) -> Iterable[object]:

@@ -14,8 +14,9 @@ from transformers import PreTrainedTokenizerBase, Trainer
 
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.support import is_built_in
+from torchstab.isolation.code import names_in
 from torchstab.isolation.fingerprint import Fingerprint, fingerprint, outline
-from torchstab.isolation.walk import names_in, reachable
+from torchstab.isolation.walk import reachable
 
 _NOT_ENTERED = (Trainer, nn.Module, Optimizer, Dataset, DataLoader, PreTrainedTokenizerBase)
 
@@ -23,12 +24,14 @@ _NOT_ENTERED = (Trainer, nn.Module, Optimizer, Dataset, DataLoader, PreTrainedTo
 def training_state(trainer: Any, gradients: bool = False) -> Fingerprint:
     """All that the next steps could depend on, and that a shadow has its own copy of."""
     optimizers = internals.optimizer_layers(trainer)[-1:]
-    summary = fingerprint(trainer.model, optimizers, gradients=gradients)
-    for name in ("args", "label_smoother", "lr_scheduler", *_names_of_subclass(type(trainer))):
-        value = vars(trainer).get(name)
-        if isinstance(value, nn.Module):  # A teacher, or a loss with weights.
-            summary |= {f"trainer.{name}.{part}": v for part, v in fingerprint(value).items()}
-        summary[f"trainer.{name}"] = outline(value)
+    names = ("args", "label_smoother", "lr_scheduler", *_names_of_subclass(type(trainer)))
+    parts = {name: vars(trainer).get(name) for name in names}
+    modules = nn.ModuleDict({"model": trainer.model})
+    for name, part in parts.items():
+        if isinstance(part, nn.Module):  # A teacher, or a loss with weights.
+            modules[f"the trainer's {name}"] = part
+    summary = fingerprint(modules, optimizers, gradients=gradients)
+    summary |= {f"trainer.{name}": outline(part) for name, part in parts.items()}
     summary["the optimizer"] = id(trainer.optimizer)
     summary["what compute_loss_func uses"] = memory_of(trainer.compute_loss_func)
     # Each step begins with `model.train()`.
