@@ -64,7 +64,7 @@ def _train(
 
 
 def _steps(audit: Audit) -> NDArray[np.float64]:
-    return np.array(audit.history[tags.AUDIT_GAP])[:, 0] + 1
+    return np.array([step + 1.0 for step, _ in audit.history[tags.AUDIT_GAP]])
 
 
 def _curve(audit: Audit, tag: str) -> NDArray[np.float64]:
@@ -87,8 +87,9 @@ def _judge(report: Report, audits: dict[str, Audit]) -> None:
             f"{loss:.2f}, {gap:.2f} ({band})",
             at_early(name, GAP_LOW) > at_early("SGD", GAP_HIGH) if is_faster else None,
         )
-    for name, row in compare(audits, by="gap").iterrows():
-        audit = audits[str(name)]
+    compared = compare(audits, by="gap")
+    for name, audit in audits.items():
+        row = compared.loc[name]
         report.claim(
             f"{name} at training loss {_curve(audit, tags.AUDIT_TRAIN_LOSS)[-1]:.2f}: steps, gap, "
             f"above the least",

@@ -44,15 +44,14 @@ def fit(
     else:
         loader = DataLoader(InMemory(*train), task.batch_size, shuffle=True, collate_fn=list)
     schedules = [CosineAnnealingLR(optimizer, task.epochs * len(loader))] if task.anneal else []
-    objects = optimizer, *schedules
     if not studies:
         for _ in range(task.epochs):
             for batch in loader:
-                _step(model, *objects, batch)
+                _step(model, optimizer, *schedules, batch)
             after_epoch(model)
         return model
     with StabilityLoop(
-        model, *objects, loader=loader, loss=_loss, studies=studies, epochs=task.epochs
+        model, optimizer, *schedules, loader=loader, loss=_loss, studies=studies, epochs=task.epochs
     ) as run:
         for _ in range(task.epochs):
             for batch in loader:
@@ -88,7 +87,7 @@ def _loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
 def _step(model: nn.Module, optimizer: Optimizer, *rest: Any) -> None:
     *schedules, batch = rest
     optimizer.zero_grad()
-    _loss(model, batch).backward()  # type: ignore[no-untyped-call]
+    _loss(model, batch).backward()
     optimizer.step()
     for schedule in schedules:
         schedule.step()

@@ -51,9 +51,13 @@ def test_the_fit_is_untouched_and_the_folds_are_separate_runs(stack):
 
 
 def test_a_stop_is_judged_by_the_folds_and_they_describe_the_kept_model():
-    audit, stopping = StabilityAudit(3, stack=False), StabilityEarlyStopping(patience=2)
+    audit, stopping = (
+        StabilityAudit(3, stack=False),
+        StabilityEarlyStopping(patience=2, metric="loss", smooth=False),
+    )
     trainer = fit(stopping, audit, max_epochs=30)
     assert stopping.best_epoch < stopping.stopped_epoch
+    assert stopping.shadows == []
     trained = losses(trainer.lightning_module)
     np.testing.assert_allclose(audit.examples()["train_loss"], trained, atol=1e-5)
     assert_folds_are_separate_runs(audit, max_epochs=stopping.best_epoch + 1)

@@ -141,7 +141,7 @@ def test_training_on_into_memorization_changes_no_label_score_and_adds_no_state(
 @pytest.mark.parametrize("options", [{}, {"block": 0.3}], ids=["by the folds", "by its own block"])
 def test_after_a_stop_the_results_describe_the_kept_weights(options):
     kind, audit = replace(MULTI_CLASS, lr=0.1), Audit(3, every_n_steps=7, stack=False)
-    stopping = Stopping(patience=3, **options)
+    stopping = Stopping(patience=3, metric="loss", smooth=False, **options)
     model = kind.train(stopping, audit, epochs=60)
     assert stopping.best_epoch < stopping.stopped_epoch
     table = audit.examples()

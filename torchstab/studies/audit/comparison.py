@@ -73,13 +73,14 @@ def _comparable(audits: Mapping[str, Audit | HoldsAudit]) -> dict[str, Audit]:
                 f"{first_name!r} and {name!r} are one audit, which holds only its last run. Make a "
                 f"new one for each run."
             )
-        if study.digests["data"] != first.digests["data"]:
+        (data, folds), (first_data, first_folds) = study.digests, first.digests
+        if data != first_data:
             raise ValueError(
                 f"{first_name!r} and {name!r} were scored on different data, so their examples "
                 f"cannot be paired. Use one dataset in one order. If only the augmentation "
                 f"differs, give both audits the same eval_dataset=."
             )
-        if study.digests["folds"] != first.digests["folds"]:
+        if folds != first_folds:
             raise ValueError(
                 f"{first_name!r} and {name!r} have different folds. Give both audits the same "
                 f"folds=, seed=, groups=, gap= and stratify=."

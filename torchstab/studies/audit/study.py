@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
 from numpy.typing import NDArray
-from torch import Tensor
 
 from torchstab import tags
 from torchstab.dashboard.gallery import Gallery
@@ -27,13 +25,12 @@ from torchstab.measures.table import Detail, LossTable
 from torchstab.shadows.original import State
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.audit.examples import PROBABILITY_LIMIT, tabulate
-from torchstab.studies.audit.labels import Evidence
+from torchstab.studies.audit.record import Record
 from torchstab.studies.audit.snapshot import WHOLE_EXAMPLE_CLASSES, Snapshot
 from torchstab.studies.heldout import HeldOut
 from torchstab.studies.probes import require_examples, require_losses
 from torchstab.studies.run import Progress, Run
 from torchstab.studies.study import Readings, Study
-from torchstab.swaps import Key
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -106,7 +103,7 @@ class Audit(Study):
         self._blocks: list[Block] = []
         self._heldout: HeldOut | None = None
         self._order = torch.zeros(0, dtype=torch.long)
-        self._set_progress({})
+        self._record, self._gallery = Record(), Gallery()
 
     def estimates(self) -> dict[str, Estimate]:
         """How the model will do on new data: "loss", "gap", and "accuracy" or "metric" if any.
@@ -117,7 +114,7 @@ class Audit(Study):
 
     def examples(self) -> pd.DataFrame:
         """A row for each training example, in the dataset's order, indexed by its key."""
-        return tabulate(self.snapshot(), self._evidence.mean(), self._keys)[0]
+        return tabulate(self.snapshot(), self._record.evidence.mean(), self._record.keys)[0]
 
     def probabilities(self) -> NDArray[np.float32]:
         """Out-of-fold class probabilities, examples x classes, in the order of `examples`."""
@@ -133,11 +130,16 @@ class Audit(Study):
 
     def snapshot(self) -> Snapshot:
         """The check of the weights that the user ends with, or of the latest ones so far."""
-        if (snapshot := self._described()) is None:
+        if (snapshot := self._record.describing(self.kept_step)) is None:
             raise RuntimeError(" ".join([f"{self.name} has no results.", *self._absence()]))
         for caveat in self._caveats(snapshot):
             warn(caveat)
         return snapshot
+
+    @property
+    def digests(self) -> tuple[str, str]:
+        """Of the data and of the folds. Audits can be paired if both are equal."""
+        return self._record.data_digest, self._record.folds_digest
 
     def heldout(self, run: Run) -> HeldOut:
         """The folds' tables, which a stopping rule may share. Key them by `Progress.batches`."""
@@ -161,21 +163,12 @@ class Audit(Study):
         """Refuse a run that cannot be scored, and note what its results will be of."""
         self._try_scoring(run)
         has_trained = run.original.is_resumed or self._last_model_id == id(run.model)
-        was_late = self._started_late
+        was_late = self._record.started_late
         super().begin(run, start)
-        self._started_late = was_late if any(self.hits) else has_trained
+        self._record.started_late = was_late if any(self.hits) else has_trained
         detail = Detail.OWN_LOSSES | Detail.CLASSES
         self.heldout(run).need(detail if self.metric is None else detail | Detail.OUTPUTS)
-
-        data, dataset = run.data, self._scored(run.data)
-        self._keys = list(data.candidates) if data.is_stream else sorted(data.candidates)
-        rows = (key for block in self._blocks for key in block.scored)
-        row_of = {key: row for row, key in enumerate(rows)}
-        self._order = torch.tensor([row_of[key] for key in self._keys])
-        self.digests = {"data": survey(data, dataset).digest, "folds": folds_digest(self._blocks)}
-        self._gallery = Gallery(data, self.eval_dataset)
-        names = getattr(data.dataset, "classes", None)
-        self._class_names = list(map(str, names)) if isinstance(names, list | tuple) else None
+        self._note_examples(run.data)
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
         """Score every example under the model and under its shadow."""
@@ -192,9 +185,8 @@ class Audit(Study):
             next(iter(self.group)).fail(cause)
             self.group.end()
             return {}
-        self._latest = snapshot
-        if self._evidence.admits(snapshot.heldout["loss"].mean):
-            self._add_evidence(snapshot, trained)
+        self._record.latest = snapshot
+        self._add_evidence(snapshot, trained)
         readings = {tags.AUDIT_TRAIN_LOSS: snapshot.trained["loss"].mean}
         for name, found in snapshot.estimates().items():
             low, high = tags.interval(_TAGS[name])
@@ -203,25 +195,36 @@ class Audit(Study):
 
     def note_kept(self, progress: Progress) -> None:
         """Hold on to this check, whose weights may be restored."""
-        self._kept = self._latest
+        self._record.kept = self._record.latest
 
     def finish(self, in_step: bool) -> None:
         """Keep the pictures that the report shows, and let go of the data."""
-        self._failure = self.group.failure
-        self._stacked = all(shadow.was_stacked for shadow in self.group)
+        self._record.failure = self.group.failure
+        self._record.stacked = all(shadow.was_stacked for shadow in self.group)
         self._blocks, self._heldout = [], None
         super().finish(in_step)
-        if self.show_data and (snapshot := self._described()) is not None:
+        if self.show_data and (snapshot := self._record.describing(self.kept_step)) is not None:
             self._gallery.keep(self._findings(snapshot)[0].most_suspect().index.tolist())
 
     def contribute(self, report: Report) -> None:
         """Add the estimates and the table."""
-        if (snapshot := self._described()) is not None:
+        if (snapshot := self._record.describing(self.kept_step)) is not None:
             report.audit, notes = self._findings(snapshot)
             report.notes += self._caveats(snapshot) + notes
 
     def _scored(self, data: TrainingData) -> Any:
         return data.examples if self.eval_dataset is None else self.eval_dataset
+
+    def _note_examples(self, data: TrainingData) -> None:
+        record, names = self._record, getattr(data.dataset, "classes", None)
+        record.keys = list(data.candidates) if data.is_stream else sorted(data.candidates)
+        record.data_digest = survey(data, self._scored(data)).digest
+        record.folds_digest = folds_digest(self._blocks)
+        record.class_names = list(map(str, names)) if isinstance(names, list | tuple) else None
+        rows = (key for block in self._blocks for key in block.scored)
+        row_of = {key: row for row, key in enumerate(rows)}
+        self._order = torch.tensor([row_of[key] for key in record.keys])
+        self._gallery = Gallery(data, self.eval_dataset)
 
     def _try_scoring(self, run: Run) -> None:
         if run.meter.problem is not None:
@@ -246,26 +249,24 @@ class Audit(Study):
         ) from failure
 
     def _add_evidence(self, snapshot: Snapshot, trained: LossTable) -> None:
+        evidence = self._record.evidence
+        if not evidence.admits(snapshot.heldout["loss"].mean):
+            return
         if snapshot.probabilities is not None:
-            self._evidence.add(snapshot.probabilities, classes.probabilities(trained)[self._order])
+            evidence.add(snapshot.probabilities, classes.probabilities(trained)[self._order])
         elif snapshot.has_own_losses:
-            self._evidence.add(snapshot.heldout["loss"].values, snapshot.trained["loss"].values)
-
-    def _described(self) -> Snapshot | None:
-        if self.kept_step is None:
-            return self._latest
-        return self._kept if self._kept and self._kept.step == self.kept_step else None
+            evidence.add(snapshot.heldout["loss"].values, snapshot.trained["loss"].values)
 
     def _absence(self) -> list[str]:
-        if failure := self._failure or self.group.failure:
+        if failure := self._record.failure or self.group.failure:
             return [failure]
         if self.kept_step is not None:
             return [f"It took no check of the restored weights, from step {self.kept_step}."]
         return ["They come with the first check after training has met every fold."]
 
     def _caveats(self, snapshot: Snapshot) -> list[str]:
-        caveats = [f"In this run {_STARTED_LATE}"] if self._started_late else []
-        broke_off = self._failure or self.ending in (Ending.FAILED, Ending.INTERRUPTED)
+        caveats = [f"In this run {_STARTED_LATE}"] if self._record.started_late else []
+        broke_off = self._record.failure or self.ending in (Ending.FAILED, Ending.INTERRUPTED)
         if broke_off and self.kept_step is None:
             caveats.append(
                 f"The audit describes the weights of step {snapshot.step}, its last check, and "
@@ -274,39 +275,17 @@ class Audit(Study):
         return caveats
 
     def _findings(self, snapshot: Snapshot) -> tuple[AuditFindings, list[str]]:
-        table, notes = tabulate(snapshot, self._evidence.mean(), self._keys)
+        table, notes = tabulate(snapshot, self._record.evidence.mean(), self._record.keys)
         flagged = int(table["is_label_issue"].sum()) if "is_label_issue" in table else None
-        shown = self._gallery, self._class_names, flagged, self._stacked
+        shown = self._gallery, self._record.class_names, flagged, self._record.stacked
         return AuditFindings(snapshot.folds, snapshot.estimates(), table, *shown), notes
 
     def _progress(self) -> State:
-        return {
-            "latest": self._latest and self._latest.state_dict(),
-            "kept": self._kept and self._kept.state_dict(),
-            "evidence": dict(vars(self._evidence)),
-            "keys": self._keys,
-            "digests": self.digests,
-            "class_names": self._class_names,
-            "started_late": self._started_late,
-            "failure": self._failure,
-            "stacked": self._stacked,
-        }
+        return self._record.state_dict()
 
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
-        def on_cpu(name: str) -> Any:
-            return apply_to_collection(progress.get(name), Tensor, Tensor.cpu)
-
-        latest, kept = on_cpu("latest"), on_cpu("kept")
-        self._latest: Snapshot | None = latest and Snapshot.from_state_dict(latest)
-        self._kept: Snapshot | None = kept and Snapshot.from_state_dict(kept)
-        self._evidence = Evidence(**on_cpu("evidence") or {})
-        self._keys: list[Key] = progress.get("keys", [])
-        self.digests: dict[str, str] = progress.get("digests", {})
-        self._gallery = Gallery()  # Not stored: checkpoints get shared, and these are the data.
-        self._class_names: list[str] | None = progress.get("class_names")
-        self._started_late: bool = progress.get("started_late", False)
-        self._failure: str | None = progress.get("failure")
-        self._stacked: bool | None = progress.get("stacked")
+        self._record = Record.from_state_dict(progress) if progress else Record()
+        self._gallery = Gallery()
 
     def _restart_note(self) -> str:
         return _STARTED_LATE
