@@ -53,6 +53,7 @@ def fit(
         ckpt_path=run.resumes,
         weights_only=True,
     )
+    classifier.temperature = studies.stopping.temperature
     return studies
 
 

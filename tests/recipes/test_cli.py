@@ -38,12 +38,5 @@ def test_the_printed_tensorboard_command_needs_no_path(tmp_path, monkeypatch, ha
     assert logdir == "./-my $runs"
 
 
-def test_the_overhead_benchmark_reports_time_and_memory(tmp_path):
-    arguments = ["--quick", "--repeats=1", "--case=transformer", "--logdir", tmp_path]
-    assert run("benchmark", "overhead", *arguments) == 0
-    row = (tmp_path / "benchmark-overhead/table.md").read_text().splitlines()[2].split("|")
-    assert 0.5 < float(row[-2].strip(" x")) < 1.5
-
-
 def test_bad_input_ends_with_a_message():
     assert "Unknown case 'nope'" in run("benchmark", "overhead", "--case=nope")

@@ -75,6 +75,7 @@ def test_the_saved_model_is_the_best_one_and_the_report_names_files(
     monitor, stopping, _ = fits[0]
     assert stopping.best_epoch < stopping.stopped_epoch
     assert_same(saved()["state_dict"], by_epoch[stopping.best_epoch])
+    assert saved()["temperature"] == stopping.temperature != 1
 
     report = (FIRST / "report.txt").read_text(encoding="utf-8")
     names = sorted(path.relative_to(clothes).as_posix() for path in clothes.glob("*/*"))
@@ -126,6 +127,7 @@ def test_a_run_killed_after_its_last_epoch_still_gives_its_result(
     (FIRST / "model.pt").unlink()
     train(clothes, resume=True, **options)
     assert_same(saved()["state_dict"], model["state_dict"])
+    assert saved()["temperature"] == model["temperature"]
     assert set(report.splitlines()[1:]) < set(
         (FIRST / "report.txt").read_text("utf-8").splitlines()
     )

@@ -32,7 +32,6 @@ def test_a_model_predicts_as_it_did(old, tiny):
     torch.testing.assert_close(probabilities, torch.tensor(EXPECTED["probabilities"]))
 
 
-@pytest.mark.xfail(reason="Stopping does not yet take up the saved block.")
 @pytest.mark.filterwarnings("error::torchstab.StabilityWarning")
 def test_a_run_resumes_with_its_shadows(old, tiny, fits):
     shutil.copytree(STORED, FIRST, ignore=shutil.ignore_patterns("model.pt"))
