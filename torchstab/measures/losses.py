@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -39,17 +39,6 @@ class Scorer:
 
 Scorers = Callable[[nn.Module, int], AbstractContextManager[Scorer]]
 """Opens a `Scorer` for a model. Inside, the random streams start from the given seed."""
-
-
-@dataclass
-class Losses:
-    """A table in the form that `LossMeter.measure` gives."""
-
-    values: Tensor
-    weights: Tensor
-    mean: float
-    batches: Tensor | None = None
-    outputs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
 
 class LossMeter:
@@ -138,28 +127,6 @@ class LossMeter:
             loss = scorer.loss if self.problem is None else None
             start = partial(Pass, scorer.model, scorer.prepare, loss, self.method)
             return [start(s, detail, max(among, len(s)), bar.update).table() for s in samples]
-
-    def measure(
-        self, model: nn.Module, *samples: Sample, each: bool = True, outputs: bool = False
-    ) -> list[Losses]:
-        """`tables`, in an earlier form."""
-        from torchstab.measures.metrics import _arguments
-
-        detail = Detail.OWN_LOSSES if each else Detail.NONE
-        return [
-            Losses(
-                t.values if each else (t.losses * t.weights).where(t.weights > 0, 0.0),
-                t.weights,
-                t.mean,
-                t.batches,
-                [_arguments(t)[:2]] if outputs else [],
-            )
-            for t in self.tables(model, *samples, detail=detail | Detail(4 * outputs))
-        ]
-
-    def outputs(self, model: nn.Module, sample: Sample) -> list[tuple[Tensor, Tensor]]:
-        """Predictions and targets from `forward` alone, for a model that gives no loss."""
-        return self.measure(model, sample, each=False, outputs=True)[0].outputs
 
     def differentiable(
         self, model: nn.Module, sample: Sample
