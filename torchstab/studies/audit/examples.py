@@ -29,7 +29,7 @@ def tabulate(
 
     Args:
         snapshot: Of the weights to describe.
-        evidence: `Evidence.mean` of the probabilities, or of the losses where those are not kept.
+        evidence: `Evidence.means` of the probabilities, or of the losses where those are not kept.
         keys: Of the rows.
     """
     import pandas as pd  # Slow to import.
@@ -68,30 +68,31 @@ def tabulate(
 
 
 def _verdicts(snapshot: Snapshot, evidence: Tensor, notes: list[str]) -> dict[str, Tensor]:
-    given, task = snapshot.labels, snapshot.task
+    given, task, (heldout, trained) = snapshot.labels, snapshot.task, evidence
     if task not in WHOLE_EXAMPLE_CLASSES:
         # Tokens that get better than even odds on average are not wrong, however good the rest.
-        scores = labels.outlier_scores(evidence[:, 0], math.log(2) if task is Task.TOKENS else 0.0)
+        least = math.log(2) if task is Task.TOKENS else 0.0
+        scores = labels.outlier_scores(labels.blended(heldout, trained)[:, 0], least)
         return {"label_score": scores, "is_label_issue": scores < labels.FLAGGED}
-    if given is None or (task is Task.MULTI_CLASS and evidence.shape[1] > labels.MAX_CLASSES):
+    if given is None or (task is Task.MULTI_CLASS and heldout.shape[1] > labels.MAX_CLASSES):
         notes.append(
             f"Flags take at most {labels.MAX_CLASSES:,} classes and {PROBABILITY_LIMIT}, "
             f"so label_score is only the probability of the label."
         )
         if given is None:
-            return {"label_score": evidence[:, 0].double().neg().exp().clamp(max=1)}
-        found = evidence.gather(1, given.clamp(min=0)[:, None])[:, 0].double()
+            return {"label_score": heldout[:, 0].double().neg().exp().clamp(max=1)}
+        found = heldout.gather(1, given.clamp(min=0)[:, None])[:, 0].double()
         return {"label_score": found.where(given >= 0, math.nan)}
     if task is Task.MULTI_LABEL:
-        pairs = zip(evidence.flatten(1).T, given.flatten(1).T, strict=True)
-        questions = ((torch.stack([1 - chance, chance], 1), own.long()) for chance, own in pairs)
+        pairs = zip(evidence.permute(2, 0, 1), given.flatten(1).T, strict=True)
+        questions = ((torch.stack([1 - chance, chance], 2), own.long()) for chance, own in pairs)
     else:
         questions = (question for question in [(evidence, given)])
     scores = torch.full((len(given),), math.nan, dtype=torch.float64)
     flags = torch.zeros(len(given), dtype=torch.bool)
     unjudged: list[int] = []
-    for number, (probabilities, own) in enumerate(questions):
-        found = labels.class_scores(probabilities, own)
+    for number, (opinions, own) in enumerate(questions):
+        found = labels.class_scores(opinions[0], opinions[1], own)
         unlearnt = labels.unlearnt(found, own)
         scores = scores.fmin(found)
         flags |= (found < labels.FLAGGED) & ~unlearnt

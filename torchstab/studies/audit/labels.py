@@ -18,6 +18,8 @@ MODEL_SHARE = 1 / 4
 REACH = 2
 SHARPNESS = 3
 """A network learns the noise into its probabilities. This power takes it out again."""
+NOISE_SHARPNESS = 1.5
+"""Less, so that what is only ambiguous is not counted as noise."""
 UNLEARNT = 0.75
 MAX_CLASSES = 4096
 """The noise model has a number for each pair of classes."""
@@ -32,11 +34,11 @@ class Evidence:
     """The mean of what the model and the shadows said of each example, before they memorized it.
 
     A check counts if its number is at most `REACH` times that of the best check so far. Training
-    on past that point therefore changes nothing.
+    on past that point therefore changes nothing. The mean weighs each check by its number.
     """
 
-    total: Tensor | None = None
-    counts: Tensor | None = None
+    totals: Tensor | None = None
+    weights: Tensor | None = None
     checks: int = 0
     best_check: int = 1
     best_loss: float = math.inf
@@ -49,43 +51,57 @@ class Evidence:
         return self.checks <= REACH * self.best_check
 
     def add(self, heldout: Tensor, trained: Tensor) -> None:
-        """Add a check's probabilities or losses, with a row for each example."""
-        both = torch.lerp(heldout.float(), trained.float(), MODEL_SHARE).reshape(len(heldout), -1)
-        known = both.isfinite().all(1, keepdim=True)
-        both.masked_fill_(~known, 0)
-        if self.total is None or self.counts is None or self.total.shape != both.shape:
-            self.total, self.counts = both, known.int()
+        """Add the last check's probabilities or losses, with a row for each example."""
+        both = torch.stack([heldout.float(), trained.float()]).reshape(2, len(heldout), -1)
+        known = both.isfinite().all(2, keepdim=True).all(0)
+        both.masked_fill_(~known, 0).mul_(self.checks)
+        weights = self.checks * known.float()
+        if self.totals is None or self.weights is None or self.totals.shape != both.shape:
+            self.totals, self.weights = both, weights
         else:  # Not in place: a state that was handed out must stay as it was.
-            self.total, self.counts = both.add_(self.total), self.counts + known
+            self.totals, self.weights = both.add_(self.totals), self.weights + weights
 
-    def mean(self) -> Tensor | None:
-        """NaN for an example that no check could score. None before any check has counted."""
-        return None if self.total is None or self.counts is None else self.total / self.counts
+    def means(self) -> Tensor | None:
+        """The shadows' and the model's, stacked. NaN for an example that no check could score."""
+        return None if self.totals is None or self.weights is None else self.totals / self.weights
 
 
-def class_scores(probabilities: Tensor, labels: Tensor) -> Tensor:
+def blended(heldout: Tensor, trained: Tensor) -> Tensor:
+    """One opinion from the shadows' and the model's."""
+    return torch.lerp(heldout, trained, MODEL_SHARE)
+
+
+def class_scores(heldout: Tensor, trained: Tensor, labels: Tensor) -> Tensor:
     """The chance that each label is the true class. A negative label is not judged.
 
     Expectation-maximization finds how often each class is given each label, and Bayes' rule does
     the rest. So a label that the data often confuses with the predicted class needs less evidence.
+    The noise is fitted to the shadows alone, since the model has begun to memorize it.
+
+    Args:
+        heldout: The shadows' probabilities, examples x classes.
+        trained: The model's.
+        labels: Each example's class.
 
     Example:
-        >>> sure = torch.tensor([[0.9, 0.1], [0.1, 0.9]]).repeat(50, 1)
+        >>> sure = torch.tensor([[0.98, 0.02], [0.02, 0.98]]).repeat(50, 1)
         >>> labels = torch.tensor([0, 1]).repeat(50)
         >>> labels[7] = 0
-        >>> (class_scores(sure, labels) < FLAGGED).nonzero().tolist()
+        >>> (class_scores(sure, sure, labels) < FLAGGED).nonzero().tolist()
         [[7]]
     """
     scores = torch.full((len(labels),), math.nan, dtype=torch.float64)
-    rows = ((labels >= 0) & probabilities.isfinite().all(1)).nonzero()[:, 0]
+    rows = ((labels >= 0) & (heldout.sum(1) + trained.sum(1)).isfinite()).nonzero()[:, 0]
     if not len(rows):
         return scores
-    size = max(_CHUNK // probabilities.shape[1], 1)
+    size = max(_CHUNK // heldout.shape[1], 1)
     sample = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:size]]
-    noise = _noise(_sharpened(probabilities[sample]), labels[sample])
+    noise = _noise(_sharpened(heldout[sample], NOISE_SHARPNESS), labels[sample])
     for chunk in rows.split(size):
-        posterior = _posterior(_sharpened(probabilities[chunk]), labels[chunk], noise)
-        scores[chunk] = posterior.gather(1, labels[chunk, None])[:, 0]
+        beliefs = _sharpened(blended(heldout[chunk], trained[chunk]), SHARPNESS)
+        scores[chunk] = _posterior(beliefs, labels[chunk], noise).gather(1, labels[chunk, None])[
+            :, 0
+        ]
     return scores
 
 
@@ -120,8 +136,8 @@ def outlier_scores(losses: Tensor, least: float = 0.0) -> Tensor:
     return fence / (fence + losses - floor)
 
 
-def _sharpened(probabilities: Tensor) -> Tensor:
-    return (SHARPNESS * probabilities.double().clamp(min=1e-12).log()).softmax(1)
+def _sharpened(probabilities: Tensor, power: float) -> Tensor:
+    return (power * probabilities.double().clamp(min=1e-12).log()).softmax(1)
 
 
 def _posterior(beliefs: Tensor, labels: Tensor, noise: Tensor) -> Tensor:

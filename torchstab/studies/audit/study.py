@@ -114,7 +114,7 @@ class Audit(Study):
 
     def examples(self) -> pd.DataFrame:
         """A row for each training example, in the dataset's order, indexed by its key."""
-        return tabulate(self.snapshot(), self._record.evidence.mean(), self._record.keys)[0]
+        return tabulate(self.snapshot(), self._record.evidence.means(), self._record.keys)[0]
 
     def probabilities(self) -> NDArray[np.float32]:
         """Out-of-fold class probabilities, examples x classes, in the order of `examples`."""
@@ -275,7 +275,7 @@ class Audit(Study):
         return caveats
 
     def _findings(self, snapshot: Snapshot) -> tuple[AuditFindings, list[str]]:
-        table, notes = tabulate(snapshot, self._record.evidence.mean(), self._record.keys)
+        table, notes = tabulate(snapshot, self._record.evidence.means(), self._record.keys)
         flagged = int(table["is_label_issue"].sum()) if "is_label_issue" in table else None
         shown = self._gallery, self._record.class_names, flagged, self._record.stacked
         return AuditFindings(snapshot.folds, snapshot.estimates(), table, *shown), notes
