@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -278,6 +279,18 @@ def test_the_variants_of_several_swaps_are_what_collating_each_gives(make):
         expected = list(DataLoader(list(map(make, swapped_rows(swap))), 8))
         actual = [variants[at].batch if at in variants else batch for batch, variants in found]
         assert_equal(actual, expected, check_stride=True)
+
+
+def test_a_pass_that_begins_in_a_pause_is_not_held_back():
+    loader = shuffled(Points())
+    tap, removal = tapped(loader)
+    with ThreadPoolExecutor(2) as threads, removal:
+        earlier = iter(loader)
+        with tap.paused():
+            held = threads.submit(next, earlier)
+            assert len(threads.submit(list, loader).result(timeout=60)) == 6
+            assert not held.done()
+        assert len(held.result(timeout=60)) == 2
 
 
 def test_every_problem_of_a_loader_is_reported():

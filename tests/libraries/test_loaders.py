@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.callbacks.projects import (
     SIZE,
+    Linear,
     Net,
     Project,
     X,
@@ -20,7 +22,7 @@ from tests.callbacks.projects import (
     seed_all,
     swapped_rows,
 )
-from torchstab import Audit, Monitor, StabilityLoop, Stopping, Swap
+from torchstab import Audit, Monitor, StabilityLoop, Stopping, Swap, compare
 from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
 
 pytestmark = [pytest.mark.libraries, pytest.mark.slow]
@@ -52,17 +54,23 @@ def monai_loader(dataset, **options):
     return ThreadDataLoader(dataset, batch_size=4, shuffle=True, **options)
 
 
-def litdata_dataset(rows):
+def litdata_dataset(rows, start=0):
     from litdata import StreamingDataset
     from litdata.streaming import Cache
 
     folder = tempfile.mkdtemp(dir=scratch().name)
     cache = Cache(folder, chunk_size=4)
     for index, row in enumerate(rows):
-        cache[index] = (X[row], int(Y[row]), index)
+        cache[index] = (X[row], int(Y[row]), start + index)
     cache.done()
     cache.merge()
     return StreamingDataset(folder, shuffle=True)
+
+
+def litdata_joined(rows):
+    from litdata import CombinedStreamingDataset
+
+    return CombinedStreamingDataset([litdata_dataset(rows[:12]), litdata_dataset(rows[12:], 12)])
 
 
 def litdata_loader(dataset, **options):
@@ -105,6 +113,7 @@ LOADERS = {
     "monai_deep_buffer": project(monai_dataset, monai_loader, {}, buffer_size=12),
     "monai_repeats": project(monai_dataset, monai_loader, {}, repeats=2),
     "litdata": project(litdata_dataset, litdata_loader),
+    "litdata_joined": project(litdata_joined, litdata_loader),
     "litdata_workers": project(litdata_dataset, litdata_loader, num_workers=2),
     "webdataset": project(shards, web_loader, batch_size=4),
     "webdataset_batched": project(
@@ -181,3 +190,32 @@ def test_guarantees_hold(name, fit, kinds):
     for study in added:
         for swap, shadow in zip(study.swaps, study.shadows, strict=True):
             assert_same_weights(shadow, fit(project, rows=swapped_rows(swap)))
+
+
+def test_litdata_resumes_a_fit_inside_an_epoch(tmp_path):
+    from litdata import StreamingDataset
+
+    written = functools.cache(lambda rows: litdata_dataset(rows).input_dir.path)
+    project = Project(
+        Linear, lambda rows: StreamingDataset(written(tuple(rows)), shuffle=True), litdata_loader
+    )
+
+    def resumed(rows=range(SIZE), callbacks=list):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=8, save_top_k=-1)
+        project.fit(*callbacks(), saver, rows=rows, enable_checkpointing=True)
+        return project.fit(*callbacks(), rows=rows, ckpt_path=folder / "step=8.ckpt")
+
+    trainer = resumed(callbacks=lambda: [StabilityAudit(2, stack=False, **BY_POSITION)])
+    audit = trainer.callbacks[0]
+    assert_same_weights(trainer.lightning_module, resumed().lightning_module)
+    assert_same_weights(audit.shadows[0], resumed(swapped_rows(audit.swaps[0])).lightning_module)
+
+
+def test_audits_of_a_stream_that_shuffles_by_the_clock_can_be_compared():
+    def audited():
+        audit = StabilityAudit(2, **BY_POSITION)
+        project(lambda rows: shards(rows).shuffle(SIZE), web_loader, batch_size=4).fit(audit)
+        return audit
+
+    assert len(compare({"one": audited(), "other": audited()})) == 2

@@ -41,8 +41,12 @@ def plain_weights(quick_start):
     return run(quick_start)
 
 
+def made(quick_start, kind, **options):
+    return (CALLBACKS[kind] if quick_start in ON_LIGHTNING else kind)(**options)
+
+
 def studied(quick_start, kind, **options):
-    study = (CALLBACKS[kind] if quick_start in ON_LIGHTNING else kind)(**options)
+    study = made(quick_start, kind, **options)
     expected = plain_weights(quick_start)
     assert_same_weights(run(quick_start, study), expected)
     assert study.summary()
@@ -59,8 +63,11 @@ def test_monitor(quick_start):
 
 @every_library
 def test_stopping(quick_start):
-    stopping = studied(quick_start, Stopping, restore_best=False, train_to_end=True)
-    assert math.isfinite(stopping.best_score)
+    watching = studied(quick_start, Stopping, restore_best=False, train_to_end=True)
+    restoring = made(quick_start, Stopping)
+    run(quick_start, restoring)
+    assert math.isfinite(restoring.best_score)
+    assert restoring.best_score == watching.best_score
 
 
 @every_library

@@ -13,7 +13,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
-from tqdm.auto import tqdm
+from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
 
 from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.walk import reachable

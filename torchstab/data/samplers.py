@@ -95,7 +95,7 @@ def possible_indices(sampler: Any, size: int, batches: int | None = None) -> Seq
     kind = _kind(inner)
     if type(inner) is SequentialSampler and list(map(_kind, outer)) == ["BatchSampler"]:
         taken = len(sampler) if batches is None else min(batches, len(sampler))
-        return range(len(inner.data_source))[: taken * sampler.batch_size]  # type: ignore[arg-type]
+        return range(len(inner.data_source))[: taken * sampler.batch_size]
     if kind in ("SequentialSampler", "RandomSampler", "SeedableRandomSampler"):
         return range(len(inner.data_source))
     if type(inner) is WeightedRandomSampler:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped, unused-ignore]
 
 from torchstab.data.fetching import DataState, bytes_of, progress
 from torchstab.data.loaders import has_stages, source_of, untapped_copy
@@ -29,6 +29,19 @@ MAX_STREAM_BYTES = 2**32
 """Folds need every example of a stream in memory, and refuse one that is larger than these."""
 
 
+_ENVELOPE = "__SAMPLES__"
+
+
+def example_in(item: Any) -> Any:
+    """The example that a stream yielded. litdata's joined streams put counters around it."""
+    return item[_ENVELOPE] if type(item) is dict and _ENVELOPE in item else item
+
+
+def in_place_of(item: Any, example: Any) -> Any:
+    """`example`, with whatever is around the one in `item`."""
+    return example if example_in(item) is item else item | {_ENVELOPE: example}
+
+
 @dataclass
 class KeyOf:
     """The user's `example_key`, which gives plain values and reaches spawned workers."""
@@ -37,7 +50,7 @@ class KeyOf:
 
     def __call__(self, example: Any) -> Any:
         """Tensors hash by identity, and would never match."""
-        key = self.function(example)
+        key = self.function(example_in(example))
         return key.item() if hasattr(key, "item") else key
 
     def __getstate__(self) -> bytes:
@@ -119,7 +132,7 @@ class StreamReader:
             ) from error
 
     def _examples(self, stream: Any) -> Iterator[Any]:
-        items = (item for item in stream)
+        items = (example_in(item) for item in stream)
         for first in items:
             every = chain([first], items)
             is_unbatched = self._source.batch_sampler is None

@@ -15,7 +15,7 @@ from torchstab.data.fetching import fetch
 from torchstab.data.loaders import has_stages, source_of, untapped_copy
 from torchstab.data.reloads import Replacing, in_indices_of
 from torchstab.data.rows import Rows
-from torchstab.data.streams import KeyOf
+from torchstab.data.streams import KeyOf, example_in, in_place_of
 from torchstab.data.tap import start_worker
 from torchstab.data.training import TrainingData
 from torchstab.errors import UnsupportedSetupError
@@ -78,5 +78,5 @@ def _collate(
     new: dict[Any, Any], key_of: KeyOf, batched: bool, rows: Rows | None, collate: Any, data: Any
 ) -> Any:
     items = rows.of(data) if rows else data if batched else [data]
-    items = [new.get(key_of(item), item) for item in items]
+    items = [in_place_of(item, new.get(key_of(item), example_in(item))) for item in items]
     return collate(rows(items) if rows else items if batched else items[0])

@@ -108,7 +108,7 @@ class Tap:
 
     def paused(self) -> AbstractContextManager[None]:
         """While this lasts, no other thread reads from the loader."""
-        return self._gate.closed()
+        return self._gate.paused()
 
     def remove(self) -> None:
         """Stop the tapped workers that would last, and leave the loader as it was."""
@@ -172,8 +172,9 @@ class Tap:
             iterator = make_iterator()
         finally:
             patches.undo()
-        iterator.__class__ = _tapped_class(type(iterator))
-        iterator.tap = (self._gate, partial(self._unbundle, self._new_pass(iterator)))
+        cls: Any = type(iterator)
+        iterator.__class__ = _tapped_class(cls)
+        iterator.tap = (self._gate.reader(), partial(self._unbundle, self._new_pass(iterator)))
         return iterator
 
     def _tap_output(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
@@ -212,11 +213,11 @@ def _tapped_class(cls: Any) -> type:
     """A subclass of a loader's iterator, which hands its `Bundle`s to the tap."""
 
     class Tapped(cls):  # type: ignore[misc]
-        tap: tuple[Gate, Callable[[Bundle], Any]]
+        tap: tuple[Callable[[Callable[[], Any]], Any], Callable[[Bundle], Any]]
 
         def __next__(self) -> Any:
-            gate, unbundle = self.tap
-            return gate.read(lambda: unbundle(cls.__next__(self)))
+            read, unbundle = self.tap
+            return read(lambda: unbundle(cls.__next__(self)))
 
     return Tapped
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 _IDLE_SECONDS = 0.05
@@ -27,38 +28,27 @@ class Gate:
         self._changed = threading.Condition()
         self._trainer = threading.get_ident()
         self._readers: set[int] = set()
+        self._pause: object = None
         self._is_removed = False
         self._closings = self._openings = self._reads = 0
 
-    def read(self, function: Callable[[], Any]) -> Any:
-        """Call `function`, which reads a batch, once this thread may."""
-        thread = threading.get_ident()
-        if thread == self._trainer:
-            return function()
-        with self._changed:
-            self._changed.wait_for(lambda: self._openings or not self._closings or self._is_removed)
-            self._readers.add(thread)
-            self._reads += 1
-            self.lead += 1
-        try:
-            return function()
-        finally:
-            with self._changed:
-                self._readers.remove(thread)
-                self._changed.notify_all()
+    def reader(self) -> Callable[[Callable[[], Any]], Any]:
+        """For a new iterator: calls a function that reads a batch, once its thread may."""
+        return partial(self._read, self._pause)
 
     @contextmanager
-    def closed(self) -> Iterator[None]:
-        """Hold other threads back, once they have finished the batch that they are reading."""
-        self._count(closings=1)
+    def paused(self) -> Iterator[None]:
+        """Hold back the passes that began earlier. The body may be waiting for any other."""
+        self._pause = object()
         try:
-            yield
+            with self._closed():
+                yield
         finally:
-            self._count(closings=-1)
+            self._pause = None
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Let other threads read, even inside `closed`."""
+        """Let other threads read, even while the gate is closed."""
         self._count(openings=1)
         try:
             yield
@@ -76,9 +66,34 @@ class Gate:
         self._is_removed = True
         self._count()
 
+    def _read(self, pause: object, function: Callable[[], Any]) -> Any:
+        thread = threading.get_ident()
+        if thread == self._trainer or (pause is not None and pause is self._pause):
+            return function()
+        with self._changed:
+            self._changed.wait_for(lambda: self._openings or not self._closings or self._is_removed)
+            self._readers.add(thread)
+            self._reads += 1
+            self.lead += 1
+        try:
+            return function()
+        finally:
+            with self._changed:
+                self._readers.remove(thread)
+                self._changed.notify_all()
+
+    @contextmanager
+    def _closed(self) -> Iterator[None]:
+        """Hold other threads back, once they have finished the batch that they are reading."""
+        self._count(closings=1)
+        try:
+            yield
+        finally:
+            self._count(closings=-1)
+
     def _pass(self, iterator: Iterator[Any]) -> Iterator[Any]:
         batch = None
-        with self.closed():
+        with self._closed():
             try:
                 while batch is not _END:
                     yield batch

@@ -14,7 +14,7 @@ from torchstab.data.fetching import DataState, fetch, reads_in_batches
 from torchstab.data.reloads import Replacing
 from torchstab.data.rows import Rows
 from torchstab.data.stacking import StackedExamples, tensors_of
-from torchstab.data.streams import KeyOf
+from torchstab.data.streams import KeyOf, in_place_of
 from torchstab.data.training import TrainingData
 from torchstab.errors import describe
 from torchstab.isolation.copying import copy_batch
@@ -121,10 +121,10 @@ def _unwrap(value: Any) -> Any:
 def _substitute(items: Any, replacements: Mapping[int, Any]) -> list[Any]:
     if not isinstance(items, list):
         raise TypeError("__getitems__ must return a list for a Swap with a source")
-    items = list(items)
+    swapped = list(items)
     for place, replacement in replacements.items():
-        items[place] = _unwrap(replacement)
-    return items
+        swapped[place] = _unwrap(replacement)
+    return swapped
 
 
 def swapping_dataset(dataset: Any, *arguments: Any) -> SwappingDataset:
@@ -287,7 +287,7 @@ class SwappingCollate(_Builder):
                 new = {
                     at: self._attempt(source.__getitem__, pairs[old]) for at, old in olds.items()
                 }
-            return _substitute(items, new)
+            return _substitute(items, {at: in_place_of(items[at], _unwrap(new[at])) for at in new})
 
         if (rows := self.rows) is None:
             return self._bundle(items, hits, swapped)
