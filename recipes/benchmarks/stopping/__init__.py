@@ -1,4 +1,4 @@
-"""Compare stopping rules by the test loss of the weights that each one keeps."""
+"""Compare stopping rules by the test accuracy and loss of the weights that each one keeps."""
 
 from torchstab.recipes.benchmarks.stopping.command import stopping
 

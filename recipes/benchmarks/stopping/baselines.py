@@ -1,40 +1,79 @@
 """What people do without torchstab: a validation split, or gradient disparity."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from torchstab.recipes.benchmarks.data import Examples
-from torchstab.recipes.benchmarks.stopping.training import Learner
-from torchstab.rules import MinimumRule
+from torchstab.recipes.benchmarks.stopping.training import Learner, example_losses
+from torchstab.rules import NOISE_ERRORS, MinimumRule, WithinNoiseRule
 
 DISPARITY_BATCHES = 5
+PATIENCE = 10
 
 
 class Choice(NamedTuple):
-    """The epoch whose weights a method keeps, and the last that it trains. Both count from 0."""
+    """The check whose weights a method keeps, and the last that it trains. Both count from 0."""
 
     best: int
     last: int
 
 
-def least(values: Sequence[float], *, to_end: bool) -> Choice:
-    """Choose the least of one value per epoch, with torchstab's default patience."""
-    rule = MinimumRule()
-    for value in values:
-        rule.update(value)
+def early_stopping(losses: Sequence[float]) -> Choice:
+    """What Lightning's `EarlyStopping(patience=10)` and its best checkpoint make of the losses."""
+    best = 0
+    for check, loss in enumerate(losses):
+        best = check if loss < losses[best] else best
+        if check - best >= PATIENCE:
+            break
+    return Choice(best, check)
+
+
+def within_noise(losses: Sequence[Tensor], gap: int | None, *, to_end: bool) -> Choice:
+    """torchstab's default rule, on each check's loss of each validation example."""
+    rule = WithinNoiseRule()
+    units = torch.arange(len(losses[0])) // (gap or 1)  # Overlapping windows count as one.
+    count = int(units.max()) + 1
+    for own in losses:
+        rise = own - losses[max(rule.lowest_check - 1, 0)]
+        parts = units.bincount(rise - rise.mean()) / len(rise)
+        error = math.sqrt(float(parts.square().sum()) * count / max(count - 1, 1))
+        rule.update(float(own.mean()), NOISE_ERRORS * error)
         if rule.should_stop and not to_end:
             break
     return Choice(rule.best_check - 1, rule.checks - 1)
 
 
+def smoothed(losses: Sequence[float], stabilities: Sequence[float], *, to_end: bool) -> Choice:
+    """`MinimumRule`, on a shadow's readings."""
+    rule = MinimumRule()
+    for pair in zip(losses, stabilities, strict=True):
+        rule.update(*pair)
+        if rule.should_stop and not to_end:
+            break
+    return Choice(rule.best_check - 1, rule.checks - 1)
+
+
+def best_temperature(outputs: Tensor, targets: Tensor) -> float:
+    """The temperature of least cross-entropy, or 1 for regression."""
+    if targets.is_floating_point():
+        return 1.0
+
+    def loss(log_temperature: float) -> float:
+        return float(example_losses(outputs / math.exp(log_temperature), targets).mean())
+
+    return math.exp(minimize_scalar(loss, bounds=(-1.5, 4.6), options={"xatol": 1e-3}).x)
+
+
 def fifth_rise(values: Sequence[float]) -> Choice:
     """Stop, and keep the weights, once the value has risen five times."""
-    rises = [epoch for epoch in range(1, len(values)) if values[epoch] > values[epoch - 1]]
-    epoch = rises[4] if len(rises) >= 5 else len(values) - 1
-    return Choice(epoch, epoch)
+    rises = [check for check in range(1, len(values)) if values[check] > values[check - 1]]
+    check = rises[4] if len(rises) >= 5 else len(values) - 1
+    return Choice(check, check)
 
 
 def split(
@@ -63,7 +102,7 @@ def gradient_disparity(learner: Learner, batches: Sequence[Examples]) -> float:
     """
     gradients = []
     for batch in batches:
-        losses = learner.per_example_loss(batch)
+        losses = example_losses(learner.network(batch.inputs), batch.targets)
         parts = torch.autograd.grad(losses.mean() / losses.std(), list(learner.parameters()))
         gradients.append(torch.cat([part.flatten() for part in parts]))
     return float(torch.pdist(torch.stack(gradients)).mean())

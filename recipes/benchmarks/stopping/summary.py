@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from torchstab.recipes.benchmarks.stopping.trial import Trial
 
@@ -19,62 +20,46 @@ class Estimate(NamedTuple):
 
 
 class Summary:
-    """Each measure as one array per method, of tasks by seeds.
+    """Each measure as a table with a row for each task and seed, and a column for each method.
 
-    Intervals come from a bootstrap of the seeds within each task, the same for every method. They
-    say what other seeds would give on these tasks, not what other tasks would give.
+    Every task counts the same in a mean, however many seeds it has. Intervals come from a bootstrap
+    of the seeds within each task, the same for every method. They say what other seeds would give
+    on these tasks, not what other tasks would give.
 
     Attributes:
+        methods: Those that every one of the trials has.
         excess: Percent by which the test loss exceeds the trial's `best_loss`.
+        plain_excess: The same without a temperature.
         accuracy: In percent, on the tasks that have classes.
         compute: As a multiple of one plain fit to the last epoch.
     """
 
     def __init__(self, trials: Sequence[Trial]) -> None:
         self.tasks = list(dict.fromkeys(trial["task"] for trial in trials))
-        self.methods = list(trials[0]["results"])
-        grid = [[trial for trial in trials if trial["task"] == task] for task in self.tasks]
-        self.seeds = len(grid[0])
+        self.methods = [m for m in trials[0]["results"] if all(m in t["results"] for t in trials)]
+        index = pd.Index([trial["task"] for trial in trials])
 
-        def gather(field: str) -> dict[str, np.ndarray]:
-            return {
-                method: np.array(
-                    [[dict(trial["results"][method])[field] for trial in row] for row in grid],
-                    float,
-                )
-                for method in self.methods
-            }
+        def gather(field: str) -> pd.DataFrame:
+            rows = [[dict(t["results"][method])[field] for method in self.methods] for t in trials]
+            return pd.DataFrame(rows, index, self.methods, float)
 
-        best = np.array([[trial["best_loss"] for trial in row] for row in grid])
-        self.excess = {method: 100 * (loss / best - 1) for method, loss in gather("loss").items()}
-        self.accuracy = {
-            method: 100 * values[~np.isnan(values[:, 0])]
-            for method, values in gather("accuracy").items()
-        }
+        best = np.array([[trial["best_loss"]] for trial in trials])
+        self.excess = 100 * (gather("loss") / best - 1)
+        self.plain_excess = 100 * (gather("plain_loss") / best - 1)
+        self.accuracy = 100 * gather("accuracy").dropna()
         self.compute = gather("compute")
 
-    def better(self, methods: Sequence[str]) -> str:
-        """The method with the least mean excess."""
-        return min(methods, key=lambda method: float(self.excess[method].mean()))
+
+def by_task(values: pd.Series) -> pd.Series:
+    """The mean of each task's trials."""
+    return values.groupby(level=0, sort=False).mean()
 
 
-def mean(values: np.ndarray) -> Estimate:
-    """The mean of an array of tasks by seeds. Give it a difference for a paired interval."""
-    return _estimate(values.mean(), _resampled_means(values))
-
-
-def ratio(above: np.ndarray, below: np.ndarray) -> Estimate:
-    """The ratio of two means over the same trials."""
-    return _estimate(above.mean() / below.mean(), _resampled_means(above) / _resampled_means(below))
-
-
-def _resampled_means(values: np.ndarray) -> np.ndarray:
-    tasks, seeds = values.shape
-    # Drawing one seed fewer undoes the bootstrap's underestimate of the variance in small samples.
-    picks = np.random.default_rng(0).integers(seeds, size=(RESAMPLES, tasks, seeds - 1))
-    means: np.ndarray = np.take_along_axis(values[None], picks, 2).mean((1, 2))
-    return means
-
-
-def _estimate(value: float, resampled: np.ndarray) -> Estimate:
-    return Estimate(float(value), *np.quantile(resampled, [0.025, 0.975]).tolist())
+def mean(values: pd.Series) -> Estimate:
+    """The mean of the tasks' means. Give it a difference for a paired interval."""
+    rng, means = np.random.default_rng(0), []
+    for _, own in values.groupby(level=0):
+        # One seed fewer undoes the bootstrap's underestimate of the variance in small samples.
+        means.append(rng.choice(own.to_numpy(), (RESAMPLES, max(len(own) - 1, 1))).mean(1))
+    low, high = np.quantile(np.mean(means, 0), [0.025, 0.975])
+    return Estimate(float(by_task(values).mean()), float(low), float(high))

@@ -1,6 +1,7 @@
-"""One Lightning fit of a task."""
+"""One Lightning fit of a task, with the weights of each of its checks."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,11 +11,13 @@ import lightning as L
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, OneCycleLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchstab.recipes.benchmarks.data import Examples
 from torchstab.recipes.benchmarks.stopping.tasks import Task
+
+LEAST_CHECKS = 8
 
 
 class Learner(L.LightningModule):
@@ -25,35 +28,27 @@ class Learner(L.LightningModule):
         self.task = task
         self.network = task.network(inputs, outputs)
 
-    def per_example_loss(self, batch: Sequence[Tensor]) -> Tensor:
-        return _losses(self.network(batch[0]), batch[1])
-
     def training_step(self, batch: Sequence[Tensor]) -> Tensor:
-        return self.per_example_loss(batch).mean()
-
-    @torch.no_grad()
-    def score(self, examples: Examples) -> tuple[float, float | None]:
-        """Return the mean loss, and the accuracy if the targets are classes."""
-        outputs, targets = self.network(examples.inputs), examples.targets
-        loss = float(_losses(outputs, targets).mean())
-        if targets.is_floating_point():
-            return loss, None
-        return loss, float((outputs.argmax(1) == targets).float().mean())
+        loss = F.mse_loss if batch[1].is_floating_point() else F.cross_entropy
+        return loss(self.network(batch[0]), batch[1])
 
     def configure_optimizers(self) -> Any:
         task, steps = self.task, int(self.trainer.estimated_stepping_batches)
+        shared: dict[str, Any] = {"lr": task.lr, "weight_decay": task.weight_decay, "fused": True}
         optimizer = (
-            torch.optim.Adam(self.parameters(), task.lr, fused=True)
+            torch.optim.AdamW(self.parameters(), **shared)
             if task.optimizer == "Adam"
-            else torch.optim.SGD(self.parameters(), task.lr, momentum=0.9, fused=True)
+            else torch.optim.SGD(self.parameters(), momentum=0.9, **shared)
         )
+        scheduler: LRScheduler
         if task.schedule == "constant":
             return optimizer
-        scheduler = (
-            CosineAnnealingLR(optimizer, steps)
-            if task.schedule == "cosine"
-            else OneCycleLR(optimizer, task.lr, steps)
-        )
+        if task.schedule == "cosine":
+            scheduler = CosineAnnealingLR(optimizer, steps)
+        elif task.schedule == "one-cycle":
+            scheduler = OneCycleLR(optimizer, task.lr, steps)
+        else:
+            scheduler = LambdaLR(optimizer, lambda k: min(k + 1, (steps - k) / 9) * 10 / steps)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
@@ -65,15 +60,53 @@ class InMemory(TensorDataset):
         return [tensor[rows] for tensor in self.tensors]
 
 
+class Checks(L.Callback):
+    """Keeps the weights wherever torchstab would check: each epoch, and oftener in a short run.
+
+    Attributes:
+        steps: Of each check, counted from 0.
+    """
+
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self._weights: list[dict[str, Tensor]] = []
+
+    def on_train_batch_end(
+        self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        per_epoch = math.ceil(LEAST_CHECKS / pl_module.task.epochs)
+        batches = trainer.num_training_batches
+        if (batch_idx + 1) * per_epoch // batches > batch_idx * per_epoch // batches:
+            self.steps.append(trainer.global_step - 1)
+            self._weights.append({k: v.clone() for k, v in pl_module.state_dict().items()})
+
+    def load(self, learner: Learner, check: int) -> Learner:
+        """`learner`, in eval mode and with the weights of `check`."""
+        learner.load_state_dict(self._weights[check])
+        return learner.eval()
+
+
+class _Unstoppable(L.Trainer):
+    """Trains to the last epoch, so that one fit serves every stopper that watches it."""
+
+    should_stop = property(lambda self: False, lambda self, value: None)  # type: ignore[assignment]
+
+
 def fit(
-    task: Task, train: Examples, outputs: int, seed: int, callbacks: Sequence[L.Callback]
+    task: Task,
+    train: Examples,
+    outputs: int,
+    seed: int,
+    callbacks: Sequence[L.Callback],
+    *,
+    to_end: bool = False,
 ) -> Learner:
     """Train for at most the task's epochs. The same seed gives the same starting weights."""
     torch.manual_seed(seed)
     learner = Learner(task, train.inputs, outputs)
     loader = DataLoader(InMemory(*train), task.batch_size, shuffle=True, collate_fn=list)
     with _quiet():
-        trainer = L.Trainer(
+        trainer = (_Unstoppable if to_end else L.Trainer)(
             accelerator="cpu",
             max_epochs=task.epochs,
             callbacks=list(callbacks),
@@ -86,9 +119,13 @@ def fit(
     return learner
 
 
-def _losses(outputs: Tensor, targets: Tensor) -> Tensor:
-    loss = F.mse_loss if targets.is_floating_point() else F.cross_entropy
-    return loss(outputs, targets, reduction="none").reshape(len(targets), -1).mean(1)
+def example_losses(outputs: Tensor, targets: Tensor, noise: float = 0.0) -> Tensor:
+    """Each example's loss. With `noise`, its expectation once that share of labels is redrawn."""
+    if targets.is_floating_point():
+        losses = F.mse_loss(outputs, targets, reduction="none")
+    else:
+        losses = F.cross_entropy(outputs, targets, reduction="none", label_smoothing=noise)
+    return losses.reshape(len(targets), -1).mean(1)
 
 
 @contextmanager

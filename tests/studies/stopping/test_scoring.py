@@ -163,6 +163,15 @@ def test_a_plateau_before_learning_is_sat_out(kind):
     assert ((output > output.mean()) == y).float().mean() > 0.9
 
 
+def test_a_model_that_samples_and_has_no_target_can_still_be_seen_to_learn():
+    def loss(model, batch):
+        return (model(batch[0]) + 2 * torch.randn(10) - batch[0]).square().mean()
+
+    stopping = Stopping()
+    train(stopping, mlp(outputs=10), loss=loss, epochs=8)
+    assert "untrained" not in stopping.reason
+
+
 def test_a_model_that_never_beats_an_untrained_one_is_left_alone():
     stopping, model = Stopping(), mlp()
     weights = train(stopping, model, (points(240)[0], points(240, seed=1)[1]), epochs=25)

@@ -21,8 +21,10 @@ LEAST_EXAMPLES = 20
 """A smaller block cannot tell a plateau from slow learning, and is given the benefit of doubt."""
 MISMATCHED_EXAMPLES = 512
 CLEAR_ERRORS = 1.5
-CLEAR_SHARE = 0.1
+CLEAR_SHARE = 0.04
 """A gain is clear if it is that many standard errors, or this share of the loss."""
+DOUBTFUL_SHARE = 0.3
+"""A smaller gain over a random start may only mean that the outputs have become constant."""
 
 
 def has_learnt(table: LossTable, heldout: HeldOut, shadows: Sequence[nn.Module]) -> bool:
@@ -30,7 +32,7 @@ def has_learnt(table: LossTable, heldout: HeldOut, shadows: Sequence[nn.Module])
 
     Matching the classes' shares or the targets' mean is not learning. So where each example has its
     outputs, they must beat their own average. Elsewhere they must beat a copy that is initialised
-    again, and do worse when each target is given another example's input.
+    again, and if not by much, also do worse when inputs are given other examples' targets.
     """
     if int((~table.left_out).sum()) < LEAST_EXAMPLES:
         return True
@@ -40,20 +42,20 @@ def has_learnt(table: LossTable, heldout: HeldOut, shadows: Sequence[nn.Module])
         average = table.outputs[~table.left_out].float().nanmean(0).expand_as(table.outputs)
         return _is_clear(_fit(table), _fit(replace(table, outputs=average)))
     untrained = heldout.score(shadows, lambda _, model: _untrain(model), Detail.NONE)
-    if not _is_clear(
-        table.scores(), replace(untrained.scores(), weights=table.weights * ~untrained.left_out)
-    ):
+    baseline = untrained.scores()
+    if not _is_clear(table.scores(), baseline):
         return False
-    return table.task is Task.TOKENS or _needs_its_inputs(heldout, shadows[0])
+    is_beyond_doubt = not baseline.mean - table.mean < DOUBTFUL_SHARE * abs(baseline.mean)
+    return is_beyond_doubt or _needs_its_inputs(heldout, shadows[0])
 
 
 class _Mismatched(Sample):
-    """In a batch of `(inputs, targets, ...)`, gives each target its neighbour's input."""
+    """In a batch of `(inputs, targets, ...)`, gives each input its neighbour's target."""
 
     def batch(self, places: Sequence[int]) -> Any:
         batch = super().batch(places)
-        if type(batch) in (list, tuple) and isinstance(batch[0], Tensor):
-            return type(batch)([batch[0].roll(1, 0), *batch[1:]])
+        if type(batch) in (list, tuple) and len(batch) > 1 and isinstance(batch[1], Tensor):
+            return type(batch)([batch[0], batch[1].roll(1, 0), *batch[2:]])
         return batch
 
 
