@@ -78,6 +78,17 @@ def test_every_kind_of_state_comes_back(is_resumed):
         model.advance()
 
 
+def test_a_log_keeps_its_later_entries_but_a_memory_does_not():
+    model = nn.Linear(1, 1)
+    model.losses, model.history, model.memory = [0.9], {"loss": [0.9]}, [torch.zeros(2)]
+    snapshot = Snapshot.of(model)
+    model.losses += [0.5] * 2000
+    model.history["loss"].append(0.5)
+    model.memory.append(torch.ones(2))
+    snapshot.load_into(model)
+    assert (len(model.losses), model.history, len(model.memory)) == (2001, {"loss": [0.9, 0.5]}, 1)
+
+
 @pytest.mark.parametrize("thaws_after_resume", [False, True])
 def test_frozen_weights_are_stored_only_once_they_change(thaws_after_resume):
     model = Stateful()

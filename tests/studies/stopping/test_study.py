@@ -402,3 +402,50 @@ def test_a_callback_may_prune_the_restored_model_at_the_end():
     kept = plain_weights(stopping.best_epoch + 1)[-1]["net.0.weight"]
     assert stopping.best_epoch < 7
     assert torch.equal(weight, kept * (kept.abs() > kept.abs().median()))
+
+
+class Ramped(Linear):
+    """A large frozen table, and a penalty whose weight follows the epoch."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(50_000, 6).requires_grad_(False)
+
+    def loss(self, batch):
+        logits = self(batch[0] + 0.1 * self.table(batch[1]))
+        penalty = min(self.current_epoch / 6, 1) * logits.square().mean()
+        return F.cross_entropy(logits, batch[1]) + penalty
+
+
+def test_a_changing_objective_is_judged_alike_across_a_resume_with_frozen_weights(tmp_path):
+    project = Project(Ramped, loaders=lambda data: torch.utils.data.DataLoader(data, 8))
+    whole, resumed = (StabilityEarlyStopping(metric="loss", patience=6) for _ in range(2))
+    saver = cb.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    expected = project.fit(whole, saver, max_epochs=12, enable_checkpointing=True)
+    found = project.fit(resumed, ckpt_path=tmp_path / "epoch=3.ckpt", max_epochs=12)
+    assert (resumed.history, resumed.reason) == (whole.history, whole.reason)
+    assert "objective changed" in whole.reason
+    assert_same_weights(found.lightning_module, expected.lightning_module)
+    assert (tmp_path / "epoch=3.ckpt").stat().st_size < 1.1 * 50_000 * 6 * 4
+
+
+@pytest.mark.parametrize("is_permanent", [False, True])
+def test_the_kept_model_is_as_sparse_as_the_last(is_permanent):
+    def pruning():
+        amount = lambda epoch: 0.3 if epoch in (2, 5) else None  # noqa: E731
+        return [
+            cb.ModelPruning(
+                "l1_unstructured",
+                parameter_names=["weight"],
+                amount=amount,
+                make_pruning_permanent=is_permanent,
+            )
+        ]
+
+    project, stopping = (
+        Project(Linear, callbacks=pruning),
+        StabilityEarlyStopping(patience=100, **EXACT),
+    )
+    kept = project.fit(stopping, max_epochs=12).lightning_module
+    assert 5 <= stopping.best_epoch < 11
+    assert_same_weights(kept, project.fit(max_epochs=stopping.best_epoch + 1).lightning_module)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
@@ -59,10 +59,14 @@ def packed_attributes(model: nn.Module) -> dict[str, Any]:
 
 
 def load_attributes(model: nn.Module, stored: Mapping[str, Any]) -> None:
-    """Set each attribute that differs from its stored value."""
+    """Set each attribute that differs from its stored value, except a log that has grown."""
     present = packed_attributes(model)
     for path, holder, name, value in list(state_attributes(model)):
-        if path in stored and not (path in present and are_equal(present[path], stored[path])):
+        if path not in stored:
+            continue
+        is_long_log = path not in present and isinstance(value, list | dict)
+        is_same = are_equal if isinstance(value, deque) else _extends
+        if not (is_long_log or (path in present and is_same(present[path], stored[path]))):
             # The old object is left as it is, since the user may hold it too.
             with suppress(AttributeError):  # A frozen dataclass.
                 setattr(holder, name, _unpacked(stored[path], like=value))
@@ -80,6 +84,21 @@ def are_equal(first: Any, second: Any) -> bool:
     if isinstance(first, list | tuple):
         return len(first) == len(second) and all(map(are_equal, first, second))
     return bool(first == second)
+
+
+def _extends(present: Any, stored: Any) -> bool:
+    """Whether `present` is `stored`, or only adds entries to it, as a history of losses does."""
+    if isinstance(present, dict) and isinstance(stored, dict) and _ARRAY not in stored:
+        is_kept = all(key in present and _extends(present[key], stored[key]) for key in stored)
+        return is_kept and _are_entries(present[key] for key in present.keys() - stored.keys())
+    if isinstance(present, list) and isinstance(stored, list):
+        return are_equal(present[: len(stored)], stored) and _are_entries(present[len(stored) :])
+    return are_equal(present, stored)
+
+
+def _are_entries(items: Iterable[Any]) -> bool:
+    # A list of whole tensors is a memory that the model predicts from.
+    return not any(isinstance(item, Tensor) and item.numel() > 1 for item in items)
 
 
 @lru_cache(maxsize=256)

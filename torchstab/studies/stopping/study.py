@@ -390,7 +390,7 @@ class Stopping(Study):
 
     def _leak_note(self) -> str | None:
         plan = self._choice.plan
-        is_guarded = plan.groups is not None or plan.gap is not None or self._choice.audit
+        is_guarded = plan.groups is not None or plan.gap is not None
         return None if is_guarded else leak_note(self.history, self.loss_floor or 0.0)
 
     def _progress(self) -> dict[str, Any]:
