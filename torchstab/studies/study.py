@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import uuid
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 
 Readings = dict[str, float]
+# Not on the study itself, which must pickle.
+_followed: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 _RESULT = ("kept_step", "kept_path", "error", "initial_loss", "final_loss")
 
 
@@ -61,7 +65,7 @@ class Study:
         self.final_loss: float | None = None
         self._run: Run | None = None
         self._saved_group: State = {}
-        self._last_model_id = 0
+        self._model_key = ""
         self._last_check = (0, 0)  # Batches and updates.
 
     @property
@@ -176,9 +180,10 @@ class Study:
         self.ending = Ending.RUNNING
         saved, self._saved_group = self._saved_group, {}
         obstacle = self.group.follow(run.original, saved)
-        if obstacle is not None and (is_resumed or self._last_model_id == id(run.model)):
+        if obstacle is not None and self._has_trained(run):
             warn(f"{self.name}: {obstacle}, so {self._restart_note()}")
-        self._last_model_id = id(run.model)
+        self._model_key = uuid.uuid4().hex
+        _followed[self._model_key] = run.model
         if obstacle is not None or not is_resumed:
             self._last_check = (start.batches, start.updates)
             self._set_progress({})
@@ -264,6 +269,10 @@ class Study:
             "ending": Ending.RUNNING.value,
             "result": dict.fromkeys(_RESULT),
         }
+
+    def _has_trained(self, run: Run) -> bool:
+        """Before `begin`: whether the model is resumed, or is the one of this study's last run."""
+        return run.original.is_resumed or _followed.get(self._model_key) is run.model
 
     def _stored_swaps(self, source: Any) -> list[Swap]:
         """The swaps of a loaded state, for `plan` to adopt. `source` holds fresh replacements."""

@@ -162,7 +162,7 @@ class Audit(Study):
     def begin(self, run: Run, start: Progress) -> None:
         """Refuse a run that cannot be scored, and note what its results will be of."""
         self._try_scoring(run)
-        has_trained = run.original.is_resumed or self._last_model_id == id(run.model)
+        has_trained = self._has_trained(run)
         was_late = self._record.started_late
         super().begin(run, start)
         self._record.started_late = was_late if any(self.hits) else has_trained
