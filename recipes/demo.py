@@ -38,14 +38,12 @@ class Classifier(L.LightningModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(1, 16, 5, stride=2)
-        self.conv2 = nn.Conv2d(16, 32, 3, stride=2)
-        self.hidden = nn.Linear(32 * 5 * 5, 64)
-        self.output = nn.Linear(64, len(CLASSES))
+        self.hidden = nn.Linear(28 * 28, 128)
+        self.dropout = nn.Dropout(0.3)
+        self.output = nn.Linear(128, len(CLASSES))
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.conv2(self.conv1(images).relu()).relu()
-        logits: Tensor = self.output(self.hidden(features.flatten(1)).relu())
+        logits: Tensor = self.output(self.dropout(self.hidden(images.flatten(1)).relu()))
         return logits
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
@@ -54,12 +52,12 @@ class Classifier(L.LightningModule):
         return loss
 
     def configure_optimizers(self) -> HeavyBall:
-        return HeavyBall(self.parameters(), lr=0.03, momentum=0.9)
+        return HeavyBall(self.parameters(), lr=0.01, momentum=0.9)
 
 
 def demo(
     logdir: Annotated[Path, typer.Option(help="Where the report and the logs go.")] = Path("runs"),
-    epochs: Annotated[int, typer.Option(min=1, help="The most epochs to train.")] = 30,
+    epochs: Annotated[int, typer.Option(min=1, help="The most epochs to train.")] = 60,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
 ) -> None:
     """Train on 2,000 images with no validation set, and check the answers against the truth."""
@@ -69,11 +67,12 @@ def demo(
     train, test = (Clothes(*load_fashion_mnist(split), generator) for split in ("train", "test"))
     print(
         f"Training on all of {len(train):,} Fashion-MNIST images, with no validation set. "
-        f"{train.is_wrong.sum()} labels were made wrong on purpose.",
+        f"{train.is_wrong.sum()} labels were made wrong on purpose.\n"
+        f"Beside the model train five folds, a shadow with one image swapped, and a control.",
         flush=True,
     )
     audit = StabilityAudit(seed=seed)
-    stopping = StabilityEarlyStopping(patience=4, seed=seed)
+    stopping = StabilityEarlyStopping(patience=6, seed=seed)
     monitor = StabilityMonitor(chaos_floor=True, seed=seed)
     logger = TensorBoardLogger(logdir, name="demo")
     model = Classifier()
@@ -81,11 +80,11 @@ def demo(
         callbacks=[monitor, stopping, audit],
         max_epochs=epochs,
         logger=logger,
-        log_every_n_steps=8,
+        log_every_n_steps=5,
         devices=1,
         enable_checkpointing=False,
         enable_model_summary=False,
-    ).fit(model, DataLoader(train, batch_size=64, shuffle=True))
+    ).fit(model, DataLoader(train, batch_size=80, shuffle=True))
 
     print(f"\n{audit.summary()}\n\nAgainst the truth, which the run never saw:")
     print(*_check_estimates(audit, model, test), _check_flags(audit, train), sep="\n")
