@@ -181,7 +181,7 @@ def test_the_monitor_alone_has_no_chart_of_another_study_and_keeps_an_earlier_la
 def test_every_tab_shows_in_a_browser(server, browser):
     for tab, text in {
         "custom_scalars": "Generalization gap, with its 95% interval",
-        "images": "stability/suspects",
+        "images": "stability/estimates",
         "text": f"The layers that moved most: {MARKUP}",
         "hparams": "final/parameter_distance",
     }.items():
