@@ -28,8 +28,6 @@ def test_distances_match_the_flattened_vectors(dtype):
     )
     expected = (a - b).norm().item() / math.hypot(a.norm(), b.norm())
     assert measures.normalized_distance(first, second) == pytest.approx(expected, rel=1e-6)
-    relative = ((a - b).norm() / a.norm()).item()
-    assert measures.divergence(first, second).relative == pytest.approx(relative, rel=1e-6)
 
 
 def test_shared_frozen_weights_are_read_once_and_again_after_a_change():
@@ -46,8 +44,8 @@ def test_shared_frozen_weights_are_read_once_and_again_after_a_change():
     for _ in range(2):
         share_frozen(first, second)
         found = measures.divergence(first, second)
-        norm = parameters_to_vector(first.parameters()).norm().item()
-        assert found.relative == pytest.approx(first[1].bias.abs().item() / norm, rel=1e-5)
+        norm = parameters_to_vector([*first.parameters(), *second.parameters()]).norm().item()
+        assert found.normalized == pytest.approx(first[1].bias.abs().item() / norm, rel=1e-5)
         with Reads():
             measures.divergence(first, second)
         assert (50, 4) not in read

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from tests.callbacks.data_setups import TwoLoaders
 from tests.callbacks.projects import (
     Augmented,
     Net,
@@ -14,6 +15,7 @@ from tests.callbacks.projects import (
     X,
     Y,
     fit,
+    shuffled,
 )
 from tests.callbacks.training_setups import Gan
 from torchstab import StabilityWarning, Swap
@@ -194,6 +196,21 @@ def test_per_example_loss_is_a_remedy_that_works(module):
     assert last(monitor, "stability/max_loss_change") > 0
     expected = stopping.shadows[0].per_example_loss([X[:10]]).mean().item()
     assert last(stopping, "early_stopping/heldout_loss") == pytest.approx(expected, rel=1e-4)
+
+
+def test_per_example_loss_is_the_remedy_for_several_loaders():
+    class Without(TwoLoaders):
+        per_example_loss = None
+
+    def loaders(data):
+        return {"a": shuffled(data), "b": shuffled(data, batch_size=8)}
+
+    with pytest.raises(ValueError, match=r"several loaders.*per_example_loss"):
+        Project(Without, loaders=loaders).fit(StabilityEarlyStopping())
+    stopping = StabilityEarlyStopping(block=range(10), restore_best=False)
+    Project(TwoLoaders, loaders=loaders).fit(stopping, max_epochs=1)
+    heldout = losses(stopping.shadows[0], range(10)).mean().item()
+    assert last(stopping, "early_stopping/heldout_loss") == pytest.approx(heldout, rel=1e-4)
 
 
 def test_a_loss_is_taken_under_mixed_precision():

@@ -29,7 +29,6 @@ class Divergence:
     names: list[str]
     squared_distances: np.ndarray
     squared_norms: np.ndarray
-    main_squared_norm: float
 
     @property
     def distance(self) -> float:
@@ -40,11 +39,6 @@ class Divergence:
     def normalized(self) -> float:
         """The distance over `sqrt(norm(main)^2 + norm(shadow)^2)`."""
         return _normalize(self.squared_distances.sum(), self.squared_norms.sum())
-
-    @property
-    def relative(self) -> float:
-        """The distance over `norm(main)`."""
-        return _normalize(self.squared_distances.sum(), self.main_squared_norm)
 
     def by_layer(self, layer_of: Callable[[str], str]) -> dict[str, float]:
         """The normalized distance of each group of parameters."""
@@ -82,7 +76,7 @@ def divergence(main: nn.Module, shadow: nn.Module) -> Divergence:
     squares = dict(zip(small + large, found, strict=True))
     squares |= {name: [0.0, *[_shared_squared_norm(theirs[name])] * 2] for name in shared}
     table = np.array([squares[name] for name in ours]).reshape(-1, 3)
-    return Divergence(list(ours), table[:, 0], table[:, 1] + table[:, 2], table[:, 1].sum())
+    return Divergence(list(ours), table[:, 0], table[:, 1] + table[:, 2])
 
 
 def parameter_distance(main: nn.Module, shadow: nn.Module) -> float:
