@@ -2,7 +2,6 @@
 
 import dis
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partialmethod
@@ -20,7 +19,7 @@ FRAMEWORKS = frozenset(
 """Packages that are never the user's project, wherever they are installed."""
 
 _GROWING = frozenset({"add", "append", "appendleft", "extend", "insert"})
-_WRITING = _GROWING | {"at", "clear", "copyto", "fill", "pop", "put", "setdefault", "update"}
+_WRITING = _GROWING | {"clear", "fill", "pop", "put", "setdefault", "update"}
 
 
 def package_of(module: object) -> str:
@@ -71,7 +70,7 @@ class Names:
         used: All its names and strings.
         globals: The global variables among them.
         assigned: The attributes that it assigns.
-        written: The names in statements that change something in place, as in `a[i].b += 1`.
+        written: The names in what it assigns or changes in place, as in `a[i].b += 1`.
     """
 
     used: frozenset[str]
@@ -102,20 +101,26 @@ def names_of(code: CodeType) -> Names:
 
 
 def _written(steps: list[dis.Instruction]) -> Iterator[str]:
-    lines = defaultdict(list)
-    for step in steps:
-        lines[step.positions and step.positions.lineno].append(step)
-    for line in lines.values():
-        if any(map(_writes, line)):
-            names = [step.argval if isinstance(step.argval, str) else "" for step in line]
-            # `rows.append(x)` leaves the items of `rows` as they are.
-            pairs = zip(names, [*names[1:], ""], strict=True)
-            yield from (name for name, following in pairs if following not in _GROWING)
+    """An instruction that writes spans the source of its target, whose names come just before."""
+    for index, step in enumerate(steps):
+        if step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
+            yield step.argval
+        if not _writes(step) or (span := step.positions) is None:
+            continue
+        # `rows.append(x)` leaves the items of `rows` as they are.
+        for before in reversed(steps[: index - (step.argval in _GROWING)]):
+            inner = before.positions
+            if inner is None or inner.lineno != span.lineno:
+                break
+            if (inner.col_offset or 0) < (span.col_offset or 0):
+                break
+            is_inside = (inner.end_col_offset or 0) <= (span.end_col_offset or 0)
+            if is_inside and isinstance(before.argval, str) and "FAST" not in before.opname:
+                yield before.argval
 
 
 def _writes(step: dis.Instruction) -> bool:
     if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
         name: str = step.argval
         return name in _WRITING or (name.endswith("_") and not name.endswith("__"))
-    is_augmented = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
-    return is_augmented or step.opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")
+    return step.opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")

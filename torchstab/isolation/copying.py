@@ -7,20 +7,26 @@ and duplicates datasets.
 
 from __future__ import annotations
 
+import ast
 import copy
 import enum
 import inspect
+import io
+import itertools
 import logging
+import multiprocessing.pool
 import pathlib
+import pickle
 import queue
 import sys
 import threading
 import types
 import weakref
 from collections.abc import Iterable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -29,7 +35,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchstab.errors import UnsupportedSetupError
-from torchstab.isolation.muting import Sink, is_output
+from torchstab.isolation.code import FRAMEWORKS, package_of
+from torchstab.isolation.stand_ins import StandIn, is_output, own_queue
 from torchstab.isolation.torch_internals import (
     COMPILERS,
     LoaderIterator,
@@ -38,11 +45,12 @@ from torchstab.isolation.torch_internals import (
     storage_identity,
     tensor_hooks,
 )
+from torchstab.isolation.walk import SCALARS
 from torchstab.isolation.weights import copy_on_write
 
 T = TypeVar("T")
 
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, object, range, slice})
+_SCALARS = SCALARS | {object}
 _SHARED = (
     type,
     types.ModuleType,
@@ -57,19 +65,27 @@ _SHARED = (
     Dataset,
     DataLoader,
     Sampler,
-    Sink,
+    StandIn,
     # A copy would have nobody at its other end.
     Executor,
-    queue.Queue,
+    Future,
+    multiprocessing.pool.Pool,
+    threading.Condition,
+    threading.Event,
     threading.Thread,
 )
 _LARGE = 2**16
+_CANNOT_BE_COPIED = (
+    "which cannot be copied for a shadow. If it keeps no state, hold it in an object whose "
+    "__deepcopy__ returns that object itself."
+)
 
 
 class Forker:
     """Deep copies that share one memo, so that references between them are kept.
 
-    Datasets, loaders, locks and threads are shared, not copied, and writers become sinks. Frozen
+    Datasets, loaders, locks and threads are shared, not copied, and what a copy gives a writer
+    is discarded. Frozen
     weights and large constant tensors share memory until either side writes to them.
 
     Args:
@@ -97,6 +113,10 @@ class Forker:
         """Copy `original` as if it had these attributes in the place of its own."""
         self._attributes[id(original)] = attributes
 
+    def copies_of(self, ids: Iterable[int]) -> dict[int, object]:
+        """The copies that were made so far of the objects with these ids."""
+        return {key: self._memo[key] for key in ids if key in self._memo}
+
     def __call__(self, item: T) -> T:
         if type(item) in _SCALARS:
             return item
@@ -118,6 +138,8 @@ class Forker:
             return weakref.proxy(self._weak_target(item.__repr__.__self__))
         if isinstance(item, Tensor):
             return self._tensor(item)
+        if is_output(item):
+            return StandIn(item)
         if cls is types.FunctionType:
             return self._function(item)
         if cls is types.MethodType:
@@ -130,9 +152,13 @@ class Forker:
             return self.by_attributes(item)
         if isinstance(item, types.GeneratorType | LoaderIterator):
             return self._iterator(item)
-        if is_output(item):
-            return Sink()
-        if _is_shared(item):
+        if cls is itertools.count:
+            return copy_count(item)
+        if isinstance(item, queue.Queue):
+            return own_queue(item, self)
+        if isinstance(item, np.memmap) and not item.flags.writeable:
+            return item
+        if is_shared(item):
             return item
         if hasattr(cls, "__deepcopy__"):
             return copy.deepcopy(item, self._memo)
@@ -155,8 +181,8 @@ class Forker:
     def _by_reduction(self, item: Any) -> Any:
         try:
             reduced = item.__reduce_ex__(4)
-        except (TypeError, RuntimeError):  # A lock, a file, a process group.
-            return item
+        except (TypeError, RuntimeError, ValueError, pickle.PicklingError):
+            return self._uncopied(item)
         if isinstance(reduced, str):
             return item
         build, arguments, *rest = reduced
@@ -173,6 +199,16 @@ class Forker:
         for key, value in entries or ():
             new[self(key)] = self(value)
         return new
+
+    def _uncopied(self, item: object) -> object:
+        cls = type(item)
+        if hasattr(cls, "__next__") and not issubclass(cls, io.IOBase):
+            return self._iterator(item)
+        package = package_of(cls.__module__)
+        # A lock, a process group, a CUDA stream: they hold nothing that training learns.
+        if (package in FRAMEWORKS or package in sys.stdlib_module_names) and package != "_io":
+            return item
+        return StandIn(item, refusal=_CANNOT_BE_COPIED)
 
     def _scripted(self, module: nn.Module) -> nn.Module:
         new = copy.deepcopy(module)
@@ -194,7 +230,7 @@ class Forker:
         return self.weakly_held[-1]
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
-        if _is_stateless(function):
+        if is_stateless(function):
             return function
         cells = function.__closure__ or ()
         # Functions of one scope share cells, and a cell can lead back to this function.
@@ -281,6 +317,11 @@ def _copy_elements(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_() if tensor.requires_grad else tensor.clone()
 
 
+def copy_count(counter: itertools.count[Any]) -> itertools.count[Any]:
+    """From Python 3.14 on, only its `repr` tells where it stands."""
+    return itertools.count(*ast.literal_eval(f"[{repr(counter).partition('(')[2][:-1]}]"))
+
+
 def copy_batch(batch: T) -> T:
     """A copy of a batch of any type, safe from changes made in place to the original."""
     parts: Any = batch
@@ -289,7 +330,7 @@ def copy_batch(batch: T) -> T:
     return _BatchCopier()(batch)
 
 
-def _is_stateless(function: types.FunctionType) -> bool:
+def is_stateless(function: types.FunctionType) -> bool:
     """Whether `function` holds nothing of one model, and so must keep its identity."""
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     if any(isinstance(value, nn.Module | Tensor | list | dict) for value in defaults):
@@ -304,12 +345,14 @@ def _is_assigned(cell: types.CellType) -> bool:
     return cell != types.CellType()
 
 
-def _is_shared(item: object) -> bool:
+def is_shared(item: object) -> bool:
+    """Whether a copy refers to `item` as it is."""
     cls = type(item)
     return (
-        isinstance(item, _SHARED)
+        issubclass(cls, _SHARED)
         or hasattr(cls, "__getitems__")  # A dataset of another library.
-        or hasattr(cls, "__del__")  # The copy's end would close what the original still uses.
+        # The copy's end would close what the original still uses.
+        or (hasattr(cls, "__del__") and not issubclass(cls, io.IOBase))
         or str(cls.__module__).startswith(COMPILERS)
     )
 

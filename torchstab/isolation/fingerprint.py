@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
 from torchstab.isolation.code import names_of, own_methods
-from torchstab.isolation.muting import is_output
+from torchstab.isolation.stand_ins import is_output
 from torchstab.isolation.torch_internals import (
     MODULE_BOOKKEEPING,
     foreach_norm,

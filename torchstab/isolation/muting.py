@@ -1,127 +1,210 @@
-"""Shadows run the user's own code. What that code does to the outside should happen only once."""
+"""Shadows run the user's own code. What that code does to the outside must happen only once.
+
+The usual ways out are diverted (`files`, `effects`), so that the code runs on. Behind those stands
+an audit hook, which refuses whatever else is about to change a file or leave the process.
+"""
 
 from __future__ import annotations
 
-import builtins
-import io
 import os
-import shutil
-import threading
+import socket
+import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import cache, partial
+from types import ModuleType, TracebackType
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
-Function = Callable[..., Any]
-LoaderChoice = Callable[[DataLoader[Any]], DataLoader[Any]]
+from torchstab.errors import UnsupportedSetupError, describe
+from torchstab.isolation.diversions import (
+    Diversion,
+    Diversions,
+    Function,
+    LoaderChoice,
+    Muting,
+    is_trusted,
+    lifted,
+    running,
+    state,
+)
+from torchstab.isolation.effects import ADVICE, EFFECTS
+from torchstab.isolation.files import FILES, NATIVE_FILES, WRITE_FLAGS, announce, is_path
+from torchstab.isolation.overlay import Overlay
+from torchstab.isolation.stand_ins import TRACKERS, StandIn, refuse
 
-
-@dataclass
-class _Copy:
-    """The copy whose code a thread is running."""
-
-    choose_loader: LoaderChoice | None
-    started: float = field(default_factory=time.time)
-
-    def made(self, path: Any) -> bool:
-        """The main model runs first, so its files are older. Newer ones are a compiler's."""
-        return os.path.lexists(path) and os.lstat(path).st_ctime >= self.started
-
-
-def _skip(copy: _Copy, function: Function, *args: Any, **kwargs: Any) -> None:
-    pass
-
-
-def _if_own_file(copy: _Copy, function: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
-    is_relative = any(name.endswith("dir_fd") for name in kwargs)
-    return function(path, *args, **kwargs) if is_relative or copy.made(path) else None
-
-
-def _open(copy: _Copy, function: Function, file: Any, mode: str = "r", *a: Any, **k: Any) -> Any:
-    writes = mode[:1] in "wa" and not isinstance(file, int)
-    if writes and os.path.exists(file) and not copy.made(file):
-        file = os.devnull
-    return function(file, mode, *a, **k)
-
-
-def _iterate(copy: _Copy, function: Function, loader: DataLoader[Any]) -> Any:
-    return function(loader if copy.choose_loader is None else copy.choose_loader(loader))
-
-
-_DIVERSIONS: list[tuple[Any, str, Function]] = [
-    (builtins, "print", _skip),
-    (torch, "save", _skip),
-    (builtins, "open", _open),
-    (io, "open", _open),
-    *((os, name, _if_own_file) for name in ("remove", "unlink", "rename", "replace")),
-    (shutil, "rmtree", _if_own_file),
-    (DataLoader, "__iter__", _iterate),
-]
-_lock = threading.Lock()
-_originals: list[Function] = []
-_copies: dict[int, _Copy] = {}
+_THREAD_SECONDS = 2.0
+# For each event, how many of its first arguments are paths that it changes.
+_FILE_EVENTS = {
+    **dict.fromkeys(["open", "sqlite3.connect", "os.remove", "os.truncate", "os.mkdir"], 1),
+    **dict.fromkeys(["os.rmdir", "os.chmod", "os.chown", "os.utime", "os.setxattr"], 1),
+    **dict.fromkeys(["os.rename", "os.link", "os.symlink", "_winapi.CopyFile2"], 2),
+}
+_ANNOUNCED = ("open", "sqlite3.connect", "os.remove", "os.rename", "os.truncate")
+_EVENTS = frozenset(
+    {
+        *_FILE_EVENTS,
+        *("os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.startfile", "subprocess.Popen"),
+        *("os.chdir", "os.putenv", "os.unsetenv", "os.kill", "os.killpg", "builtins.input"),
+        *("socket.connect", "socket.sendto", "socket.sendmsg", "syslog.syslog", "webbrowser.open"),
+        *("_thread.start_new_thread", "winreg.SetValue", "winreg.CreateKey", "winreg.DeleteKey"),
+    }
+)
 
 
-@lru_cache(maxsize=2 * len(_DIVERSIONS))
-def _diverted(function: Function, diversion: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (copy := _copies.get(threading.get_ident())) is None:
-            return function(*args, **kwargs)
-        return diversion(copy, function, *args, **kwargs)
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or (event == "open" and not arguments[2] & WRITE_FLAGS):
+        return
+    paths = [path for path in arguments[: _FILE_EVENTS.get(event, 0)] if is_path(path)]
+    if (muting := state.muting) is None:
+        for path in paths if event in _ANNOUNCED else ():
+            announce(path)
+        return
+    with lifted():
+        if event in _FILE_EVENTS:
+            harmless = (os.devnull, ":memory:", "")
+            paths = [path for path in paths if not (path in harmless or muting.disk.contains(path))]
+            is_allowed = not paths
+        elif event == "socket.connect":
+            is_allowed = arguments[0].type == socket.SOCK_DGRAM  # That sends nothing yet.
+        else:
+            is_allowed = event == "os.kill" and (arguments[0] == os.getpid() or not arguments[1])
+        if is_allowed or is_trusted():
+            muting.meter.excuse()
+            return
+    target = (paths or [each for each in arguments if isinstance(each, str | tuple)] or [""])[0]
+    refuse(f"Training calls {event}({target!r}) in a way that a shadow would repeat. {ADVICE}")
 
-    return call
+
+@cache
+def start_auditing() -> None:
+    """Add the audit hook. Python has no way to remove one, so it is idle outside a fit."""
+    sys.addaudithook(_audit)
 
 
-@contextmanager
-def muted(choose_loader: LoaderChoice | None = None) -> Iterator[None]:
-    """Keep this thread from printing, from `torch.save`, and from changing existing files.
+class _MutedPackage(ModuleType):
+    """A tracker's package, whose functions do nothing for a copy."""
 
-    Else a shadow's loss would be printed as the user's, and its weights saved over theirs.
+    def __getattribute__(self, name: str) -> Any:
+        if state.muting is None or name.startswith("__"):
+            return super().__getattribute__(name)
+        with lifted():
+            value = super().__getattribute__(name)
+        is_error = isinstance(value, type) and issubclass(value, BaseException)
+        if value is None or is_error or isinstance(value, str | int | float):
+            return value
+        return StandIn(value, f"{self.__name__}.{name}")
+
+
+def _import(muting: Muting, find_and_load: Function, *args: Any) -> Any:
+    """A module is imported once for all, so it runs unmuted. It may bring writers of its own."""
+    module = find_and_load(*args)
+    refresh()
+    return module
+
+
+_DIVERSIONS = Diversions(
+    {**FILES, **EFFECTS, "_frozen_importlib:_find_and_load": Diversion(_import)}
+)
+NATIVE_WRITERS = Diversions(NATIVE_FILES)
+
+
+def refresh() -> None:
+    """Look again for the names under which modules know the functions to divert."""
+    _DIVERSIONS.refresh()
+    NATIVE_WRITERS.refresh()
+    if _DIVERSIONS.is_held:
+        _mask_trackers()
+
+
+_masks: list[Callable[[], object]] = []
+
+
+def _mask_trackers() -> None:
+    for name in TRACKERS:
+        if type(module := sys.modules.get(name)) is ModuleType:
+            module.__class__ = _MutedPackage
+            _masks.append(partial(setattr, module, "__class__", ModuleType))
+
+
+def _mask_stream(name: str) -> None:
+    stream = getattr(sys, name)
+    if stream is not None and type(stream) is not StandIn:
+        setattr(sys, name, mask := StandIn(stream, f"sys.{name}", is_mask=True))
+        _masks.append(lambda: setattr(sys, name, stream) if getattr(sys, name) is mask else None)
+
+
+def hold() -> Callable[[], None]:
+    """Keep everything diverted until the result is called. It changes nothing but for a copy."""
+    with _DIVERSIONS.lock:
+        releases = _DIVERSIONS.hold(), NATIVE_WRITERS.hold()
+        _mask_stream("stdout")
+        _mask_stream("stderr")
+        _mask_trackers()
+
+    def release() -> None:
+        with _DIVERSIONS.lock:
+            for each in releases:
+                each()
+            while _masks and not _DIVERSIONS.is_held:
+                _masks.pop()()
+
+    return release
+
+
+class muted:
+    """Runs its body as a copy's code.
 
     Args:
+        disk: Where its files go.
         choose_loader: Gives the loader to iterate in the place of one that the code asks for.
+
+    Raises:
+        UnsupportedSetupError: Before the body does what cannot be made harmless.
     """
-    thread = threading.get_ident()
-    if thread in _copies:
-        yield
-        return
-    with _lock:
-        if not _copies:
-            _originals[:] = [getattr(owner, name) for owner, name, _ in _DIVERSIONS]
-            for (owner, name, diversion), original in zip(_DIVERSIONS, _originals, strict=True):
-                setattr(owner, name, _diverted(original, diversion))
-        _copies[thread] = _Copy(choose_loader)
-    try:
-        yield
-    finally:
-        with _lock:
-            del _copies[thread]
-            if not _copies:
-                for (owner, name, _), original in zip(_DIVERSIONS, _originals, strict=True):
-                    setattr(owner, name, original)
 
+    def __init__(self, disk: Overlay, choose_loader: LoaderChoice | None = None) -> None:
+        self._muting = Muting(disk, choose_loader, hold)
+        self._running = running(self._muting)
 
-class Sink:
-    """Takes the place of a writer or an open file in a copy, and discards what it is given."""
+    def __enter__(self) -> None:
+        start_auditing()
+        self._release = hold()
+        # On an accelerator, backward hooks would run on autograd's own thread, which is not muted.
+        self._one_thread = torch.autograd.set_multithreading_enabled(False)
+        self._pyplot = getattr(sys.modules.get("matplotlib._pylab_helpers"), "Gcf", None)
+        if self._pyplot is not None:  # Else a copy would draw into the model's open figure.
+            self._figures, self._pyplot.figs = self._pyplot.figs, OrderedDict()
+        self._running.__enter__()
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-
-def is_output(item: object) -> bool:
-    """Whether `item` exists to be written to."""
-    if isinstance(item, io.TextIOWrapper | io.BufferedWriter):
-        return not item.closed and item.writable()
-    home = str(type(item).__module__).partition(".")[0]
-    name = type(item).__name__
-    return name == "SummaryWriter" or (home, name) in (("_csv", "writer"), ("wandb", "Run"))
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._running.__exit__()
+        muting = self._muting
+        try:
+            deadline = time.monotonic() + _THREAD_SECONDS
+            for thread in muting.threads:
+                if not thread.daemon:
+                    thread.join(max(deadline - time.monotonic(), 0))
+        finally:
+            if self._pyplot is not None:
+                self._pyplot.figs = self._figures
+            self._one_thread.__exit__(None, None, None)
+            self._release()
+        if isinstance(error, StopIteration) or not isinstance(error, Exception | None):
+            return
+        if muting.refusal is not None and muting.refusal is not error:
+            raise muting.refusal
+        if error is None and not muting.disk.has_files and muting.meter.has_unexplained_writes():
+            raise UnsupportedSetupError(
+                f"Training writes a file through a compiled library that torchstab does not know, "
+                f"and a shadow has just written it too. {ADVICE}"
+            )
+        if error is not None and muting.skipped and not isinstance(error, UnsupportedSetupError):
+            raise UnsupportedSetupError(
+                f"A shadow skips {muting.skipped}, and gets an empty answer. It then raised "
+                f"{describe(error)}. {ADVICE}"
+            ) from error

@@ -1,4 +1,4 @@
-"""Saving and replaying random state, so that a shadow gets the draws that the main model got."""
+"""Saving and replaying random state, so that a shadow gets the draws that the model got."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import nn
 
+from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.walk import reachable
 
 RandomState = list[Any]
@@ -29,18 +31,21 @@ class RandomStreams:
         accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
         if torch.cuda.is_initialized():
             accelerators.add(torch.device("cuda", torch.cuda.current_device()))
+        self._accelerators = [_Accelerator(device) for device in accelerators]
         self._streams: list[_Stream] = [
             _Torch(torch.default_generator),
             _Python(random),
             _GlobalNumpy(),
-            *(_Accelerator(device) for device in accelerators),
+            *self._accelerators,
         ]
         self.include(*owners)
 
     def include(self, *owners: object) -> None:
-        """Add the generators of more objects. States captured before no longer fit."""
+        """Add the generators of more objects. States captured before leave those alone."""
         for found in reachable(*owners):
-            kind = next((kind for cls, kind in _OWNED.items() if isinstance(found, cls)), None)
+            kind = next(
+                (kind for cls, kind in _OWNED.items() if issubclass(type(found), cls)), None
+            )
             is_new = kind is not None and not any(found is known for known in self.generators)
             if kind is not None and is_new and not isinstance(found, random.SystemRandom):
                 self.generators.append(found)
@@ -50,18 +55,43 @@ class RandomStreams:
         """Save and restore anything else along with the random state."""
         self._streams.append(stream)
 
+    def allow_for(self, recurrent: Iterable[nn.RNNBase]) -> None:
+        """Make cuDNN's dropout between the layers of these modules the same in every turn.
+
+        It has one hidden stream for each device, which cannot be saved. Setting the device's random
+        state seeds it anew, so the masks are as good as a plain run's, but not the same.
+
+        Raises:
+            UnsupportedSetupError: If the run asks for deterministic algorithms.
+        """
+        for module in filter(_uses_cudnn_dropout, recurrent):
+            if torch.are_deterministic_algorithms_enabled():
+                raise UnsupportedSetupError(
+                    f"cuDNN draws the dropout of {module} from a stream that cannot be rewound, so "
+                    f"shadows would change this deterministic run. Stack single layers with "
+                    f"nn.Dropout between them, or set torch.backends.cudnn.enabled = False."
+                )
+            for accelerator in self._accelerators:
+                accelerator.is_always_set = True
+
+    def begin_turn(self) -> None:
+        """The model's turn begins, and must start as each shadow's will."""
+        for accelerator in self._accelerators:
+            if accelerator.is_always_set:
+                accelerator.set(accelerator.get())
+
     def capture(self) -> RandomState:
         """The state of every stream."""
         return [stream.get() for stream in self._streams]
 
     def restore(self, state: RandomState) -> None:
         """Put every stream back to a state from `capture`."""
-        for stream, saved in zip(self._streams, state, strict=True):
+        for stream, saved in zip(self._streams, state, strict=False):
             stream.set(saved)
 
     def is_at(self, state: RandomState) -> bool:
         """Whether torch's streams, which dropout draws from, are where they were in `state`."""
-        pairs = zip(self.capture(), state, strict=True)
+        pairs = zip(self.capture(), state, strict=False)
         return all(torch.equal(now, then) for now, then in pairs if isinstance(now, torch.Tensor))
 
     def seed(self, seed: int) -> None:
@@ -79,6 +109,11 @@ class RandomStreams:
             yield
         finally:
             self.restore(state)
+
+
+def _uses_cudnn_dropout(module: nn.RNNBase) -> bool:
+    has_dropout = module.dropout > 0 and module.num_layers > 1
+    return has_dropout and next(module.parameters()).is_cuda and torch.backends.cudnn.enabled
 
 
 class _Stream(Protocol):
@@ -121,6 +156,7 @@ class _Numpy:
 
 class _Accelerator:
     def __init__(self, device: torch.device) -> None:
+        self.is_always_set = False
         self._device = device
         self._backend = torch.get_device_module(device)
 
@@ -128,7 +164,8 @@ class _Accelerator:
         return self._backend.get_rng_state(self._device)
 
     def set(self, state: Any) -> None:
-        self._backend.set_rng_state(state, self._device)
+        if self.is_always_set or not torch.equal(state, self.get()):
+            self._backend.set_rng_state(state, self._device)
 
     def seed(self, seed: int) -> None:
         self.set(torch.Generator(self._device).manual_seed(seed).get_state())

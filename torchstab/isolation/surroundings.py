@@ -2,72 +2,162 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from types import FunctionType, MethodType
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from types import FunctionType
 
 import torch
 from torch import nn
-from torch.utils.data import Dataset
 
-from torchstab.isolation.muting import LoaderChoice, muted
+from torchstab.isolation import files, muting
+from torchstab.isolation.copying import Forker
+from torchstab.isolation.diversions import frames, lifted, state
+from torchstab.isolation.masks import replacing
+from torchstab.isolation.outside import Contents, Outside, holders
+from torchstab.isolation.overlay import AnyPath, Overlay
 from torchstab.isolation.randomness import RandomState, RandomStreams
-from torchstab.isolation.walk import reachable
+from torchstab.isolation.sandbox import Mark, Sandbox
+
+__all__ = ["Mark", "Sandbox", "Surroundings", "Trace"]
 
 
-@dataclass(frozen=True)
-class Mark:
-    """The surroundings at one point of the model's run."""
+@dataclass
+class Trace:
+    """What code that shadows do not run did to the surroundings, during the model's turn."""
 
-    random: RandomState
-    attributes: list[dict[str, Any]]
+    _streams: RandomStreams
+    _masks: dict[int, object] = field(default_factory=dict)
+    _random: RandomState = field(default_factory=list)
+    _old: Contents = field(default_factory=dict)
+    _new: Contents = field(default_factory=dict)
+
+    def replay(self) -> None:
+        """Do the same inside a shadow's turn, at the point where that code would run."""
+        self._streams.restore(self._random)
+        for place, old in self._old.items():
+            before, after = (
+                place.mapped(each, replacing(self._masks)) for each in (old, self._new[place])
+            )
+            place.write(place.merged(place.read(), before, after))
 
 
 class Surroundings:
     """Random streams, globals, data sets, files and trackers.
 
+    For each stretch of training call `mark`, let the model work, and then, inside `aside`, give
+    each shadow its `Sandbox.turn`. What changes between two such stretches reaches the shadows.
+
     Args:
         owners: What shadows will copy or call: modules, optimizers, callbacks, functions.
         devices: The devices that they train on.
+
+    Raises:
+        UnsupportedSetupError: If a module draws from a stream that cannot be rewound.
     """
 
     def __init__(self, *owners: object, devices: Iterable[torch.device] = ()) -> None:
         self.streams = RandomStreams(*owners, devices=devices)
-        self._dictionaries: list[dict[str, Any]] = []
+        self._outside = Outside(owners)
+        self._sandboxes: list[Sandbox] = []
+        self._files = Overlay()
+        self._stop_watching: Callable[[], object] | None = None
+        trained = self._outside.inside.trained.values()
+        self.streams.allow_for(each for each in trained if isinstance(each, nn.RNNBase))
+        muting.start_auditing()
+        muting.refresh()
+
+    @property
+    def shared(self) -> list[object]:
+        """What copies must refer to as it is, since each sees its own version of it in its turn."""
+        self._look(afresh=True)
+        return [*self.streams.generators, *self._outside.search.shared.values()]
 
     def include(self, *owners: object) -> None:
-        """Add more code that shadows will run. Call it before `mark`."""
-        self.streams.include(*owners)
+        """Add code that shadows will call. Call it before `mark`; it is cheap for known code."""
+        known = self._outside.callables
+        for owner in owners:
+            # A closure that is made anew for each step takes the place of the last one.
+            function = getattr(owner, "__func__", getattr(owner, "func", owner))
+            key = function.__code__ if type(function) is FunctionType else type(owner)
+            if key not in known or not _is_same_call(known[key], owner):
+                known[key] = owner
+                self._look()
+                self.streams.include(owner)
 
     def include_data(self, *owners: object) -> None:
         """Add the training data set, its sampler and its generator. Call it before `mark`."""
         self.streams.include(*owners)
-        self._dictionaries += [
-            vars(found)
-            for found in reachable(*owners, skip=(nn.Module,))
-            if (isinstance(found, Dataset) or callable(found) or found is owners[0])
-            and not isinstance(found, FunctionType | MethodType)
-            and type(getattr(found, "__dict__", None)) is dict
-        ]
+        self._outside.data += [owner for owner in owners if owner is not None]
+        self._look(afresh=True)
 
     def mark(self) -> Mark:
         """The state just before the model's turn, from which each shadow's turn will start."""
-        return Mark(self.streams.capture(), [dict(found) for found in self._dictionaries])
+        outside = self._outside
+        was_stale, outside.is_stale = outside.is_stale, False
+        point = outside.record()
+        for sandbox in self._sandboxes:
+            sandbox.catch_up(point)
+        if outside.is_stale:  # Other code has made objects that all the shadows now see.
+            self._look()
+        else:
+            outside.is_stale = was_stale
+        self.streams.begin_turn()
+        return self._mark()
 
     @contextmanager
     def aside(self) -> Iterator[Mark]:
         """Yield the state that the model's turn left, and put it back after the shadows' turns."""
-        left = self.mark()
+        self._outside.record()
+        left, release = self._mark(), muting.hold()
         try:
             yield left
         finally:
-            self._restore(left)
+            release()
+            self.streams.restore(left.random)
 
-    def sandbox(self) -> Sandbox:
-        """The surroundings of a new shadow. Make it between turns."""
-        return Sandbox(self)
+    @contextmanager
+    def witness(self) -> Iterator[Trace]:
+        """Inside the model's turn, run code that shadows do not, and note its effect for them."""
+        outside, trace = self._outside, Trace(self.streams)
+        start = outside.record()
+        was_stale, outside.is_stale = outside.is_stale, False
+        yield trace
+        outside.record()
+        if outside.is_stale:
+            self._look()
+        else:
+            outside.is_stale = was_stale
+        trace._random, trace._old = self.streams.capture(), start.until()
+        if trace._old:
+            trace._new = {place: place.saved for place in trace._old}
+            trace._masks = outside.search.masks
+
+    def written_since(self, mark: Mark) -> list[str]:
+        """The names of the outside state that changed since `mark`, or that the code may change."""
+        outside = self._outside
+        outside.record()
+        search, changed = outside.search, mark.point.until()
+        places = (place for key, place in outside.places.items() if key not in search.data_spots)
+        return [p.name for p in places if p in changed or p.last_name in search.written]
+
+    def sandbox(self, forker: Forker | None = None) -> Sandbox:
+        """The surroundings of a new shadow. Make it between turns.
+
+        Args:
+            forker: What made the shadow. A global variable that holds the model, an optimizer or
+                another owner then holds the shadow's own in its turn. Else using one is refused.
+        """
+        self._look(afresh=True)
+        inside = self._outside.inside
+        copies = {} if forker is None else forker.copies_of(inside.trained | inside.objects)
+        sandbox = Sandbox(self._outside, self.streams, copies, self._forget)
+        sandbox.review()
+        self._sandboxes.append(sandbox)
+        if self._stop_watching is None:
+            self._stop_watching = _watch(self)
+        return sandbox
 
     @contextmanager
     def scratch(self, seed: int | None = None, like: Sandbox | None = None) -> Iterator[None]:
@@ -77,54 +167,87 @@ class Surroundings:
             seed: With it, the body always gets the same draws.
             like: The shadow whose surroundings the body sees. By default, the model's.
         """
-        with self.aside(), muted():
-            if seed is not None:
-                self.streams.seed(seed)
+        outside = self._outside
+        outside.record()
+        if outside.is_stale:
+            self._look()
+        below = like.disk if like is not None else state.muting and state.muting.disk
+        search, disk = outside.search, Overlay(below)
+        with ExitStack() as stack:
+            stack.enter_context(self.streams.preserved(seed))
+            if like is not None and (own := like.contents()):
+                outside.show(own)
+                stack.callback(outside.hide)
+            if outside.is_viewed:
+                search, narrow = outside.widen()
+                stack.callback(narrow)
+            private = replacing({key: make() for key, make in search.private.items()})
+            copied = holders(outside.places.values(), search.private)
+            outside.show({p: p.mapped(p.saved, private) for p in copied}, replacing(search.masks))
+            stack.callback(outside.hide)
+            stack.callback(_discard, disk)
+            stack.enter_context(muting.muted(disk))
             yield
 
     def close(self) -> None:
         """End every sandbox."""
+        for sandbox in list(self._sandboxes):
+            sandbox.close()
+        _discard(self._files)
+        self._outside.forget()
 
-    def _restore(self, mark: Mark) -> None:
-        self.streams.restore(mark.random)
-        for attributes, before in zip(self._dictionaries, mark.attributes, strict=True):
-            attributes.update(before)
-            for name in attributes.keys() - before.keys():
-                del attributes[name]
+    def _mark(self) -> Mark:
+        self._files = Overlay()
+        return Mark(self.streams.capture(), self._outside.now, self._files)
+
+    def _look(self, afresh: bool = False) -> None:
+        outside = self._outside
+        if outside.is_viewed:
+            return
+        outside.record()
+        outside.look(afresh)
+        self.streams.include(*outside.search.generators)
+        for sandbox in self._sandboxes:
+            sandbox.review()
+
+    def _forget(self, sandbox: Sandbox) -> None:
+        self._sandboxes = [each for each in self._sandboxes if each is not sandbox]
+        if not self._sandboxes and self._stop_watching is not None:
+            self._stop_watching()
+            self._stop_watching = None
+
+    def _before_write(self, path: AnyPath) -> None:
+        """A shadow must find a file as it was before the model's code changed it."""
+        code = self._outside.search.code
+        is_missed = not all(sandbox.disk.has_version_of(path) for sandbox in self._sandboxes)
+        if is_missed and any(frame.f_code in code for frame in frames()):
+            self._files.preserve(path)
 
 
-class Sandbox:
-    """One shadow's own surroundings."""
+def _watch(surroundings: Surroundings) -> Callable[[], object]:
+    """Have `surroundings` told of writes, until the result is called or it is collected."""
+    method = weakref.WeakMethod(surroundings._before_write)
 
-    def __init__(self, surroundings: Surroundings) -> None:
-        self._surroundings = surroundings
+    def watcher(path: AnyPath) -> None:
+        if (before_write := method()) is not None:
+            before_write(path)
 
-    @contextmanager
-    def turn(self, start: Mark, choose_loader: LoaderChoice | None = None) -> Iterator[None]:
-        """Run the shadow's code from `start`, muted. Use it inside `Surroundings.aside`.
+    def stop() -> None:
+        files.watchers.remove(watcher)
+        release()
 
-        Args:
-            start: What `mark` gave before the model did the same work.
-            choose_loader: Gives the loader to iterate in the place of one that the code asks for.
+    release = muting.NATIVE_WRITERS.hold()
+    files.watchers.append(watcher)
+    return weakref.finalize(surroundings, stop)
 
-        Raises:
-            UnsupportedSetupError: If the code tries what cannot be made harmless.
-        """
-        self._surroundings._restore(start)
-        with muted(choose_loader):
-            yield
 
-    @property
-    def has_own_state(self) -> bool:
-        """Whether the shadow has changed outside state, or sees other values than the model."""
-        return False
+def _is_same_call(first: object, second: object) -> bool:
+    if type(first) is FunctionType and type(second) is FunctionType:
+        cells = zip(first.__closure__ or (), second.__closure__ or (), strict=True)
+        return first.__defaults__ is second.__defaults__ and all(a is b for a, b in cells)
+    return first == second
 
-    def state_dict(self) -> dict[str, object]:
-        """The shadow's own outside state, as far as it is plain values and tensors."""
-        return {}
 
-    def load_state_dict(self, state: Mapping[str, object]) -> None:
-        """Go on from a `state_dict`."""
-
-    def close(self) -> None:
-        """Drop the shadow's own state and files."""
+def _discard(disk: Overlay) -> None:
+    with lifted():
+        disk.close()

@@ -25,6 +25,7 @@ MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 COMPILERS = ("torch._dynamo", "torch._inductor")
 COMPILING = ("torch._dynamo.convert_frame", "torch._inductor", "torch.utils.cpp_extension")
 """The modules that are on the stack while code is compiled, and not while it runs."""
+FETCHING = "torch.utils.data._utils.fetch"
 NATIVE_WRITERS = (
     "torch._C:PyTorchFileWriter",
     "torch._C:ScriptModule.save",

@@ -44,6 +44,29 @@ class Found(NamedTuple):
         """As `isinstance`, which would ask a proxy for its class."""
         return issubclass(type(self.value), kinds)
 
+    @property
+    def path(self) -> Iterator[Found]:
+        """This, its holder, and so on up to the root."""
+        found: Found | None = self
+        while found is not None:
+            yield found
+            found = found.holder
+
+    @property
+    def last_name(self) -> str | None:
+        """The last variable, attribute or key on the way that code can spell out."""
+        return next((each.key for each in self.path if type(each.key) is str), None)
+
+    @property
+    def name(self) -> str:
+        """How code would spell the way, as in `config['rates'][0]`."""
+        if self.is_a(type):
+            return str(self.value.__name__)
+        if self.holder is None or self.holder.is_a(FunctionType):
+            return self.key if type(self.key) is str else type(self.value).__name__
+        is_item = self.holder.is_a(dict, *SEQUENCES)
+        return self.holder.name + (f"[{self.key!r}]" if is_item else f".{self.key}")
+
 
 def walk(
     roots: Iterable[object],
@@ -82,11 +105,16 @@ def reachable(*roots: object, skip: tuple[type, ...] = ()) -> Iterator[Any]:
     def parts(found: Found) -> Parts:
         if found.is_a(*closed):
             return ()
-        return [part for part in parts_of(found.value) if part[0] not in LINKS_TO_THE_TRAINER]
+        return [part for part in parts_of(found.value) if not is_link(part[0])]
 
     for found in walk(roots, parts):
         if type(found.value) not in SCALARS and not found.is_a(type, *closed):
             yield found.value
+
+
+def is_link(key: object) -> bool:
+    """Whether `key` leads back to a trainer, and through that to everything."""
+    return type(key) is str and key in LINKS_TO_THE_TRAINER
 
 
 def parts_of(item: Any) -> Parts:

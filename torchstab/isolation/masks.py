@@ -1,0 +1,69 @@
+"""Outside objects that cannot be put back after a turn, so that a copy must not get at them."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import queue
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from torchstab.isolation.stand_ins import StandIn, is_output
+from torchstab.isolation.torch_internals import LoaderIterator
+from torchstab.isolation.walk import Found, dictionary_of
+
+LARGE_BYTES = 2**22
+"""An array beyond this is compared at each step only if the code is seen to write to it."""
+
+_USES_THE_MODEL = (
+    "an outer variable that holds a part of the model's own run, so a shadow would train or read "
+    "that in the place of its own. Use the objects that the function is handed, or `self`."
+)
+_USES_AN_ITERATOR = (
+    "an iterator outside the module, which cannot be copied: a shadow would take the model's "
+    "items. Create it in on_train_start, or pass the data behind it as a training loader."
+)
+
+
+def mask_for(found: Found, is_trained: bool, is_written: bool) -> object:
+    """What a copy sees in the place of an outside object, or None if it may see the object."""
+    item = found.value
+    if is_trained:
+        return StandIn(item, found.name, _USES_THE_MODEL, is_mask=True)
+    if is_output(item) or found.is_a(queue.Queue, io.StringIO, io.BytesIO):
+        return StandIn(item, found.name, is_mask=True)
+    is_opaque = hasattr(type(item), "__next__") and dictionary_of(item) is None
+    if (is_opaque and type(item) is not itertools.count) or found.is_a(io.IOBase, LoaderIterator):
+        return StandIn(item, found.name, _USES_AN_ITERATOR, is_mask=True)
+    if found.is_a(np.ndarray) and item.flags.writeable and item.nbytes > LARGE_BYTES:
+        if found.is_a(np.memmap):
+            return StandIn(item, found.name, is_mask=True)
+        if not is_written:
+            view = item.view()
+            view.flags.writeable = False
+            return view
+    return None
+
+
+def replacing(replacements: Mapping[int, Any]) -> Callable[[Any], Any]:
+    """A function that replaces objects by their ids, also inside tuples, methods and partials."""
+
+    def replace(item: Any) -> Any:
+        if id(item) in replacements:
+            return replacements[id(item)]
+        if type(item) is MethodType and id(item.__self__) in replacements:
+            return getattr(replacements[id(item.__self__)], item.__name__)
+        if type(item) is tuple:
+            parts = tuple(map(replace, item))
+            return item if all(new is old for new, old in zip(parts, item, strict=True)) else parts
+        if type(item) is partial:
+            old = (item.func, item.args, tuple(item.keywords.values()))
+            if (new := replace(old)) is not old:
+                return partial(new[0], *new[1], **dict(zip(item.keywords, new[2], strict=True)))
+        return item
+
+    return replace

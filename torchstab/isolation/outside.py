@@ -1,0 +1,150 @@
+"""The outside state of a run: which places there are, and how the model's version has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchstab.isolation.masks import replacing
+from torchstab.isolation.owners import Owners
+from torchstab.isolation.places import ABSENT, Content, Place
+from torchstab.isolation.search import Search
+from torchstab.isolation.walk import SCALARS
+
+Contents = dict[Place, Content]
+
+
+@dataclass
+class Point:
+    """A time in the model's run. Points link forwards, so those that nobody holds are freed.
+
+    Attributes:
+        held: What the places that changed next held until then.
+    """
+
+    held: Contents = field(default_factory=dict)
+    next: Point | None = None
+
+    def until(self, end: Point | None = None) -> Contents:
+        """What each place that changed between this point and `end`, or now, held here."""
+        contents: Contents = {}
+        point = self
+        while point.next is not None and point is not end:
+            contents, point = point.held | contents, point.next
+        return contents
+
+
+class Outside:
+    """Globals, closures, class attributes and data, which take one copy's values at a time.
+
+    Attributes:
+        search: The latest search.
+        reading: The search for what reading an example depends on.
+        places: By their keys in the search.
+        now: The point that `record` last returned.
+        is_stale: Whether the places have come to hold objects that no search has seen.
+    """
+
+    def __init__(self, owners: Iterable[object]) -> None:
+        self.owners = list(owners)
+        self.callables: dict[object, object] = {}
+        self.data: list[object] = []
+        self.places: dict[Hashable, Place] = {}
+        self.is_stale = False
+        self.now = Point()
+        self._masked: list[Place] = []
+        self._shown: list[Contents] = []  # For each view that is open, what it has to put back.
+        self.reading = Search(Owners(()), (), (), None)
+        self.look(afresh=True)
+
+    @property
+    def is_viewed(self) -> bool:
+        """Whether the places hold a copy's values, and not the model's."""
+        return bool(self._shown)
+
+    def look(self, afresh: bool = False) -> None:
+        """Search again. With `afresh`, also through the owners and the data."""
+        if afresh:
+            self.reading = Search(Owners(()), (), self.data, None)
+            self.inside = Owners(self.owners, self.reading.spots)
+        self.search = self._search()
+        self.places = {k: self.places.get(k) or make() for k, make in self.search.spots.items()}
+        self.is_stale = False
+        self._masked = holders(self.places.values(), self.search.masks)
+
+    def record(self) -> Point:
+        """Note what has changed since the last call, and return the present point."""
+        if changed := self._poll():
+            if self._shown:
+                self._shown[-1].update(changed | self._shown[-1])
+            else:
+                self.is_stale = self.is_stale or any(map(_has_new_objects, changed.items()))
+                self.now.held, self.now.next = changed, Point()
+                self.now = self.now.next
+        return self.now
+
+    def show(self, contents: Contents, replace: Callable[[Any], Any] | None = None) -> None:
+        """Open a view in which the places hold `contents`, and `replace` has masked objects."""
+        if replace is not None and self._masked:
+            masked = {p: p.mapped(contents.get(p, p.saved), replace) for p in self._masked}
+            contents = contents | masked
+        self._shown.append({place: place.saved for place in contents})
+        for place, content in contents.items():
+            place.show(content)
+
+    def hide(self) -> Contents:
+        """Close the latest view. Return the contents that were changed while it was open."""
+        changed = self._poll()
+        written = {place: place.saved for place in changed}
+        for place, content in (changed | self._shown.pop()).items():
+            place.show(content)
+        return written
+
+    def widen(self) -> tuple[Search, Callable[[], None]]:
+        """Also watch what only the open view leads to, until the second result is called."""
+        before, search = (self.places, self._masked), self._search()
+        added = {key: make() for key, make in search.spots.items() if key not in self.places}
+        self.places = self.places | added
+        self._masked = holders(self.places.values(), search.masks)
+
+        def narrow() -> None:
+            self.places, self._masked = before
+
+        return search, narrow
+
+    def forget(self) -> None:
+        """Let go of the user's objects."""
+        self.owners, self.callables, self.data = [], {}, []
+        self.look(afresh=True)
+
+    def _search(self) -> Search:
+        return Search(self.inside, self.callables.values(), self.data, self.reading)
+
+    def _poll(self) -> Contents:
+        changed = {place: place.saved for place in self.places.values() if place.has_changed()}
+        for place in changed:
+            place.saved = place.read()
+        return changed
+
+
+def holders(places: Iterable[Place], objects: Mapping[int, object]) -> list[Place]:
+    """The places that refer to one of `objects`."""
+    if not objects:
+        return []
+    replace = replacing(dict.fromkeys(objects, _Probe()))
+    return [p for p in places if any(replace(item) is not item for item in p.objects(p.saved))]
+
+
+class _Probe:
+    def __getattr__(self, name: str) -> _Probe:
+        return self
+
+    def __call__(self) -> None:
+        pass
+
+
+def _has_new_objects(change: tuple[Place, Content]) -> bool:
+    place, old = change
+    new = place.added(old, place.saved)
+    return any(type(item) not in SCALARS and item is not ABSENT for item in new)
