@@ -1,12 +1,16 @@
 import collections
 import dataclasses
 import functools
+import itertools
+import sys
 import threading
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
+from torchstab import UnsupportedSetupError
 from torchstab.isolation.copying import Forker, Snapshotter, copy_batch
 from torchstab.isolation.weights import same_memory
 
@@ -94,3 +98,36 @@ def test_batches_of_any_type_are_copied_without_the_data_behind_them():
     batch["c"] += 1
     assert copy["a"].x.tolist() == copy["b"].x.tolist() == copy["c"].tolist() == [0, 0]
     assert copy["a"].x.untyped_storage().nbytes() == 8
+
+
+def test_a_counter_is_copied_on_every_python():
+    counter = itertools.count(3, 0.5)
+    copy = Forker()(counter)
+    assert [next(copy), next(copy), next(counter)] == [3, 3.5, 3]
+
+
+def test_an_iterator_is_copied_or_refused_but_never_shared():
+    cycle = itertools.cycle([1, 2])
+    if sys.version_info >= (3, 14):
+        with pytest.raises(UnsupportedSetupError, match=r"running iterator \(cycle\)"):
+            Forker()(cycle)
+    else:
+        next(Forker()(cycle))
+    assert next(cycle) == 1
+
+
+def test_what_cannot_be_copied_is_refused_when_it_is_used():
+    class Session:
+        __slots__ = ()
+        threads = 2
+
+        def __reduce__(self):
+            raise TypeError("cannot pickle")
+
+        def run(self):
+            pytest.fail("The original was used.")
+
+    copy = Forker()(Session())
+    assert copy.threads == 2
+    with pytest.raises(UnsupportedSetupError, match=r"a Session, which cannot be.*__deepcopy__"):
+        copy.run()

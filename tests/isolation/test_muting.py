@@ -42,7 +42,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from tests.isolation.turns import Turns, run
 from torchstab import UnsupportedSetupError
-from torchstab.isolation import overlay
+from torchstab.isolation import diversions, overlay
 from torchstab.isolation.copying import Forker
 
 STEPS = [(1, 10, 100), (2, 20, 200), (3, 30, 300)]
@@ -216,6 +216,13 @@ def test_nothing_stays_diverted_and_no_folder_is_left(tmp_path, monkeypatch):
     run(renamed, *STEPS)
     assert (builtins.open, os.stat, replace, sys.stdout, torch._C.PyTorchFileWriter) == before
     assert os.listdir(tempfile.tempdir) == []
+
+
+def test_a_step_searches_no_module_again(monkeypatch):
+    with closing(Turns(abs)) as turns:
+        turns.step(1, 10)
+        monkeypatch.setattr(diversions.Diversions, "refresh", None)
+        assert turns.step(1, 10) == [1, 10]
 
 
 def test_a_shadows_oldest_files_give_way(monkeypatch):

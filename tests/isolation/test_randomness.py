@@ -1,10 +1,12 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from torchstab import UnsupportedSetupError
 from torchstab.isolation.randomness import RandomStreams
 
 OWNER = {"nested": [torch.Generator(), np.random.default_rng(0), random.Random(0)]}
@@ -46,3 +48,35 @@ def test_a_spare_normal_deviate_is_replayed():
     spare = np.random.normal()
     streams.restore(state)
     assert np.random.normal() == spare
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    """The states that the device is set to."""
+    states = [torch.zeros(16, dtype=torch.uint8)]
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: states[-1])
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: states.append(state))
+    return states
+
+
+def test_an_accelerators_state_is_set_only_if_it_has_moved(fake_gpu):
+    streams = RandomStreams(devices=[torch.device("cuda", 0)])
+    with streams.preserved():
+        streams.begin_turn()
+    assert len(fake_gpu) == 1
+    with streams.preserved():
+        fake_gpu.append(fake_gpu[0] + 1)
+    assert [int(state[0]) for state in fake_gpu] == [0, 1, 0]
+
+
+def test_cudnns_dropout_is_seeded_for_every_turn_or_refused(fake_gpu, monkeypatch):
+    monkeypatch.setattr(torch.nn.Parameter, "is_cuda", True, raising=False)
+    streams = RandomStreams(devices=[torch.device("cuda", 0)])
+    layers = [torch.nn.GRU(1, 1, num_layers=2), torch.nn.LSTM(1, 1, num_layers=2, dropout=0.5)]
+    streams.allow_for(layers)
+    streams.begin_turn()
+    streams.restore(streams.capture())
+    assert len(fake_gpu) == 3
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    with pytest.raises(UnsupportedSetupError, match=r"dropout of LSTM.*cudnn\.enabled"):
+        streams.allow_for(layers)

@@ -57,6 +57,7 @@ def test_trains_and_resumes_bit_for_bit(build, dtype):
     assert torch.equal(solution(*resumed[:2]), solution(model, optimizer))
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_agrees_with_the_cpu(build):
     models = [network(torch.float64).to(device) for device in ("cpu", "cuda")]

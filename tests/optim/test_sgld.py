@@ -96,6 +96,7 @@ def test_noise_does_not_depend_on_memory_layout(shape):
     assert torch.equal(x, noise(shape, seed=0)[0])
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_noise_is_gaussian_and_private():
     before = torch.cuda.get_rng_state()

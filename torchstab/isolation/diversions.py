@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import reduce, wraps
-from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
@@ -175,8 +175,8 @@ class Diversions:
         self.lock = threading.RLock()
         self._holders = 0
         self._modules = 0
-        self._names: dict[str, tuple[int, list[str]]] = {}
         self._functions: set[object] = set()
+        self._aliases: dict[str, tuple[int, list[str]]] = {}  # Kept until a module grows.
         self._variables: list[tuple[dict[str, Any], str, object, object]] = []
         self._members: list[tuple[type, str, object, object]] = []
 
@@ -212,9 +212,9 @@ class Diversions:
         """Return whether every function was still where it had been found."""
         is_complete = True
         for variables, name, original, diverted in self._variables:
-            if variables.get(name) is original:
+            if (found := variables.get(name)) is original:
                 variables[name] = diverted
-            else:
+            elif found is not diverted:  # A module can be listed under two names.
                 is_complete = False
         for cls, name, original, diverted in self._members:
             if cls.__dict__.get(name, _ABSENT) is original:
@@ -232,7 +232,7 @@ class Diversions:
                 delattr(cls, name) if original is _ABSENT else setattr(cls, name, original)
 
     def _resolve(self) -> None:
-        self._variables, self._members = [], []
+        self._members, names = [], set()
         diverted: dict[object, object] = {}
         for target, diversion in self._table.items():
             module, _, path = target.partition(":")
@@ -242,32 +242,32 @@ class Diversions:
             if classes and function is not None:
                 method = diversion.wrap(function, is_method=True)
                 self._members.append((owner, name, vars(owner).get(name, _ABSENT), method))
-            elif function is not None:
+            elif _is_function(function):
                 diverted.setdefault(function, diversion.wrap(function, is_method=False))
-                self._variables.append((vars(owner), name, function, diverted[function]))
+                names.add(name)
         if not self._functions.issuperset(diverted):
-            self._functions, self._names = set(diverted), {}
-        known = {(id(variables), name) for variables, name, _, _ in self._variables}
-        for variables, name in self._aliases():
-            function = variables.get(name)
-            if callable(function) and function in diverted and (id(variables), name) not in known:
-                self._variables.append((variables, name, function, diverted[function]))
-                known.add((id(variables), name))
-
-    def _aliases(self) -> Iterator[tuple[dict[str, Any], str]]:
-        """What `from os import remove` leaves behind. A module is searched again if it grew."""
-        kinds = (FunctionType, BuiltinFunctionType, type)
+            self._functions, self._aliases = set(diverted), {}
+        self._variables = []
         for home, module in list(sys.modules.items()):
-            if type(module) is not ModuleType or home in _NOT_SEARCHED:
-                continue
-            variables = module.__dict__
-            size, names = self._names.get(home, (None, []))
-            if size != len(variables):
-                candidates = (item for item in list(variables.items()) if type(item[1]) in kinds)
-                names = [name for name, value in candidates if value in self._functions]
-                self._names[home] = len(variables), names
-            for name in names:
-                yield variables, name
+            if issubclass(type(module), ModuleType) and home not in _NOT_SEARCHED:
+                variables = object.__getattribute__(module, "__dict__")
+                if self._aliases.get(home, (None,))[0] != len(variables):
+                    self._aliases[home] = len(variables), self._names_in(home, variables, names)
+                for name in self._aliases[home][1]:
+                    if _is_function(found := variables.get(name)) and found in diverted:
+                        self._variables.append((variables, name, found, diverted[found]))
+
+    def _names_in(self, home: str, variables: dict[str, Any], usual: set[str]) -> list[str]:
+        """What `from os import remove` left. Packages are many, so only `usual` names count."""
+        package = home.partition(".")[0]
+        is_searched = package in sys.stdlib_module_names or not is_library(package)
+        names = list(variables) if is_searched else variables.keys() & usual
+        return [n for n in names if _is_function(f := variables.get(n)) and f in self._functions]
+
+
+def _is_function(item: object) -> bool:
+    """The hash of anything else may run its own code."""
+    return callable(item) and type(item).__hash__ in (object.__hash__, BuiltinFunctionType.__hash__)
 
 
 def _member(owner: object, name: str) -> Any:

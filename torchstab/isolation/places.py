@@ -172,6 +172,10 @@ class Entries(Place):
 class ClassAttributes(Entries):
     """A class's own attributes."""
 
+    def __init__(self, found: Found, target: type) -> None:
+        super().__init__(found, target)
+        self.name = f"class {self.name}"
+
     def read(self) -> Content:
         return dict(vars(self.target))
 
