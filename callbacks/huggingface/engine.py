@@ -17,7 +17,7 @@ from torch import nn
 from transformers import Trainer
 
 from torchstab.callbacks.huggingface import internals
-from torchstab.callbacks.huggingface.columns import drop_unused_columns
+from torchstab.callbacks.huggingface.collating import complete_collator
 from torchstab.callbacks.huggingface.events import Events
 from torchstab.callbacks.huggingface.mapped import own_frozen_weights
 from torchstab.callbacks.huggingface.output import (
@@ -110,7 +110,7 @@ class Engine:
         trainer, wrap = self._trainer, self._patches.wrap
         own_frozen_weights(trainer.model)
         loader = trainer.callback_handler.train_dataloader
-        drop_unused_columns(trainer, loader, self._patches)
+        complete_collator(trainer, loader, self._patches)
         self._tap = self._session.tap(loader)
         self._patches.set(trainer.callback_handler, "call_event", self._call_event)
         wrap(trainer, internals.EPOCH, self._epoch)
