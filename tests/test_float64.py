@@ -130,7 +130,8 @@ def test_a_plain_loop():
     with NoFloat64() as device:
         with StabilityLoop(model, optimizer, loader=loader, loss=loss, studies=studies) as run:
             for _ in range(2):
-                for batch in run:
+                for batch in loader:
                     run.step(step, batch)
+                run.end_epoch()
         assert all(study.summary() for study in studies)
     assert device.faults == set()

@@ -131,3 +131,22 @@ def test_what_cannot_be_copied_is_refused_when_it_is_used():
     assert copy.threads == 2
     with pytest.raises(UnsupportedSetupError, match=r"a Session, which cannot be.*__deepcopy__"):
         copy.run()
+
+
+def test_a_trackers_hooks_leave_outputs_and_gradients_alone():
+    hook = eval("lambda: lambda *_: 1 / 0", {"__name__": "wandb.integration"})()
+    model = nn.Linear(1, 1)
+    model.register_forward_hook(hook)
+    model.bias.register_hook(hook)
+    copy = Forker()(model)
+    copy(torch.zeros(1)).backward()
+    assert copy.bias.grad == 1
+
+
+def test_weights_mapped_from_a_file_keep_their_alignment():
+    mapped = torch.frombuffer(bytearray(range(100)), dtype=torch.float32, offset=3, count=8)
+    for trainable in (False, True):
+        copy = Forker()(nn.Parameter(mapped, trainable))
+        assert copy.data_ptr() != mapped.data_ptr()
+        assert copy.data_ptr() % 64 == mapped.data_ptr() % 64
+        assert torch.equal(copy, mapped)

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchstab.isolation.copying import Forker, Snapshotter
 from torchstab.isolation.fingerprint import changes, fingerprint
-from torchstab.isolation.weights import checksum, is_finite, share_frozen
+from torchstab.isolation.weights import is_finite, share_frozen
 
 
 def trained():
@@ -68,10 +68,8 @@ def test_frozen_weights_are_not_read_and_a_fingerprint_waits_for_no_device():
     with Reads() as reads:
         fingerprint(model, [optimizer])
         assert not reads.has_waited
-        checksum(model), is_finite(model), share_frozen(model, shadow)
+        is_finite(model), share_frozen(model, shadow)
     assert reads.most < 2000
-    total = sum(p.detach().double().abs().sum() for p in model.parameters())
-    assert checksum(model, frozen=True) == pytest.approx(float(total))
 
 
 @pytest.mark.filterwarnings("ignore:.*beta state")

@@ -3,6 +3,7 @@
 import builtins
 import csv
 import functools
+import gc
 import glob
 import gzip
 import http.server
@@ -12,6 +13,7 @@ import multiprocessing
 import os
 import queue
 import shutil
+import signal
 import socket
 import sqlite3
 import subprocess
@@ -39,6 +41,7 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn, save
 from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
 from tests.isolation.turns import Turns, run
 from torchstab import UnsupportedSetupError
@@ -399,6 +402,39 @@ def test_a_thread_that_outlives_the_turn_stays_muted_and_others_are_not():
         for thread in threads:
             thread.join()
     assert list(files()) == ["model"]
+
+
+def test_a_signals_handler_and_the_collector_work_for_the_model():
+    def interrupted(is_shadow):
+        if is_shadow:
+            signal.raise_signal(signal.SIGTERM)
+            gc.collect(0)
+
+    class Flushes:
+        def __del__(self):
+            Path("flushed").touch()
+
+    previous = signal.signal(signal.SIGTERM, lambda *_: Path("last checkpoint").touch())
+    with closing(Turns(interrupted)) as turns:
+        cycle = Flushes()
+        cycle.again = cycle
+        del cycle
+        turns.step(False, True)
+    signal.signal(signal.SIGTERM, previous)
+    assert sorted(files()) == ["flushed", "last checkpoint"]
+
+
+def test_a_file_that_only_the_model_wrote_can_be_copied_but_is_not_read_as_a_shadows():
+    def saves(is_model):
+        if is_model:
+            torch.save(1, "best.pt")
+        shutil.copy("best.pt", "backup.pt")
+        return list(tqdm(range(2)))
+
+    assert run(saves, (True, False)) == [[[0, 1]] * 2]
+    os.remove("best.pt")
+    with pytest.raises(UnsupportedSetupError, match=r"reads best\.pt, of which a shadow has no"):
+        run(lambda is_model: (saves(is_model), torch.load("best.pt")), (True, False))
 
 
 def test_backward_stays_on_the_muted_thread():

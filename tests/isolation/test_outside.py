@@ -16,7 +16,7 @@ import torchmetrics
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, DistributedSampler, TensorDataset
 
 from tests.isolation.turns import Turns, run
 from torchstab import UnsupportedSetupError
@@ -301,6 +301,22 @@ def test_a_data_set_may_change_alike_for_all_and_keep_records():
         return data[1], data.losses[0]
 
     assert run(step, (1, 10), (1, 10), data=[data]) == [[(1, 1), (1, 10)], [(2, 2), (2, 20)]]
+
+
+def test_what_the_trainer_does_to_the_data_in_the_models_turn_reaches_the_shadows():
+    sampler = DistributedSampler(range(4), num_replicas=1, rank=0)
+
+    class Module:
+        def step(self, _):
+            self.epoch = sampler.epoch
+            return self.epoch
+
+    with closing(Turns(Module().step, data=[sampler])) as turns:
+        start = turns.surroundings.mark()
+        sampler.set_epoch(1)
+        with turns.surroundings.aside(), turns.sandboxes[0].turn(start):
+            pass
+        assert turns.step(0, 0) == [1, 1]
 
 
 @pytest.mark.parametrize("steps", [[(1, 10)], [(0, 0), (0, 0), (1, 0)], [(0, 0), (0, 10)]])

@@ -139,9 +139,12 @@ def test_annotations_are_not_methods():
         ("a[i].append(b)", {"a"}),
         ("a.append(b[i])", set()),
         ("x = 0; x += a[i].sum()", set()),
+        ("self.a += 1", set()),
+        ("i.a = 1", {"a"}),
+        ("self.a.b = 1", {"self", "a", "b"}),
         ("global a; a = b", {"a"}),
     ],
 )
 def test_the_targets_of_writes_are_told_from_what_is_only_read(statement, written):
-    exec(f"def function(i, j): {statement}", scope := {})
+    exec(f"def function(self, i, j): {statement}", scope := {})
     assert names_of(scope["function"].__code__).written == written

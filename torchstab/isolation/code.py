@@ -71,6 +71,7 @@ class Names:
         globals: The global variables among them.
         assigned: The attributes that it assigns.
         written: The names in what it assigns or changes in place, as in `a[i].b += 1`.
+            A method's plain `self.b = 1` does not count.
     """
 
     used: frozenset[str]
@@ -103,11 +104,12 @@ def names_of(code: CodeType) -> Names:
 def _written(steps: list[dis.Instruction]) -> Iterator[str]:
     """An instruction that writes spans the source of its target, whose names come just before."""
     for index, step in enumerate(steps):
-        if step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
+        if step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
             yield step.argval
         if not _writes(step) or (span := step.positions) is None:
             continue
         # `rows.append(x)` leaves the items of `rows` as they are.
+        names = [step.argval] if step.opname == "STORE_ATTR" else []
         for before in reversed(steps[: index - (step.argval in _GROWING)]):
             inner = before.positions
             if inner is None or inner.lineno != span.lineno:
@@ -115,8 +117,11 @@ def _written(steps: list[dis.Instruction]) -> Iterator[str]:
             if (inner.col_offset or 0) < (span.col_offset or 0):
                 break
             is_inside = (inner.end_col_offset or 0) <= (span.end_col_offset or 0)
-            if is_inside and isinstance(before.argval, str) and "FAST" not in before.opname:
-                yield before.argval
+            if is_inside and isinstance(before.argval, str):
+                is_local = "FAST" in before.opname and before.argval != "self"
+                names += [] if is_local else [before.argval]
+        if step.opname != "STORE_ATTR" or set(names) != {step.argval, "self"}:
+            yield from names
 
 
 def _writes(step: dis.Instruction) -> bool:

@@ -46,7 +46,7 @@ from torchstab.isolation.torch_internals import (
     tensor_hooks,
 )
 from torchstab.isolation.walk import SCALARS
-from torchstab.isolation.weights import copy_on_write
+from torchstab.isolation.weights import aligned_clone, copy_on_write
 
 T = TypeVar("T")
 
@@ -139,7 +139,9 @@ class Forker:
         if isinstance(item, Tensor):
             return self._tensor(item)
         if is_output(item):
-            return StandIn(item)
+            # What a tracker's hook returned would take the place of an output or a gradient.
+            name = item.__qualname__ if cls in (types.FunctionType, types.MethodType) else ""
+            return _nothing if "<locals>" in name or "hook" in name else StandIn(item)
         if cls is types.FunctionType:
             return self._function(item)
         if cls is types.MethodType:
@@ -271,7 +273,7 @@ class Forker:
         storage = tensor.untyped_storage()
         if storage_identity(storage) not in self._storages:
             whole = tensor.new_empty(0).set_(storage)
-            copied = copy_on_write(whole) if self._is_constant(tensor) else whole.clone()
+            copied = copy_on_write(whole) if self._is_constant(tensor) else aligned_clone(whole)
             self._storages[storage_identity(storage)] = copied.untyped_storage()
         place = (tensor.storage_offset(), tensor.shape, tensor.stride())
         return tensor.new_empty(0).set_(self._storages[storage_identity(storage)], *place)
@@ -339,6 +341,10 @@ def is_stateless(function: types.FunctionType) -> bool:
     cls = getattr(module, function.__qualname__.partition(".")[0], None)
     found = (inspect.getattr_static(home, function.__name__, None) for home in (module, cls))
     return not function.__closure__ or any(member is function for member in found)
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    pass
 
 
 def _is_assigned(cell: types.CellType) -> bool:

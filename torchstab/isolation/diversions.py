@@ -26,7 +26,7 @@ LoaderChoice = Callable[[DataLoader[Any]], DataLoader[Any]]
 _READING_EXAMPLES = (FETCHING, "torchstab.data.fetching")
 _MACHINERY = (
     *COMPILING,
-    *("numba.core", "triton"),
+    *("torch.utils.data.dataloader", "numba.core", "triton", "weakref"),
     *(f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "reduction", "util")),
     "multiprocessing.resource_",
 )

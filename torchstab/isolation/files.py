@@ -99,6 +99,13 @@ def _on_disk(operation: Function, paths: int = 1) -> Diversion:
     return Diversion(instead)
 
 
+def _copy(disk: Overlay, source: str, target: str) -> str:
+    if os.path.isdir(disk.reading(target)):
+        target = os.path.join(target, os.path.basename(source))
+    disk.copy(source, target)
+    return target
+
+
 def _symlink(disk: Overlay, source: str, link: str) -> None:
     """Links become copies, since writing through one would reach the real file."""
     disk.copy(os.path.join(os.path.dirname(link), source), link)
@@ -231,6 +238,7 @@ FILES = {
     "os:scandir": Diversion(_scandir),
     "os:mkdir": _on_disk(Overlay.make_folder),
     "os:link": _on_disk(Overlay.copy, paths=2),
+    **dict.fromkeys(["shutil:copy", "shutil:copy2", "shutil:copyfile"], _on_disk(_copy, 2)),
     "os:symlink": _on_disk(_symlink, paths=2),
     **dict.fromkeys(["os:rename", "os:replace"], _on_disk(partial(Overlay.copy, move=True), 2)),
     **dict.fromkeys(["os:remove", "os:unlink", "shutil:rmtree"], _on_disk(Overlay.remove)),

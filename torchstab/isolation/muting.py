@@ -6,6 +6,7 @@ an audit hook, which refuses whatever else is about to change a file or leave th
 
 from __future__ import annotations
 
+import gc
 import os
 import socket
 import sys
@@ -82,6 +83,21 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 def start_auditing() -> None:
     """Add the audit hook. Python has no way to remove one, so it is idle outside a fit."""
     sys.addaudithook(_audit)
+    gc.callbacks.append(_collecting)
+
+
+_interrupted: list[Muting] = []
+
+
+def _collecting(phase: str, _: object) -> None:
+    """The collector can close the user's own files in the midst of a copy's turn."""
+    if phase == "start" and state.muting is not None:
+        _interrupted.append(state.muting)
+        state.muting.meter.pause()
+        state.muting = None
+    elif phase == "stop" and _interrupted:
+        state.muting = _interrupted.pop()
+        state.muting.meter.resume()
 
 
 class _MutedPackage(ModuleType):

@@ -114,9 +114,8 @@ class Outside:
         return search, narrow
 
     def forget(self) -> None:
-        """Let go of the user's objects."""
-        self.owners, self.callables, self.data = [], {}, []
-        self.look(afresh=True)
+        """Free what the places have saved, until the next search."""
+        self.places, self._masked, self.is_stale = {}, [], True
 
     def _search(self) -> Search:
         return Search(self.inside, self.callables.values(), self.data, self.reading)

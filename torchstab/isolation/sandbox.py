@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.diversions import LoaderChoice, lifted
+from torchstab.isolation.files import is_path
 from torchstab.isolation.masks import LARGE_BYTES, replacing
 from torchstab.isolation.muting import muted
 from torchstab.isolation.outside import Contents, Outside, Point, holders
@@ -88,6 +90,14 @@ class Sandbox:
             if "read-only" in str(error) and (names := _read_only_arrays(outside)):
                 raise _too_large(" or ".join(names)) from error
             raise
+        except FileNotFoundError as error:
+            if not (is_path(error.filename) and self.disk.contains(error.filename)):
+                raise
+            raise UnsupportedSetupError(
+                f"Training reads {os.path.basename(error.filename)}, of which a shadow has no "
+                f"version of its own. Write it with torch.save and no test of the rank, or read it "
+                f"only if trainer.is_global_zero."
+            ) from error
         finally:
             written = outside.hide()
             self._seen = outside.now

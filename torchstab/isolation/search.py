@@ -160,6 +160,8 @@ class Search:
         function = found.value
         if not self._owners.is_users(function.__globals__.get("__name__")):  # A decorator's.
             return [part for part in enclosed_by(function) if is_function(part[1])]
+        if found.holder is not None and _is_data_class(found.holder.value):
+            self.written |= names_of(function.__code__).assigned
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
             self._add(Found(cell, name), places.Slot, cell, "cell_contents")
@@ -194,7 +196,7 @@ class Search:
             return ()
         self._add(Found(cls), places.ClassAttributes, cls, is_shared=False)
         parts: list[tuple[Any, object]] = [("__base__", base) for base in cls.__bases__]
-        is_data = issubclass(cls, Dataset | Sampler)
+        is_data = _is_data_class(cls)
         is_built = is_data or cls in self._owners.classes or issubclass(cls, nn.Module)
         for name, member in list(vars(cls).items()):
             functions = functions_of(member)
@@ -315,6 +317,10 @@ class Search:
     def _share(self, found: Found, item: object) -> None:
         if not any(each.is_a(*TRAINED) for each in found.path):
             self.shared[id(item)] = item
+
+
+def _is_data_class(item: Any) -> bool:
+    return issubclass(type(item), type) and issubclass(item, Dataset | Sampler)
 
 
 def _is_data(item: object) -> bool:

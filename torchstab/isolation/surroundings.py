@@ -19,6 +19,7 @@ from torchstab.isolation.outside import Contents, Outside, holders
 from torchstab.isolation.overlay import AnyPath, Overlay
 from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.sandbox import Mark, Sandbox
+from torchstab.isolation.signals import signals_deferred
 
 __all__ = ["Mark", "Sandbox", "Surroundings", "Trace"]
 
@@ -81,10 +82,11 @@ class Surroundings:
             # A closure that is made anew for each step takes the place of the last one.
             function = getattr(owner, "__func__", getattr(owner, "func", owner))
             key = function.__code__ if type(function) is FunctionType else type(owner)
+            if key not in known:
+                self.streams.include(owner)
             if key not in known or not _is_same_call(known[key], owner):
                 known[key] = owner
                 self._look()
-                self.streams.include(owner)
 
     def include_data(self, *owners: object) -> None:
         """Add the training data set, its sampler and its generator. Call it before `mark`."""
@@ -109,13 +111,14 @@ class Surroundings:
     @contextmanager
     def aside(self) -> Iterator[Mark]:
         """Yield the state that the model's turn left, and put it back after the shadows' turns."""
-        self._outside.record()
-        left, release = self._mark(), muting.hold()
-        try:
-            yield left
-        finally:
-            release()
-            self.streams.restore(left.random)
+        with signals_deferred():
+            self._outside.record()
+            left, release = self._mark(), muting.hold()
+            try:
+                yield left
+            finally:
+                release()
+                self.streams.restore(left.random)
 
     @contextmanager
     def witness(self) -> Iterator[Trace]:
@@ -174,6 +177,7 @@ class Surroundings:
         below = like.disk if like is not None else state.muting and state.muting.disk
         search, disk = outside.search, Overlay(below)
         with ExitStack() as stack:
+            stack.enter_context(signals_deferred())
             stack.enter_context(self.streams.preserved(seed))
             if like is not None and (own := like.contents()):
                 outside.show(own)

@@ -35,12 +35,12 @@ NATIVE_WRITERS = (
 NATIVE_READERS = ("torch._C:PyTorchFileReader", "torch.jit._serialization:load")
 
 _C: Any = torch._C
-flatten, unflatten = tree_flatten, tree_unflatten
 foreach_add: Any = torch._foreach_add
 foreach_add_: Any = torch._foreach_add_
 foreach_mul_: Any = torch._foreach_mul_
 foreach_neg: Any = torch._foreach_neg
 foreach_norm: Any = torch._foreach_norm
+foreach_sub: Any = torch._foreach_sub
 fused_sgd_: Any = torch._fused_sgd_
 
 

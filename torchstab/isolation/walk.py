@@ -14,13 +14,9 @@ from torchstab.isolation.code import (
     functions_of,
     is_framework,
     is_library,
-    names_in,
     names_of,
-    own_methods,
     package_of,
 )
-
-__all__ = ["names_in", "own_methods"]
 
 BULK = 1000
 """A container with more items than this holds data, not configuration."""

@@ -10,6 +10,8 @@ from torch.nn.parameter import is_lazy
 from torchstab.errors import warn
 from torchstab.isolation.torch_internals import lazy_clone, shared_address
 
+_ALIGNMENT = 64
+
 
 def can_share(tensor: Tensor) -> bool:
     """Whether `copy_on_write` can put off copying `tensor`."""
@@ -22,7 +24,21 @@ def can_share(tensor: Tensor) -> bool:
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that takes memory only once it, or the original, is written to."""
-    return lazy_clone(tensor.detach()) if can_share(tensor) else tensor.detach().clone()
+    return lazy_clone(tensor.detach()) if can_share(tensor) else aligned_clone(tensor.detach())
+
+
+def aligned_clone(tensor: Tensor) -> Tensor:
+    """A clone at the same address modulo 64, by which a product with a single row rounds.
+
+    torch aligns its own memory, but not the weights that it maps from a file.
+    """
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.is_cpu
+    if not is_plain or tensor.untyped_storage().resizable() or not tensor.is_contiguous():
+        return tensor.clone()
+    if not (shift := tensor.data_ptr() % _ALIGNMENT):
+        return tensor.clone()
+    storage = torch.UntypedStorage(shift + tensor.nbytes)[shift:]
+    return tensor.new_empty(0).set_(storage).view_as(tensor).copy_(tensor)
 
 
 def same_memory(first: Tensor, second: Tensor) -> bool:
@@ -54,18 +70,6 @@ def share_frozen(main: nn.Module, shadow: nn.Module) -> None:
         is_apart = can_share(original) and not same_memory(own, original)
         if is_apart and torch.equal(own, original):
             own.data = copy_on_write(original)
-
-
-def checksum(model: nn.Module, *, frozen: bool = False) -> float:
-    """A number that tells whether a model's weights are the ones that it had before.
-
-    Args:
-        model: Its trainable parameters count.
-        frozen: Count the others too.
-    """
-    counted = (p for p in model.parameters() if frozen or p.requires_grad)
-    values = (stored_values(p.detach()).cpu() for p in counted if not is_lazy(p))
-    return sum(float(each.abs().sum(dtype=torch.float64)) for each in values)
 
 
 def is_finite(model: nn.Module) -> bool:

@@ -28,11 +28,19 @@ class WriteMeter:
     @contextmanager
     def explained(self) -> Iterator[None]:
         """The body's writes have a known cause."""
-        before = _blocks()
+        self.pause()
         try:
             yield
         finally:
-            self._expected += _blocks() - before
+            self.resume()
+
+    def pause(self) -> None:
+        """Stop counting."""
+        self._expected -= _blocks()
+
+    def resume(self) -> None:
+        """Count again."""
+        self._expected += _blocks()
 
     def excuse(self) -> None:
         """Something that may write is at work, so the count says nothing."""
