@@ -34,6 +34,7 @@ def test_every_figure_is_of_the_kept_step():
     assert as_dict(report)["monitor"]["distance"] == 3
     final = final_readings(report)
     assert [final[f"final/{name}"] for name in ("max_loss_change", "gap")] == [0.3, 0.4]
+    assert final["final/train_loss"] + final["final/gap"] == pytest.approx(1.4)
 
 
 def test_readings_of_another_step_say_so_and_are_not_final():

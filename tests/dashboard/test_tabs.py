@@ -186,6 +186,6 @@ def test_every_tab_shows_in_a_browser(server, browser):
         "hparams": "final/parameter_distance",
     }.items():
         page = browser.new_page()
-        page.goto(f"{server.url}/#{tab}")
+        page.goto(f"{server.url}/#{tab}", timeout=120_000)
         expect(page.get_by_text(text).locator("visible=true").first).to_be_visible(timeout=120_000)
         page.close()

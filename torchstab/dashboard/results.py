@@ -217,7 +217,8 @@ def final_readings(report: Report) -> dict[str, float]:
         found["accuracy"] = accuracy.value if accuracy else None
         found["best_score"] = report.stop.best_score if report.stop else None
     if not judged.is_broken:
-        found["gap"] = gap.value if gap else None
+        if gap is not None:  # Its training loss is of more examples, and the three add up.
+            found |= {"train_loss": gap.train_loss, "gap": gap.value}
         found["stability"] = report.at(tags.STABILITY, stopping_step(report))
         if effect is not None and effect.is_current:
             for name in FINAL_READINGS:
