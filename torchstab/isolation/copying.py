@@ -220,7 +220,7 @@ class Forker:
                 setattr(copied, name, self(tensor))
         return new
 
-    def _iterator(self, iterator: object) -> None:
+    def _iterator(self, iterator: object) -> object:
         raise UnsupportedSetupError(
             f"The model holds a running iterator ({type(iterator).__name__}), which cannot be "
             f"copied: a shadow would take its items. Create it in on_train_start, or pass the "
@@ -305,7 +305,7 @@ class Snapshotter(Forker):
     def _autograd_state(self, tensor: Tensor, new: Tensor) -> None:
         pass
 
-    def _iterator(self, iterator: object) -> None:
+    def _iterator(self, iterator: object) -> object:
         return None  # The loss of given examples should not need it.
 
 

@@ -235,10 +235,10 @@ class Diversions:
         self._members, names = [], set()
         diverted: dict[object, object] = {}
         for target, diversion in self._table.items():
-            module, _, path = target.partition(":")
+            home, _, path = target.partition(":")
             *classes, name = path.split(".")
-            owner: Any = reduce(_member, classes, sys.modules.get(module))
-            function = None if owner is None else _member(owner, name)
+            owner: Any = reduce(_member, classes, sys.modules.get(home))
+            function: Any = None if owner is None else _member(owner, name)
             if classes and function is not None:
                 method = diversion.wrap(function, is_method=True)
                 self._members.append((owner, name, vars(owner).get(name, _ABSENT), method))

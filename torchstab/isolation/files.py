@@ -200,7 +200,7 @@ def _native(default_mode: str, mode_at: int | None = None) -> Diversion:
     """
 
     def locate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, str]:
-        arguments = {**dict(enumerate(args)), **kwargs}
+        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         places = (*range(min(len(args), 2)), *_PATH_ARGUMENTS)
         place = next((each for each in places if is_path(arguments.get(each))), None)
         mode = arguments.get(place + mode_at) if isinstance(place, int) and mode_at else None

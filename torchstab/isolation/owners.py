@@ -43,7 +43,7 @@ class Owners:
         data: What they hold that is data, and so is shared too if the code names it.
     """
 
-    def __init__(self, owners: Iterable[object], read_by_data: Container[int] = ()) -> None:
+    def __init__(self, owners: Iterable[Any], read_by_data: Container[object] = ()) -> None:
         listed = [o for each in owners for o in (each if type(each) in (list, tuple) else [each])]
         self.objects = {id(o): o for o in listed if o is not None and not is_function(o)}
         self.classes = {cls for each in self.objects.values() for cls in type(each).__mro__}
@@ -87,7 +87,7 @@ def _is_trained(found: Found) -> bool:
     if found.is_a(nn.Module):
         return any(parameter.requires_grad for parameter in found.value.parameters())
     if found.is_a(Tensor):
-        return found.value.requires_grad and found.value.is_leaf
+        return bool(found.value.requires_grad and found.value.is_leaf)
     return found.is_a(*TRAINED)
 
 

@@ -8,8 +8,10 @@ from typing import Any
 _ABSENT = object()
 
 
-class _Wrapped(partial[Any]):
-    def __reduce__(self) -> tuple[Any, ...]:
+class Wrapped(partial[Any]):
+    """A patch that calls a wrapper with the original, which is its last argument."""
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
         if get_spawning_popen() is None:
             return super().__reduce__()
         # A spawned worker can reach the trainer through a DataModule, and needs no patch of it.
@@ -34,7 +36,7 @@ class Patches:
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Make `owner.name(*args)` call `wrapper(original, *args)`."""
-        self.set(owner, name, _Wrapped(wrapper, getattr(owner, name)))
+        self.set(owner, name, Wrapped(wrapper, getattr(owner, name)))
 
     def originals(self, owner: object) -> dict[str, Any]:
         """The attributes that `owner` would have without these patches."""

@@ -159,7 +159,7 @@ class Sandbox:
             own, then, now = state[place.name]["own"], state[place.name]["model"], place.saved
             if isinstance(place, Entries) and isinstance(own, dict):
                 kept = {key: value for key, value in own.items() if alike(then[key], now.get(key))}
-                self._own[place] = self._own.get(place, now) | kept
+                self._own[place] = {**self._own.get(place, now), **kept}
             elif isinstance(now, np.ndarray) and isinstance(then, Tensor):
                 if alike(then.cpu().numpy(), now):
                     self._own[place] = own.cpu().numpy()

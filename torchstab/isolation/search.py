@@ -213,7 +213,7 @@ class Search:
         tensor = found.value
         if is_lazy(tensor) or tensor.is_meta or tensor.is_inference():
             return
-        self._add(found, lambda *a: places.TensorValues(*a, self._is_suspect(found)), tensor)
+        self._add(found, lambda f, t: places.TensorValues(f, t, self._is_suspect(found)), tensor)
         if tensor.is_leaf and tensor.requires_grad:
             self._add(found, places.Slot, tensor, "grad")
             if tensor.grad is not None:
@@ -250,7 +250,8 @@ class Search:
         return items
 
     def _object(self, found: Found) -> Parts:
-        item, cls = found.value, type(found.value)
+        item = found.value
+        cls: type = type(item)
         homes = {package_of(base.__module__) for base in cls.__mro__}
         is_users, attributes = self._owners.is_users(cls.__module__), attributes_of(item)
         is_plain = found.is_a(*TRAINED, dict)

@@ -54,7 +54,7 @@ def refuse(message: str) -> NoReturn:
 
 def is_output(item: Any) -> bool:
     """Whether `item` exists to be written to: a file, a tracker, a database, a progress bar."""
-    cls: type = type(item)
+    cls: Any = type(item)
     if cls is FunctionType:
         return package_of(item.__module__) in TRACKERS
     if cls is MethodType or cls is BuiltinMethodType:
@@ -71,7 +71,7 @@ def is_output(item: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _is_output_class(cls: type) -> bool:
+def _is_output_class(cls: Any) -> bool:
     modules = [f"{base.__module__}." for base in cls.__mro__]
     is_listed = any(name.startswith(f"{home}.") for name in modules for home in _OUTPUT_MODULES)
     is_native_writer = cls.__name__.endswith(_OUTPUT_NAMES) and not cls.__dictoffset__

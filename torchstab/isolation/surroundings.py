@@ -174,8 +174,8 @@ class Surroundings:
         outside.record()
         if outside.is_stale:
             self._look()
-        below = like.disk if like is not None else state.muting and state.muting.disk
-        search, disk = outside.search, Overlay(below)
+        outer = like or state.muting
+        search, disk = outside.search, Overlay(None if outer is None else outer.disk)
         with ExitStack() as stack:
             stack.enter_context(signals_deferred())
             stack.enter_context(self.streams.preserved(seed))

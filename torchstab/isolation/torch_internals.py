@@ -1,6 +1,6 @@
 """The private names of torch, and of torchdata's loaders, that the project needs."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -60,9 +60,9 @@ def shared_address(tensor: Tensor) -> int | None:
     return _C._data_address(tensor) if is_plain and _C._is_cow_tensor(tensor) else None
 
 
-def storage_identity(storage: torch.UntypedStorage) -> Hashable:
+def storage_identity(storage: torch.UntypedStorage) -> int:
     """The same for all views of one storage."""
-    return storage._cdata
+    return int(storage._cdata)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def has_hooks(item: Tensor | Optimizer) -> bool:
     return bool(item._optimizer_step_pre_hooks or item._optimizer_step_post_hooks)
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], None]) -> None:
     """Inside a backward pass, have `callback` run when the pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

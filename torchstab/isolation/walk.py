@@ -17,6 +17,7 @@ from torchstab.isolation.code import (
     names_of,
     package_of,
 )
+from torchstab.isolation.patches import Wrapped
 
 BULK = 1000
 """A container with more items than this holds data, not configuration."""
@@ -120,6 +121,8 @@ def parts_of(item: Any) -> Parts:
         return [*enclosed_by(item), *_named_by(item)]
     if cls is MethodType:
         return [("__self__", item.__self__), ("__func__", item.__func__)]
+    if cls is Wrapped:  # The wrapper is torchstab's, and leads to every shadow.
+        return [("original", item.args[-1])]
     if issubclass(cls, partial):
         return [("func", item.func), *enumerate(item.args), *item.keywords.items()]
     if issubclass(cls, type):

@@ -44,7 +44,7 @@ def aligned_clone(tensor: Tensor) -> Tensor:
 def same_memory(first: Tensor, second: Tensor) -> bool:
     """Whether one is a `copy_on_write` of the other, and neither was written to since."""
     address = shared_address(first)
-    return (
+    return bool(
         address is not None
         and address == shared_address(second)
         and first.storage_offset() == second.storage_offset()
