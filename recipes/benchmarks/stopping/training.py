@@ -89,7 +89,7 @@ class Checks(L.Callback):
 class _Unstoppable(L.Trainer):
     """Trains to the last epoch, so that one fit serves every stopper that watches it."""
 
-    should_stop = property(lambda self: False, lambda self, value: None)  # type: ignore[assignment]
+    should_stop = property(lambda self: False, lambda self, value: None)
 
 
 def fit(

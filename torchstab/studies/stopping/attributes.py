@@ -36,7 +36,8 @@ def state_attributes(model: nn.Module) -> Iterator[tuple[str, object, str, Any]]
     for prefix, module in model.named_modules():
         if isinstance(module, Metric):
             continue
-        used = _names_used_by(type(module))
+        cls: type = type(module)
+        used = _names_used_by(cls)
         for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
             # Private names that the user's classes never mention are the framework's own books.
             is_private = name.startswith("_") and name not in used and not isinstance(value, Tensor)

@@ -72,6 +72,12 @@ class Judge:
         outcome.idle_checks = outcome.idle_checks + 1 if is_idle and not is_warming_up else 0
         return is_kept
 
+    @property
+    def has_new_lowest(self) -> bool:
+        """Whether later checks will be paired with the one just taken."""
+        is_paired = isinstance(self.rule, WithinNoiseRule) and self.outcome.has_learnt
+        return is_paired and self.rule.is_at_lowest
+
     def decide(self, progress: Progress, is_annealing: Callable[[], bool]) -> bool:
         """After `take`: whether to stop now. `is_annealing` asks the learning-rate schedule."""
         outcome = self.outcome

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from torchstab import tags
+from torchstab.dashboard.report import StopFindings
 
 SPENT_CHECKS = 3
 """A short run is stopped after this many checks in a row at which it only memorized."""
@@ -99,6 +100,12 @@ class Outcome:
                 f"check (NaN, fully masked or skipped), and were left out."
             )
         return " ".join(sentences)
+
+    def findings(self, reason: str, rule: str, is_rising: bool, path: str | None) -> StopFindings:
+        """For the report. `is_rising` says that a higher score is better."""
+        where = self.best_epoch, self.best_step, self.stopped_epoch, self.stopped_step
+        scores = self.best_score, self.margin, self.temperature
+        return StopFindings(reason, rule, *where, self.judged, is_rising, *scores, path)
 
     def _cause(self, is_crossing: bool, has_ended: bool) -> str:
         is_stopped = self.stopped_epoch is not None

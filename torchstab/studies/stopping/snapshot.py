@@ -83,7 +83,11 @@ class Snapshot:
     def load_into(self, model: nn.Module) -> None:
         """Give `model` this state."""
         changed = self._without(self._unchanged(model))
-        load_weights(model, changed.weights)
+        # A module keeps the extra state that it is handed, and may go on to change it.
+        weights = {
+            n: x if isinstance(x, Tensor) else _copied(x) for n, x in changed.weights.items()
+        }
+        load_weights(model, weights)
         load_attributes(model, changed.attributes)
 
     def state_dict(self, model: nn.Module | None) -> dict[str, Any]:

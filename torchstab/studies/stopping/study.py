@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict
-from statistics import fmean
 from typing import Any, Literal
 
 from torch import nn
 from torch.utils.data import Dataset
 
 from torchstab import tags
-from torchstab.dashboard.report import Ending, Report, StopFindings
+from torchstab.dashboard.report import Ending, Report
 from torchstab.data.blocks import BlockPlan
 from torchstab.data.folds import folds_digest
 from torchstab.data.samples import Sample
 from torchstab.data.training import ExampleKey, TrainingData
-from torchstab.errors import describe, require_number, warn
+from torchstab.errors import require_number, warn
 from torchstab.isolation.weights import is_finite
-from torchstab.measures.distances import parameter_distance
 from torchstab.measures.metrics import Score
 from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.shadow import Shadow
@@ -28,20 +25,17 @@ from torchstab.studies.run import Progress, Run
 from torchstab.studies.stopping import format_1
 from torchstab.studies.stopping.arguments import require_rule, require_scorable
 from torchstab.studies.stopping.blocks import BlockChoice
-from torchstab.studies.stopping.form import Form
+from torchstab.studies.stopping.checking import Checker, checks_per_epoch
 from torchstab.studies.stopping.judging import Check, Judge
 from torchstab.studies.stopping.keeping import Held
 from torchstab.studies.stopping.outcome import Outcome, leak_note
 from torchstab.studies.stopping.rules import CrossingRule, MinimumRule, WithinNoiseRule
 from torchstab.studies.stopping.schedule import Rates
 from torchstab.studies.stopping.scoring import BlockScorer, CrossingScorer, Scorer
-from torchstab.studies.stopping.snapshot import Snapshot
 from torchstab.studies.stopping.yardstick import Yardstick
 from torchstab.studies.study import Readings, Study
 from torchstab.swaps import Key, Swap, draw_swaps
 
-SHORT_RUN_CHECKS = 8
-"""A run of fewer epochs than this is also checked inside its epochs."""
 SHOWN_EXAMPLES = 256
 """How many of the block's examples the user's model is scored on, at one check an epoch."""
 
@@ -91,6 +85,7 @@ class Stopping(Study):
 
     prefixes = (tags.STOPPING,)
     can_stop = True
+    _blocks_digest: str | None
 
     def __init__(
         self,
@@ -137,7 +132,7 @@ class Stopping(Study):
         self._yardstick = Yardstick.of(metric, mode)
         plan = BlockPlan(block, blocks, groups, gap, stratify, deduplicate, replacements, self.seed)
         self._choice = BlockChoice(plan, eval_dataset)
-        self._scorer: Scorer | None = None
+        self._checker: Checker | None = None
         self._check = Check()
         self._set_progress({})
 
@@ -206,7 +201,8 @@ class Stopping(Study):
         metric = self.metric if callable(self.metric) else None
         require_scorable(self.name, run, self._choice.dataset(run.data), metric)
         super().begin(run, start)
-        self._scorer = self._new_scorer(run, start)
+        scorer, group = self._new_scorer(run, start), self._judged_group
+        self._checker = Checker(run, scorer, group, owns_group=group is self.group)
         for snapshot in self._held.snapshots():
             snapshot.share_with(run.model)
         if self._judge.resume():
@@ -225,36 +221,29 @@ class Stopping(Study):
 
     def is_check(self, progress: Progress) -> bool:
         """At the end of each epoch, and more often in a short run."""
-        if per_epoch := self._checks_per_epoch(progress):
-            slot = math.floor((progress.epoch + progress.epoch_fraction) * per_epoch + 1e-9)
-            if slot > math.floor(self._outcome.last_position * per_epoch + 1e-9):
-                return self.can_check(progress)
+        per_epoch = self._checks_per_epoch(progress)
+        now, last = progress.epoch + progress.epoch_fraction, self._outcome.last_position
+        if per_epoch > 1 and int(now * per_epoch + 1e-9) > int(last * per_epoch + 1e-9):
+            return self.can_check(progress)
         return super().is_check(progress)
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
         """The rule's readings, once every shadow has met its swap."""
         if not is_check:
             return {}
-        assert self._run is not None
-        checks = self._run.original.processes.gather(self._take_check(self._run, progress))
-        self._check = next((check for check in checks if check.failure), checks[0])
-        if self._check.failure is not None and self._failure is None:
-            self._check.failure = self._lose(self._check.failure)
+        assert self._checker is not None
+        self._check = self._checker.take(progress, self._held, self._outcome)
         return dict(self._check.readings)
 
     def judge(self, readings: Mapping[str, float], progress: Progress) -> Readings:
         """Hand the check to the rule, and act on its answer."""
-        run, scorer, held = self._run, self._scorer, self._held
+        run, checker = self._run, self._checker
         assert run is not None
-        assert scorer is not None
+        assert checker is not None
         if self._judge.take(self._check, progress):
-            held.form = Form.of(run.model)
-            if self.restore_best:
-                with run.finished(run.model) as finished:
-                    held.kept = Snapshot.of(finished)
-            if isinstance(self._judge.rule, WithinNoiseRule) and self._judge.rule.is_at_lowest:
-                is_needed = self._outcome.has_learnt
-                held.lowest = scorer.as_lowest(self._judged_group.models) if is_needed else None
+            checker.keep(self._held, self.restore_best)
+            if self._judge.has_new_lowest:
+                checker.compare_with(self._held)
 
         def is_annealing() -> bool:
             found = self._rates.are_annealing(run.optimization, progress)
@@ -293,26 +282,13 @@ class Stopping(Study):
             self._outcome.failure = self._failure
         for snapshot in self._held.snapshots():
             snapshot.part_from(self._run.model)
-        self._scorer = None
+        self._checker = None
         super().finish(in_step)
 
     def contribute(self, report: Report) -> None:
         """Add where training stopped, and why."""
-        outcome = self._outcome
-        report.stop = StopFindings(
-            self.reason,
-            self.rule,
-            outcome.best_epoch,
-            outcome.best_step,
-            outcome.stopped_epoch,
-            outcome.stopped_step,
-            outcome.judged,
-            self._yardstick.sign < 0,
-            outcome.best_score,
-            outcome.margin,
-            outcome.temperature,
-            self.kept_path,
-        )
+        is_rising = self._yardstick.sign < 0
+        report.stop = self._outcome.findings(self.reason, self.rule, is_rising, self.kept_path)
 
     @property
     def _outcome(self) -> Outcome:
@@ -326,11 +302,9 @@ class Stopping(Study):
     def _failure(self) -> str | None:
         return self._outcome.failure or self._judged_group.failure
 
-    def _checks_per_epoch(self, progress: Progress) -> int | None:
-        epochs = progress.planned_epochs
-        if epochs and self.every_n_steps is None and self.patience is None and not self.warmup:
-            return math.ceil(SHORT_RUN_CHECKS / epochs)
-        return None
+    def _checks_per_epoch(self, progress: Progress) -> int:
+        is_default = self.every_n_steps is None and self.patience is None and not self.warmup
+        return checks_per_epoch(progress) if is_default else 1
 
     def _new_scorer(self, run: Run, start: Progress) -> Scorer:
         floor = self.loss_floor or 0.0
@@ -344,49 +318,13 @@ class Stopping(Study):
         if self._blocks_digest not in (None, blocks):  # An audit was given other folds.
             self._set_progress({})
         self._blocks_digest = blocks
-        shown: int | None = max(SHOWN_EXAMPLES // (self._checks_per_epoch(start) or 1) ** 2, 32)
+        shown: int | None = max(SHOWN_EXAMPLES // self._checks_per_epoch(start) ** 2, 32)
         if self._began_in_format_1 and not yardstick.is_metric:
             yardstick, shown = Yardstick("loss"), None
         judged = yardstick.name(run.meter.task)
         averages = self._began_in_format_1 and self.smooth and not yardstick.is_metric
         self._outcome.judged = f"smoothed {judged}" if averages else judged
         return BlockScorer(run, heldout, yardstick, floor, shown, self.smooth)
-
-    def _take_check(self, run: Run, progress: Progress) -> Check:
-        group = self._judged_group
-        if self._failure is not None or not group.is_readable:
-            return Check(diverged=not is_finite(run.model), failure=self._failure)
-        assert self._scorer is not None
-        shadows = group.models
-        distance = {
-            tags.STOPPING_DISTANCE: fmean(parameter_distance(run.model, s) for s in shadows)
-        }
-        if not math.isfinite(distance[tags.STOPPING_DISTANCE]):
-            if not is_finite(run.model):
-                return Check(distance, diverged=True)
-            return Check(distance, failure=f"went NaN or infinite by step {progress.step}.")
-        try:
-            is_altered = self._held.would_undo(run.model, shadows[0])
-            lowest = None if is_altered else self._held.lowest
-            check = self._scorer.check(shadows, progress, lowest, self._outcome.has_learnt)
-        except Exception as error:  # A reading is not worth the user's run.
-            return Check(
-                failure=f"could not be scored at step {progress.step} ({describe(error)})."
-            )
-        check.readings |= distance
-        check.is_altered = is_altered
-        return check
-
-    def _lose(self, cause: str) -> str:
-        """End the shadows, since scores of fewer blocks could not be compared. Return why."""
-        group = self._judged_group
-        culprit = next((each for each in group if not is_finite(each.model)), next(iter(group)))
-        if group is self.group:
-            culprit.fail(cause)
-            group.end()
-        else:
-            warn(f"{self.name} ends here: {culprit} {cause}")
-        return f"{culprit} {cause}"
 
     def _leak_note(self) -> str | None:
         plan = self._choice.plan
@@ -410,7 +348,7 @@ class Stopping(Study):
         self._judge.load_state_dict(progress)
         self._held = Held.from_state_dict(progress)
         self._rates = Rates(**progress.get("rates", {}))
-        self._blocks_digest: str | None = progress.get("blocks")
+        self._blocks_digest = progress.get("blocks")
 
     def _progress_from_format_1(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
         return format_1.migrated(progress)
