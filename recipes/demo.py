@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
 from torchstab.optim import HeavyBall
 from torchstab.recipes.datasets.fashion_mnist import CLASSES, load_fashion_mnist
+from torchstab.recipes.progress import progress_display
 from torchstab.recipes.terminal import tensorboard_command
 
 WRONG_SHARE = 0.05
@@ -77,7 +78,7 @@ def demo(
     logger = TensorBoardLogger(logdir, name="demo")
     model = Classifier()
     L.Trainer(
-        callbacks=[monitor, stopping, audit],
+        callbacks=[monitor, stopping, audit, progress_display()],
         max_epochs=epochs,
         logger=logger,
         log_every_n_steps=5,

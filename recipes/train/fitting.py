@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
+from torchstab.recipes.progress import progress_display
 from torchstab.recipes.train.classifier import ImageClassifier, best_device
 from torchstab.recipes.train.images import Examples, ImageSet, SeededEpochs, with_progress
 from torchstab.recipes.train.learner import Learner
@@ -41,7 +42,7 @@ def fit(
     L.Trainer(
         accelerator=best_device(),
         devices=1,
-        callbacks=[*filter(None, studies), EpochCheckpoint(run.checkpoint)],
+        callbacks=[*filter(None, studies), EpochCheckpoint(run.checkpoint), progress_display()],
         logger=TensorBoardLogger(run.folder, name="", version="", default_hp_metric=False),
         max_epochs=epochs,
         log_every_n_steps=int(np.clip(batches.steps // 4, 1, 50)),

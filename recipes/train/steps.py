@@ -60,6 +60,8 @@ def carry_out(job: Job, settings: Settings) -> None:
     write_whole(run.model, classifier.save)
     print("", *result, sep="\n")
     print(f"\nWrote {run.model}, and beside it {', '.join(path.name for path in written)}.")
+    if studies.audit is None:
+        print("To estimate test accuracy and find wrong labels, train with --audit.")
     print(f"To predict: {torchstab_command()} predict {quoted(run.model)} IMAGES")
     print(f"To see the curves: {tensorboard_command(job.logdir)}")
 

@@ -12,6 +12,7 @@ from torchstab.recipes.demo import Clothes
 def test_the_demo_learns_finds_the_planted_labels_and_says_where_its_report_is(tmp_path, capsys):
     assert run("demo", "--epochs=2", "--logdir", tmp_path / "my runs") == 0
     output = capsys.readouterr().out
+    assert re.search(r"Epoch 1: .*heldout_loss", output)
     assert float(re.search(r"test loss .* accuracy ([\d.]+)%", output)[1]) > 55
     assert int(re.search(r"(\d+) among the 100 most suspect", output)[1]) > 40  # 5 by chance.
     assert "<html" in Path(re.search(r"for a browser: (.*)", output)[1]).read_text("utf-8")
