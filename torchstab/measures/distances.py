@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
+from torchstab.isolation.torch_internals import foreach_norm, foreach_sub
 from torchstab.isolation.weights import same_memory
 
 _SMALL = 2**16
@@ -177,9 +178,9 @@ def _real(tensor: Tensor) -> Tensor:
 def _small_squares(ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
     """For each pair: the squared distance and both squared norms, in a few calls for them all."""
     ours, theirs = list(map(_real, ours)), list(map(_real, theirs))
-    norms = torch._foreach_norm([*torch._foreach_sub(ours, theirs), *ours, *theirs])
+    norms = foreach_norm([*foreach_sub(ours, theirs), *ours, *theirs])
     if len({tensor.device for tensor in ours}) > 1:
-        norms = tuple(norm.cpu() for norm in norms)
+        norms = [norm.cpu() for norm in norms]
     return torch.stack(norms).view(3, -1).T.square()
 
 

@@ -17,6 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchstab.isolation.torch_internals import version_of
+
 MULTI_CLASS = (F.cross_entropy, F.nll_loss)
 BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 REGRESSION = (F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss)
@@ -141,7 +143,7 @@ class LossCapture(TorchFunctionMode):
     def used(self, loss: Tensor) -> list[LossCall]:
         """The calls that went into the step's `loss`, with their slopes."""
         for call, value, version in self._calls:
-            if loss is value and loss._version == version:
+            if loss is value and version_of(loss) == version:
                 self.is_plain = True
                 call.terms = call.terms.detach()
                 return [call]
@@ -174,7 +176,7 @@ class LossCapture(TorchFunctionMode):
         torch.set_grad_enabled(True)
         terms.requires_grad_()
         value = terms.clone() if reduction == "none" else terms.sum() * call.slopes
-        self._calls.append((call, value, value._version))
+        self._calls.append((call, value, version_of(value)))
         return value
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchstab.isolation.torch_internals import version_of
 from torchstab.measures.loss_capture import ARGUMENT_NAMES, LossCapture
 from torchstab.measures.step import Needs, StepResult, loss_in, run_step
 
@@ -46,7 +47,7 @@ class MergedCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         value = func(*args, **(kwargs or {}))
         if func in ARGUMENT_NAMES:
-            self._last = value, value._version, func, args, kwargs or {}
+            self._last = value, version_of(value), func, args, kwargs or {}
         return value
 
     @property
@@ -62,7 +63,7 @@ class MergedCalls(TorchFunctionMode):
             return False
         value, version, function, args, kwargs = self._last
         arguments = dict(zip(ARGUMENT_NAMES[function], args, strict=False)) | kwargs
-        if value._version != version or arguments["input"].shape[:1] != (len(places),):
+        if version_of(value) != version or arguments["input"].shape[:1] != (len(places),):
             return False
         call = _Call(places, function, arguments)
         if not (self._runs and call.is_like(self._runs[-1][0])):
