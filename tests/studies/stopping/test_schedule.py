@@ -6,14 +6,23 @@ from torch.optim import lr_scheduler as lr
 
 from tests.studies.stopping.runs import mlp, train
 from torchstab import Stopping
-from torchstab.studies.stopping.schedule import will_lower
+from torchstab.studies.stopping.schedule import can_reduce, next_fall
 
 
 def warm_up(optimizer):
     return lr.LinearLR(optimizer, 0.1, total_iters=3)
 
 
+class Counting:
+    calls = 0
+
+    def __call__(self, step):
+        self.calls += 1
+        return 1.0 if self.calls < 20 else 0.5
+
+
 SCHEDULES = {
+    "callable with state": lambda o: lr.LambdaLR(o, Counting()),
     "warm-up": warm_up,
     "lambda warm-up": lambda o: lr.LambdaLR(o, lambda k: min(1, (k + 1) / 5)),
     "cosine": lambda o: lr.CosineAnnealingLR(o, 40),
@@ -32,7 +41,7 @@ def test_looking_ahead_agrees_with_the_real_run_and_does_not_change_it(name):
         scheduler, rates, answers = SCHEDULES[name](optimizer), [], []
         for step in range(40):
             rates.append(optimizer.param_groups[0]["lr"])
-            answers.append(look and step and will_lower(scheduler, 40 / step - 1))
+            answers.append(look and step and next_fall(scheduler, 40 / step - 1) > 0)
             optimizer.step()
             scheduler.step()
         return rates, answers
@@ -47,7 +56,7 @@ def test_a_plateau_scheduler_has_work_until_its_floor():
     optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
     scheduler = lr.ReduceLROnPlateau(optimizer, patience=0, factor=0.5, min_lr=0.3)
     for _ in range(5):
-        assert will_lower(scheduler, 1.0) == (optimizer.param_groups[0]["lr"] > 0.3)
+        assert can_reduce(scheduler) == (optimizer.param_groups[0]["lr"] > 0.3)
         scheduler.step(1.0)
 
 

@@ -28,11 +28,13 @@ class Rates:
         latest: Of each parameter group, at the last step.
         peaks: The highest so far.
         checks_since_fall: None if no rate has fallen.
+        falls_at: In epochs, when a rate was last foreseen to fall, which saves looking again.
     """
 
     latest: list[float] = field(default_factory=list)
     peaks: list[float] = field(default_factory=list)
     checks_since_fall: int | None = None
+    falls_at: float = 0.0
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Note the rates of one step."""
@@ -54,20 +56,26 @@ class Rates:
         ):
             return False
         schedulers = optimization.schedulers
-        plateaus = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
-        if progress.planned_epochs is None:  # Only this kind is known to come to an end.
-            return any(map(_can_reduce, plateaus))
+        if any(isinstance(each, ReduceLROnPlateau) and can_reduce(each) for each in schedulers):
+            return True
+        if progress.planned_epochs is None:  # No other kind is known to come to an end.
+            return False
         has_just_fallen = self.checks_since_fall is not None and self.checks_since_fall < GRACE
         is_falling = _any_fell(_all_rates(optimization.optimizers), self.latest)
+        now = max(progress.epoch + progress.epoch_fraction, 1e-9)
+        if has_just_fallen or is_falling or now < self.falls_at < progress.planned_epochs:
+            return True
         # A scheduler steps for the rest of the run as often as it has so far.
-        ahead = progress.planned_epochs / max(progress.epoch + progress.epoch_fraction, 1e-9) - 1
-        return has_just_fallen or is_falling or any(will_lower(each, ahead) for each in schedulers)
+        falls = [next_fall(each, progress.planned_epochs / now - 1) for each in schedulers]
+        self.falls_at = now * (1 + max(falls, default=0.0))
+        return any(falls)
 
 
-def will_lower(scheduler: LRScheduler, ahead: float) -> bool:
-    """Whether the rate will fall within `ahead` times the steps that `scheduler` has taken."""
-    if isinstance(scheduler, ReduceLROnPlateau):
-        return _can_reduce(scheduler)
+def next_fall(scheduler: LRScheduler, ahead: float) -> float:
+    """When the rate will next fall, or 0 if it will not within `ahead`.
+
+    Both are multiples of the steps that `scheduler` has taken.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             optimizer = SGD([torch.zeros(0)])
@@ -76,16 +84,16 @@ def will_lower(scheduler: LRScheduler, ahead: float) -> bool:
                 copy.deepcopy({**group, "params": []}) for group in scheduler.optimizer.param_groups
             ]
             trial = _copied(scheduler, optimizer)
-            rates = _rates(optimizer)
+            rates, taken = _rates(optimizer), _steps_taken(scheduler)
             # The step that ends the run sets a rate that nothing uses.
-            for _ in range(round(ahead * _steps_taken(scheduler)) - 1):
+            for step in range(1, round(ahead * taken)):
                 trial.step()
                 before, rates = rates, _rates(optimizer)
                 if _any_fell(rates, before):
-                    return True
-    except Exception:  # A scheduler of another make is judged by what it has done.
-        return False
-    return False
+                    return step / taken
+    except Exception:  # A scheduler that needs more than `step()` is judged by what it has done.
+        return 0.0
+    return 0.0
 
 
 def _copied(scheduler: Any, optimizer: Optimizer) -> Any:
@@ -98,7 +106,9 @@ def _copied(scheduler: Any, optimizer: Optimizer) -> Any:
             return [part(item) for item in value]
         if isinstance(value, torch.Tensor):
             return value.clone()
-        return optimizer if isinstance(value, Optimizer) else value
+        if isinstance(value, Optimizer):
+            return optimizer
+        return copy.copy(value) if callable(value) else value
 
     trial = copy.copy(scheduler)
     vars(trial).update({name: part(value) for name, value in vars(scheduler).items()})
@@ -112,7 +122,8 @@ def _steps_taken(scheduler: LRScheduler) -> int:
     return max(getattr(each, "last_epoch", 0) for each in (scheduler, *parts))
 
 
-def _can_reduce(scheduler: ReduceLROnPlateau) -> bool:
+def can_reduce(scheduler: ReduceLROnPlateau) -> bool:
+    """Whether a rate is still above its floor."""
     floors = zip(_rates(scheduler.optimizer), scheduler.min_lrs, strict=False)
     return any(rate - max(rate * scheduler.factor, low) > scheduler.eps for rate, low in floors)
 

@@ -246,7 +246,8 @@ class Stopping(Study):
                 checker.compare_with(self._held)
 
         def is_annealing() -> bool:
-            found = self._rates.are_annealing(run.optimization, progress)
+            with run.original.surroundings.scratch():  # Looking ahead calls the user's functions.
+                found = self._rates.are_annealing(run.optimization, progress)
             return run.original.processes.gather(found)[0]
 
         if self._judge.decide(progress, is_annealing):
