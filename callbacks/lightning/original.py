@@ -14,7 +14,7 @@ from torchstab.callbacks.lightning.internals import Internals
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.data.loaders import dataset_of
-from torchstab.isolation.copying import Forker
+from torchstab.isolation.copying import Forker, Snapshotter
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.shadows.processes import Processes
@@ -71,24 +71,26 @@ class LightningRun:
         # A Tuner also loads a checkpoint: the one that it saved before its trials.
         return self.trainer.ckpt_path is not None and self.internals.batches_done > 0
 
-    def fork(self) -> ShadowTrainer:
-        with self.surroundings.aside():
-            forker = Forker(self.shared())
-            return ShadowTrainer(
-                self.internals, forker, self._patches, self.mirrored, self._stand_in
-            )
+    def fork(self, forker: Forker) -> ShadowTrainer:
+        self._share(forker)
+        return ShadowTrainer(self.internals, forker, self._patches, self.mirrored, self._stand_in)
 
-    def copy_model(self) -> nn.Module:
-        forker = Forker(self.shared())
+    def copy_model(self, forker: Forker) -> nn.Module:
+        self._share(forker)
         forker.substitute(self.trainer, None)
         return forker(self.model)
 
-    def shared(self) -> list[object]:
-        """What copies refer to as it is."""
+    def snapshotter(self) -> Snapshotter:
+        """What makes a throw-away copy."""
+        snapshotter = Snapshotter(self.surroundings.streams.generators)
+        self._share(snapshotter)
+        return snapshotter
+
+    def _share(self, forker: Forker) -> None:
         loaders = self.internals.loaders
         assert loaders is not None
-        datasets = [dataset_of(loader) for loader in loaders.flattened]
-        return [*self._never_copied, *self.surroundings.streams.generators, *datasets]
+        for item in (*self._never_copied, *map(dataset_of, loaders.flattened)):
+            forker.substitute(item, item)
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:

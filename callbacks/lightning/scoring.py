@@ -75,7 +75,7 @@ class LightningScoring:
         shadow = None if model is run.model else self.lockstep.shadow_of(model)
         source = run if shadow is None else ShadowTrainer.of(shadow)
         trainer, callbacks = source.trainer, finishing(source.mirrored)
-        snapshotter = Snapshotter(run.shared())
+        snapshotter = run.snapshotter()
         try:
             with off_rank_zero():
                 view = snapshotter.substitute(trainer, silence(run.internals.view(), run.trainer))

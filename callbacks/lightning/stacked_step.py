@@ -15,7 +15,6 @@ from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.scoring import ModuleCopy, stop_logging
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.stand_ins import share_bulk, silence
-from torchstab.isolation.copying import Snapshotter
 from torchstab.isolation.torch_internals import has_hooks, tree_flatten, tree_unflatten
 from torchstab.shadows.stack import ELEMENTWISE, NotStackableError, Stack, StackedOptimizer
 from torchstab.shadows.stack_functions import StackFunctions
@@ -53,7 +52,7 @@ class StackedStep:
         first = trainers[0]
         _require_plain_step(run, first)
         self.models = [trainer.model for trainer in trainers]
-        self._snapshotter = snapshotter = Snapshotter(run.shared())
+        self._snapshotter = snapshotter = run.snapshotter()
         # The first shadow's counters, which the model's have already left behind.
         view = snapshotter.substitute(first.trainer, silence(first.internals.view(), run.trainer))
         share_bulk(snapshotter, first.trainer, ())

@@ -164,6 +164,8 @@ class Stacking:
 
     def _give_up(self, cause: str) -> None:
         self._hand_back()
+        if self._sandbox is not None:
+            self._sandbox.close()
         step = self._run.internals.logged_steps
         before = f"as one stack up to step {step}, then " if self._way is _Way.STACKED else ""
         self._way = _Way.ONE_BY_ONE

@@ -45,7 +45,6 @@ class ValidationMirror:
         self._in_phase = in_phase
         is_read = training_reads_validation(run.trainer, run.mirrored)
         self._effect = _Effect.SOME if is_read else _Effect.UNKNOWN
-        self._before: Fingerprint = {}
 
     def follow(self, patches: Patches) -> None:
         """Patch the validation loop."""
@@ -56,7 +55,7 @@ class ValidationMirror:
 
     def _start(self, on_run_start: Method) -> None:
         if self._effect is not _Effect.SOME:
-            self._before = self._fingerprint()
+            self._before = self._fingerprint(), self._run.surroundings.mark()
         frees_gradients = not self._internals.is_accumulating
         progress = self._internals.validation_progress
 
@@ -97,7 +96,9 @@ class ValidationMirror:
         with self._in_phase(work):
             outputs = on_run_end()
         if self._effect is not _Effect.SOME:
-            changed = changes(self._before, self._fingerprint())
+            before, start = self._before
+            changed = changes(before, self._fingerprint())
+            changed += self._run.surroundings.written_since(start)
             if changed and self._effect is _Effect.NONE:
                 self._lockstep.report_trouble(
                     f"Validation changed {changed[0]}, which it had not done before, so shadows "

@@ -1,4 +1,4 @@
-"""The user's callbacks that shadows do not run: watched for changes, replayed for their draws."""
+"""The user's callbacks that shadows do not run: watched for changes, replayed for their side effects."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from torchstab.callbacks.lightning.namespaces import DualCallback, overrides
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.isolation.fingerprint import Fingerprint, changes, fingerprint, outline
 from torchstab.isolation.patches import Patches
-from torchstab.isolation.randomness import RandomState
+from torchstab.isolation.surroundings import Trace
 from torchstab.isolation.torch_internals import version_of
 from torchstab.isolation.walk import reachable
 
@@ -42,8 +42,8 @@ _HOOKS = (
     *(hook for hook in VALIDATION_HOOKS if hasattr(DualCallback, hook)),
 )
 
-_Trace = tuple[RandomState, dict[str, object]]
-"""What a hook left behind: the random state, and values for the module's attributes."""
+_Trace = tuple[Trace, dict[str, object]]
+"""What a hook left behind: in the surroundings, and values for the module's attributes."""
 
 
 class WatchedCallbacks:
@@ -90,7 +90,8 @@ class WatchedCallbacks:
     ) -> object:
         module = self._run.model
         before = self._fingerprint(hook, a[2:])
-        result = call(*a, **k)
+        with self._run.surroundings.witness() as trace:
+            result = call(*a, **k)
         changed = []
         passed_on: dict[str, object] = {}
         for name in changes(before, self._fingerprint(hook, a[2:])):
@@ -107,9 +108,7 @@ class WatchedCallbacks:
                 f"{name}.{hook} changed {changed[0]} for the model alone. Pass "
                 f"mirror=[{name}], so that each shadow runs its own copy of that callback."
             )
-        self._traces[id(callback), hook].append(
-            (self._run.surroundings.streams.capture(), passed_on)
-        )
+        self._traces[id(callback), hook].append((trace, passed_on))
         return result
 
     def _replay(
@@ -118,8 +117,8 @@ class WatchedCallbacks:
         traces = self._traces[callback, hook]
         unplayed = self._unplayed.setdefault((id(trainer), callback, hook), deque(traces))
         if unplayed:  # A shadow's line search can call a hook more often than the model's.
-            state, passed_on = unplayed.popleft()
-            self._run.surroundings.streams.restore(state)
+            trace, passed_on = unplayed.popleft()
+            trace.replay()
             vars(module).update(copy.deepcopy(passed_on))
 
     def _fingerprint(self, hook: str, arguments: tuple[Any, ...]) -> Fingerprint:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import lightning as L
@@ -144,6 +145,16 @@ def distance(first, second):
         (p.double() - others[n].double()).square().sum() for n, p in first.named_parameters()
     ]
     return float(sum(squares).detach().sqrt())
+
+
+@contextmanager
+def shared_by_all(value):
+    """Put `value` at `torch.shared_by_all`. Shadows get no copy of another package's globals."""
+    torch.shared_by_all = value
+    try:
+        yield value
+    finally:
+        del torch.shared_by_all
 
 
 def next_draws():

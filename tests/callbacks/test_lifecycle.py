@@ -33,6 +33,7 @@ from tests.callbacks.projects import (
     assert_same_weights,
     fit,
     seed_all,
+    shared_by_all,
     shuffled,
     swapped_rows,
 )
@@ -47,7 +48,8 @@ SWAP = Swap(17, 5)
 def keep_ctrl_c():
     # After a Ctrl-C, Lightning leaves the signal ignored.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
+    with shared_by_all([]):
+        yield
     signal.signal(signal.SIGINT, previous)
 
 
@@ -70,11 +72,11 @@ class Interrupts(Net):
 
     def __init__(self):
         super().__init__()
-        Interrupts.left = self.presses
+        torch.shared_by_all[:] = range(self.presses)
 
     def on_after_backward(self):
-        while self.global_step == 8 and not self.trainer.is_global_zero and Interrupts.left:
-            Interrupts.left -= 1
+        while self.global_step == 8 and not self.trainer.is_global_zero and torch.shared_by_all:
+            torch.shared_by_all.pop()
             os.kill(os.getpid(), signal.SIGINT)
 
 

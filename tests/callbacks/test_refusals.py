@@ -1,6 +1,7 @@
 """What cannot be measured is refused before the first step, with the cause and the remedy."""
 
 import itertools
+import time
 import types
 
 import lightning as L
@@ -137,12 +138,9 @@ def test_sharded_strategies_are_refused():
         check_strategy(FSDPStrategy(), "StabilityMonitor", problems)
 
 
-class CountsOnItsClass(Net):
-    calls = 0
-
+class ReadsTheClock(Net):
     def on_before_optimizer_step(self, optimizer):
-        CountsOnItsClass.calls += 1
-        self.net[4].bias.grad *= CountsOnItsClass.calls
+        self.net[4].bias.grad *= 1 + time.perf_counter_ns() % 10**6 / 10**5
 
 
 def test_data_that_only_workers_can_read_is_refused_by_early_stopping():
@@ -154,8 +152,8 @@ def test_data_that_only_workers_can_read_is_refused_by_early_stopping():
         Project(dataset=OpenedInWorker).fit(Stopping())
 
 
-def test_state_outside_the_model_is_caught_by_the_free_check():
-    project = Project(CountsOnItsClass, loaders=lambda data: shuffled(data, shuffle=False))
+def test_what_a_copy_cannot_repeat_is_caught_by_the_control():
+    project = Project(ReadsTheClock, loaders=lambda data: shuffled(data, shuffle=False))
     with pytest.raises(UnsupportedSetupError, match=r"After 1 step.*'net\.4\.bias'"):
         project.fit(Monitor(Swap(20, 0)))
 
@@ -182,9 +180,9 @@ def test_a_scheduler_that_follows_a_callbacks_metric_needs_the_callback_mirrored
 
 
 @pytest.mark.parametrize("callback", [Stopping, lambda: Monitor(Swap(range(8), range(8, 16)))])
-def test_the_free_check_runs_even_if_the_first_batch_meets_the_swap(callback):
+def test_the_control_runs_even_if_the_first_batch_meets_the_swap(callback):
     with pytest.raises(UnsupportedSetupError, match="After 1 step"):
-        Project(CountsOnItsClass, loaders=lambda d: shuffled(d, batch_size=SIZE)).fit(callback())
+        Project(ReadsTheClock, loaders=lambda d: shuffled(d, batch_size=SIZE)).fit(callback())
 
 
 class Configured(Net):

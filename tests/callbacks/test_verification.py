@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.callbacks.projects import SIZE, Net, Points, shuffled
+from tests.callbacks.projects import SIZE, Net, Points, shared_by_all, shuffled
 from tests.callbacks.test_guarantees import SETUPS
 from torchstab.callbacks import verify
 
@@ -25,17 +25,18 @@ def test_a_sound_project_passes(name):
 
 @pytest.mark.filterwarnings("ignore::torchstab.StabilityWarning")
 def test_the_first_step_and_parameter_that_differ_are_named():
-    class CountsOnItsClass(Net):
+    class CountsOutOfSight(Net):
         def __init__(self):
             super().__init__()
-            CountsOnItsClass.calls = 0
+            torch.shared_by_all.clear()
 
         def on_before_optimizer_step(self, optimizer):
             if self.global_step >= 7:
-                CountsOnItsClass.calls += 1
-                self.net[4].bias.grad *= CountsOnItsClass.calls
+                torch.shared_by_all.append(None)
+                self.net[4].bias.grad *= len(torch.shared_by_all)
 
-    found = verify(lambda: (CountsOnItsClass(), shuffled(Points())), accelerator="cpu")
+    with shared_by_all([]):
+        found = verify(lambda: (CountsOutOfSight(), shuffled(Points())), accelerator="cpu")
     assert not found
     assert found.no_interference.startswith("after 9 step(s), net.4.bias differs")
     assert found.null_swap.startswith("after 8 step(s), net.4.bias differs")

@@ -138,19 +138,31 @@ def test_evaluating_between_epochs_is_harmless():
     assert_same_weights(monitor.shadows[0], objects[0])
 
 
-def test_a_step_that_uses_outer_variables_is_refused():
-    objects, loader = build()
-    run = StabilityLoop(*objects, loader=loader, loss=loss)
-    with pytest.raises(UnsupportedSetupError, match="not outer variables"), run:
-        run.step(lambda *own: train_step(*objects, own[-1]), next(iter(loader)))
+def test_a_step_may_use_outer_variables_and_each_shadow_has_its_own():
+    def fit(studies, rows=range(SIZE)):
+        (model, optimizer, scheduler), loader = build(rows)
+        average, losses = torch.optim.swa_utils.AveragedModel(model), []
 
+        def step(*own):
+            losses.append(train_step(model, optimizer, scheduler, own[-1]).item())
+            average.update_parameters(model)
+            model.net[0].bias.data.lerp_(average.module.net[0].bias.data, 0.5)
 
-def test_a_step_that_updates_an_outer_average_is_refused():
-    objects, loader = build()
-    average = torch.optim.swa_utils.AveragedModel(objects[0])
-    run = StabilityLoop(*objects, loader=loader, loss=loss)
-    with pytest.raises(UnsupportedSetupError, match="outer AveragedModel"), run:
-        run.step(lambda model, *_: average.update_parameters(model), next(iter(loader)))
+        if studies:
+            with StabilityLoop(model, optimizer, loader=loader, loss=loss, studies=studies) as run:
+                for batch in loader:
+                    run.step(step, batch)
+        else:
+            for batch in loader:
+                step(batch)
+        return model, average, losses
+
+    monitor = Monitor(Swap(17, 5))
+    (model, average, losses), expected = fit(monitor), fit(None)
+    assert losses == expected[2]
+    assert_same_weights(model, expected[0])
+    assert_same_weights(average, expected[1])
+    assert_same_weights(monitor.shadows[0], fit(None, swapped_rows(Swap(17, 5)))[0])
 
 
 def test_clearing_gradients_outside_the_step_is_refused():

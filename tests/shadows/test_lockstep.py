@@ -1,6 +1,5 @@
 """The runner alone, with a model that is one number and no trainer."""
 
-import copy
 from dataclasses import dataclass, field
 
 import pytest
@@ -22,11 +21,11 @@ class Run:
     processes: Processes = field(default_factory=Processes)
     can_fork_late: bool = True
 
-    def fork(self):
-        return Run(self.copy_model())
+    def fork(self, forker):
+        return Run(forker(self.model))
 
-    def copy_model(self):
-        return copy.deepcopy(self.model)
+    def copy_model(self, forker):
+        return forker(self.model)
 
     def release(self):
         pass

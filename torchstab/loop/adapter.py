@@ -102,12 +102,11 @@ class LoopRun:
     def schedulers(self) -> Sequence[LRScheduler]:
         return [item for item in self.objects.items if isinstance(item, LRScheduler)]
 
-    def fork(self) -> Objects:
-        forker = Forker(self.surroundings.streams.generators)
+    def fork(self, forker: Forker) -> Objects:
         return Objects(forker(self.objects.items), forker.weakly_held)
 
-    def copy_model(self) -> nn.Module:
-        return Forker(self.surroundings.streams.generators)(self.model)
+    def copy_model(self, forker: Forker) -> nn.Module:
+        return forker(self.model)
 
 
 @dataclass

@@ -14,7 +14,6 @@ from torchstab.data.loaders import dataset_of
 from torchstab.data.variants import Variant
 from torchstab.errors import Problems, require_count
 from torchstab.isolation.fingerprint import Fingerprint, changes, fingerprint
-from torchstab.isolation.outer_objects import OuterObjects
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.loop.adapter import LogDir, LoopOutput, LoopRun, LoopScoring, Objects
 from torchstab.shadows.original import State
@@ -39,7 +38,7 @@ class StabilityLoop:
     """Runs your own training step on the model and on each shadow.
 
     Use it as a context manager around the whole loop. Anything that changes training must go
-    through `step` or `apply`, and act on the objects that it is handed.
+    through `step` or `apply`.
 
     Args:
         model: Your model, on its device.
@@ -81,7 +80,6 @@ class StabilityLoop:
         self._is_resumed = False
         self._in_step = True
         self._left_as: Fingerprint = {}
-        self._outer_objects: dict[object, OuterObjects] = {}
 
     @property
     def history(self) -> dict[str, list[tuple[int, float]]]:
@@ -106,7 +104,7 @@ class StabilityLoop:
         self._output = LoopOutput(objects, self._output.destination)
         session = Session(self.studies, run, run, scoring, self._output)
         self._tap = session.tap(self._loader, ahead=self._accumulate + 8)
-        self._session, self._outer_objects = session, {}
+        self._session = session
         try:
             session.start(self._progress())
         except BaseException as error:
@@ -217,16 +215,11 @@ class StabilityLoop:
         arguments_of: Callable[[Shadow], tuple[Any, ...]],
     ) -> T:
         lockstep = self._running().lockstep
-        code = getattr(function, "__code__", function)
-        if code not in self._outer_objects:
-            lockstep.original.surroundings.include(function)
-            self._outer_objects[code] = OuterObjects(function)
+        lockstep.original.surroundings.include(function)
         start = lockstep.mark()
         self._in_step = False
         result = function(*self._objects.items, *arguments)
-        if start is not None:
-            with self._outer_objects[code].unchanged():
-                lockstep.follow(start, lambda s: function(*_objects_of(s).items, *arguments_of(s)))
+        lockstep.follow(start, lambda s: function(*_objects_of(s).items, *arguments_of(s)))
         self._in_step = True
         return result
 

@@ -187,7 +187,10 @@ class Lockstep:
         if not (self._agreement.is_noisy and self._keeps_noisy_control):
             self._control.end()
         if any(not (shadow.is_awake or shadow.has_ended) for shadow in self.shadows):
-            self.original.fork().release()  # If the run can no longer be copied, refuse it now.
+            trial = Control()  # If the run can no longer be copied, refuse it now.
+            trial.follow(self.original)
+            trial.wake()
+            trial.end()
 
     def share_memory(self) -> None:
         """Share frozen weights again: saving a checkpoint unshares them."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from torchstab.isolation.copying import Forker
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.shadows.processes import Processes
 
@@ -54,8 +55,8 @@ class Original(Protocol):
     def is_resumed(self) -> bool:
         """Whether the run was loaded from a checkpoint."""
 
-    def fork(self) -> Replica:
-        """Copy the run as it stands."""
+    def fork(self, forker: Forker) -> Replica:
+        """Copy the run as it stands, with `forker`."""
 
-    def copy_model(self) -> nn.Module:
+    def copy_model(self, forker: Forker) -> nn.Module:
         """Copy the model alone."""

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from torchstab.errors import UnsupportedSetupError, describe, warn
+from torchstab.isolation.copying import Forker
 from torchstab.isolation.surroundings import Sandbox
 from torchstab.isolation.weights import load_weights, same_memory
 from torchstab.shadows.original import Original, Replica, State
@@ -72,7 +73,7 @@ class Shadow:
             return self._last_model
         if self._original is None:
             raise RuntimeError(f"{self} has no model: it has not been trained here.")
-        return self._original.copy_model()
+        return self._original.copy_model(Forker(self._original.surroundings.shared))
 
     def follow(self, original: Original) -> None:
         """Start out asleep beside `original`."""
@@ -81,8 +82,11 @@ class Shadow:
     def wake(self) -> None:
         """Fork the user's run as it stands."""
         assert self._original is not None
-        self._replica = self._original.fork()
-        self.sandbox = self._original.surroundings.sandbox()
+        surroundings = self._original.surroundings
+        forker = Forker(surroundings.shared)
+        with surroundings.aside():
+            self._replica = self._original.fork(forker)
+        self.sandbox = surroundings.sandbox(forker)
 
     def sleep(self) -> None:
         """Drop the replica, which must still equal the model."""

@@ -79,7 +79,9 @@ class Session:
         assert data is not None
         # A hook may iterate the loader, or move a curriculum on, and each shadow will do so again.
         loader = data.loader
-        original.surroundings.include_data(loader.dataset, loader.generator, index_sampler(loader))
+        original.surroundings.include_data(
+            loader.dataset, loader.collate_fn, loader.generator, index_sampler(loader)
+        )
         meter = LossMeter(self._scorer)
         meter.calibrate(original.model, Sample(data, data.examples, data.spread(64)))
         advice, stop = self._scoring.loss_advice, self._output.request_stop

@@ -1,5 +1,6 @@
 """Which shadows train, and when."""
 
+import torch
 from torch.utils.data import DataLoader
 
 from tests.callbacks.projects import (
@@ -7,6 +8,7 @@ from tests.callbacks.projects import (
     Linear,
     Net,
     Project,
+    shared_by_all,
     shuffled,
 )
 from torchstab import Swap
@@ -32,23 +34,21 @@ def test_kernel_noise_is_shown_as_a_floor_and_does_not_fail_the_run(monkeypatch)
 
 def test_a_shadow_does_not_validate_when_training_cannot_depend_on_it():
     class Counts(Net):
-        calls = 0
-
         def validation_step(self, batch, batch_idx):
-            Counts.calls += 1
+            torch.shared_by_all.append(batch_idx)
 
     project = Project(Counts, loaders=lambda data: (shuffled(data), DataLoader(data, SIZE)))
-    project.fit(StabilityMonitor(), max_epochs=5, num_sanity_val_steps=0)
-    assert Counts.calls == 5 + 1
+    with shared_by_all([]) as calls:
+        project.fit(StabilityMonitor(), max_epochs=5, num_sanity_val_steps=0)
+    assert len(calls) == 5 + 1
 
 
 def test_a_shadow_sleeps_until_its_example_comes_up():
-    steps = []
-
     class Counted(Linear):
         def on_before_optimizer_step(self, optimizer):
-            steps.append(self.global_step)
+            torch.shared_by_all.append(self.global_step)
 
     project = Project(Counted, loaders=lambda data: shuffled(data, shuffle=False, batch_size=2))
-    project.fit(StabilityMonitor(Swap(20, 0)), max_epochs=1)
+    with shared_by_all([]) as steps:
+        project.fit(StabilityMonitor(Swap(20, 0)), max_epochs=1)
     assert [step for step in range(12) if steps.count(step) == 2] == [0, 1, 2, 10, 11]

@@ -162,7 +162,7 @@ class OwnRate(Net):
         (from_epoch_one(lambda m, loss: loss if loss > 1 else 2 * loss), "cannot be stacked"),
         (from_epoch_one(lambda m, loss: None if m.global_step == 6 else loss), "no loss"),
         (from_epoch_one(remember), "changes factor"),
-        # (from_epoch_one(remember_outside), "outside the module"),
+        (from_epoch_one(remember_outside), "outside the module"),
         (Project(Rescales), "uses scale"),
         (Project(ReadsValidation, loaders=with_validation), "logged metrics"),
         (Project(HooksLate), "has hooks"),
