@@ -59,12 +59,12 @@ def share_results(trainer: Trainer, lineages: Sequence[Lineage]) -> None:
     launcher.get_extra_results = lambda trainer: collect(trainer) | {"torchstab": parcel}
 
 
-@dataclass
 class _Parcel:
     """Unpickling this delivers it. No hook runs in the parent, so nothing else could."""
 
-    lineages: Sequence[Lineage]
-    is_spawned: bool
+    def __init__(self, lineages: Sequence[Lineage], is_spawned: bool) -> None:
+        self.lineages = lineages
+        self.is_spawned = is_spawned
 
     def __reduce__(self) -> tuple[object, ...]:
         results: list[_Results] = []

@@ -74,23 +74,25 @@ class Stacking:
         """Take the batch as a stack. On trial, that leaves the folds as they are."""
         surroundings = self._run.surroundings
         sandbox = self._sandbox = self._sandbox or surroundings.sandbox()
-        with surroundings.aside() as left, sandbox.turn(start):
+        with surroundings.aside() as left:
             try:
-                step = self._step or self._stack(folds, batches[0])
-                losses = step.forward(batches)
+                with sandbox.turn(start):
+                    step = self._step or self._stack(folds, batches[0])
+                    gradients = step.backward(step.forward(batches))
+                    if self._way is _Way.TRIAL:
+                        step.update(gradients, not self._run.internals.is_accumulating)
                 if not surroundings.streams.is_at(left.random):
                     raise NotStackableError("a stack draws other random numbers than the model")
                 if sandbox.has_own_state:
                     raise NotStackableError("the step changes state outside the module")
-                gradients = step.backward(losses)
-                if self._way is _Way.TRIAL:
-                    step.update(gradients, not self._run.internals.is_accumulating)
+            except NotStackableError as error:
+                cause = str(error)
             except Exception as error:  # `vmap` has many ways to say that it cannot.
-                is_ours = isinstance(error, NotStackableError)
-                cause = str(error) if is_ours else f"the step cannot be stacked ({describe(error)})"
+                cause = f"the step cannot be stacked ({describe(error)})"
             else:
                 if self._way is _Way.STACKED:
-                    self._commit(step, gradients)
+                    with sandbox.turn(left):
+                        self._commit(step, gradients)
                 return step
         self._give_up(cause)
         return None

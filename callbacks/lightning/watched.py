@@ -1,4 +1,4 @@
-"""The user's callbacks that shadows do not run: watched for changes, replayed for their side effects."""
+"""The user's callbacks that shadows do not run: watched, and their side effects replayed."""
 
 from __future__ import annotations
 

@@ -6,13 +6,14 @@ from torch.utils.data import DataLoader
 from tests.callbacks.projects import (
     SIZE,
     Linear,
-    Net,
     Project,
+    Validated,
     shared_by_all,
     shuffled,
 )
 from torchstab import Swap
 from torchstab.callbacks import StabilityMonitor
+from torchstab.callbacks.lightning.internals import Internals
 
 
 def last(callback, tag):
@@ -32,15 +33,12 @@ def test_kernel_noise_is_shown_as_a_floor_and_does_not_fail_the_run(monkeypatch)
     assert last(monitor, "stability/parameter_distance") > 1e-2
 
 
-def test_a_shadow_does_not_validate_when_training_cannot_depend_on_it():
-    class Counts(Net):
-        def validation_step(self, batch, batch_idx):
-            torch.shared_by_all.append(batch_idx)
-
-    project = Project(Counts, loaders=lambda data: (shuffled(data), DataLoader(data, SIZE)))
-    with shared_by_all([]) as calls:
-        project.fit(StabilityMonitor(), max_epochs=5, num_sanity_val_steps=0)
-    assert len(calls) == 5 + 1
+def test_a_shadow_does_not_validate_when_training_cannot_depend_on_it(monkeypatch):
+    validations = []
+    monkeypatch.setattr(Internals, "validate_batch", lambda *_: validations.append(None))
+    project = Project(Validated, loaders=lambda data: (shuffled(data), DataLoader(data, SIZE)))
+    project.fit(StabilityMonitor(), max_epochs=5)
+    assert len(validations) == 1
 
 
 def test_a_shadow_sleeps_until_its_example_comes_up():
