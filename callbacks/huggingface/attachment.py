@@ -40,7 +40,7 @@ def attach(trainer: Trainer, *studies: Study, mirror: Mirror = ()) -> Attachment
     by_kind = _by_kind([getattr(study, "study", study) for study in studies])
     kinds = support.mirrored_kinds(trainer, mirror if isinstance(mirror, Sequence) else [mirror])
     support.require_supported(trainer)
-    earlier = vars(trainer).get(internals.RUN)
+    earlier = getattr(vars(trainer).get(internals.RUN), "func", None)
     attachment = earlier if isinstance(earlier, Attachment) else Attachment(trainer)
     attachment.studies = list((_by_kind(attachment.studies, least=0) | by_kind).values())
     attachment.mirror += kinds
@@ -48,15 +48,14 @@ def attach(trainer: Trainer, *studies: Study, mirror: Mirror = ()) -> Attachment
 
 
 class Attachment:
-    """What `attach` returns. It stands in for the method in which a Trainer does one run."""
+    """What `attach` returns. It wraps the method in which a Trainer does one run."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.studies: list[Study] = []
         self.mirror: tuple[type, ...] = ()
         self._trainer = trainer
-        self._train: Callable[..., Any] = getattr(trainer, internals.RUN)
         self._patches = Patches()
-        self._patches.set(trainer, internals.RUN, self)
+        self._patches.wrap(trainer, internals.RUN, self)
 
     def __repr__(self) -> str:
         return f"Attachment({', '.join(study.name for study in self.studies)})"
@@ -65,7 +64,7 @@ class Attachment:
         """Leave the trainer as it was before `attach`. The studies keep their results."""
         self._patches.undo()
 
-    def __call__(self, batch_size: int | None = None, **options: Any) -> Any:
+    def __call__(self, train: Callable[..., Any], *args: Any, **options: Any) -> Any:
         trainer, patches = self._trainer, Patches()
         support.require_supported(trainer)
         engines: list[Engine] = []
@@ -80,7 +79,7 @@ class Attachment:
 
         patches.wrap(trainer.callback_handler, "on_train_begin", begin)
         try:
-            return self._train(batch_size, **options)
+            return train(*args, **options)
         except BaseException as error:
             for engine in engines:
                 engine.close(error)

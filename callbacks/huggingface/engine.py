@@ -29,7 +29,7 @@ from torchstab.callbacks.huggingface.output import (
 from torchstab.callbacks.huggingface.progress import is_at_epoch_end, progress_of
 from torchstab.callbacks.huggingface.run import TrainerRun, TrainerScoring
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer
-from torchstab.callbacks.huggingface.watching import training_state
+from torchstab.callbacks.huggingface.watching import has_own_training_code, training_state
 from torchstab.data.tap import Tap
 from torchstab.data.variants import Variant
 from torchstab.errors import UnsupportedSetupError, warn
@@ -87,14 +87,14 @@ class Engine:
         self._trainer, self._patches = trainer, patches
         if checkpoint is not None:
             load_studies(studies, checkpoint)
-        run = self._run = TrainerRun(trainer, patches, is_resumed=checkpoint is not None)
+        run = self._run = TrainerRun(trainer, mirror, patches, is_resumed=checkpoint is not None)
         self._output = TrainerOutput(run, Path(internals.output_dir(trainer, trial)))
         scoring = TrainerScoring(run, self._trainer_of)
         self._session = Session(studies, run, run, scoring, self._output)
         lockstep = self._lockstep = self._session.lockstep
         self._events = run.events = Events(
             trainer,
-            run.surroundings.streams,
+            run.surroundings,
             mirror,
             lambda: map(_replica, lockstep.awake),
             lockstep.report_trouble,
@@ -112,7 +112,7 @@ class Engine:
         loader = trainer.callback_handler.train_dataloader
         complete_collator(trainer, loader, self._patches)
         self._tap = self._session.tap(loader)
-        self._patches.set(trainer.callback_handler, "call_event", self._call_event)
+        wrap(trainer.callback_handler, "call_event", self._call_event)
         wrap(trainer, internals.EPOCH, self._epoch)
         wrap(trainer, "get_batch_samples", self._fetch)
         wrap(trainer, internals.REPORT, self._log)
@@ -170,7 +170,9 @@ class Engine:
             for batch, own in fetched
         ]
 
-    def _call_event(self, event: str, args: Any, state: Any, control: Any, **more: Any) -> Any:
+    def _call_event(
+        self, _: Method, event: str, args: Any, state: Any, control: Any, **more: Any
+    ) -> Any:
         if event == "on_train_end":  # Any earlier, and `save_total_limit` would delete the last.
             self.point_to_kept()
         if event not in _BETWEEN_STEPS or self._events.depth:
@@ -205,10 +207,12 @@ class Engine:
         """Shadows evaluate only where that can bear on their training."""
         if self._events.depth:
             return evaluate(trial, *args, **kwargs)
-        self._begin(lambda shadow: _replica(shadow).evaluate(*args, **kwargs))
+        start = self._begin(lambda shadow: _replica(shadow).evaluate(*args, **kwargs))
         before = training_state(self._trainer)
         metrics = evaluate(trial, *args, **kwargs)
         matters = self._events.mirrored or changes(before, training_state(self._trainer))
+        if start is not None and has_own_training_code(self._trainer):  # It may read a global.
+            matters = matters or self._run.surroundings.written_since(start)
         self._catch_up(is_needed=any(self._run.processes.gather(bool(matters))))
         return metrics
 
@@ -253,9 +257,10 @@ class Engine:
             return None
         return int(folder.rpartition("-")[2])
 
-    def _begin(self, work: Callable[[Shadow], object]) -> None:
+    def _begin(self, work: Callable[[Shadow], object]) -> Mark | None:
         self._catch_up()
         self._part = _Part(work, self._lockstep.mark())
+        return self._part.start
 
     def _catch_up(self, is_needed: bool = True) -> None:
         if self._part is not None and is_needed:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -14,7 +14,9 @@ from transformers import Trainer, TrainerCallback, TrainerControl
 from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.callbacks.huggingface.watching import holds_weights, memory_of, training_state
 from torchstab.isolation.fingerprint import changes
-from torchstab.isolation.randomness import RandomState, RandomStreams
+from torchstab.isolation.randomness import RandomState
+from torchstab.isolation.surroundings import Surroundings
+from torchstab.isolation.surroundings import Trace as Effect
 
 _WITH_GRADIENTS = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
 _WITH_METRICS = ("on_log", "on_evaluate")
@@ -29,9 +31,10 @@ class Trace:
 
     epoch: float | None
     control: TrainerControl
-    random_after: RandomState | None = None
-    random_before: dict[int, RandomState] = field(default_factory=dict)
-    """For each of the user's callbacks."""
+    random_before: RandomState
+    random_after: RandomState = field(default_factory=list)
+    calls: list[tuple[TrainerCallback, Effect]] = field(default_factory=list)
+    """The user's callbacks that were called, each with what it did outside the trainer."""
 
 
 class HoldsCopies(Protocol):
@@ -49,7 +52,7 @@ class Events:
 
     Args:
         trainer: The user's trainer.
-        streams: The streams that a callback may draw from.
+        surroundings: What a callback may draw from, or write to, outside the trainer.
         named: The kinds of callback to mirror from the start.
         shadows: Gives the shadows that train at present.
         on_trouble: Gets a sentence, when a callback has changed the model alone.
@@ -62,12 +65,12 @@ class Events:
     def __init__(
         self,
         trainer: Trainer,
-        streams: RandomStreams,
+        surroundings: Surroundings,
         named: tuple[type, ...],
         shadows: Callable[[], Iterable[HoldsCopies]],
         on_trouble: Callable[[str], None],
     ) -> None:
-        self.streams = streams
+        self.streams, self._witness = surroundings.streams, surroundings.witness
         self.traces: dict[str, list[Trace]] = defaultdict(list)
         self.depth = 0
         self._trainer: Any = trainer
@@ -77,24 +80,30 @@ class Events:
 
     @property
     def mirrored(self) -> list[TrainerCallback]:
-        """The callbacks that each shadow runs a copy of, in the trainer's order."""
-        present = [c for c in self._trainer.callback_handler.callbacks if id(c) in self._mirrored]
-        # One that has just removed itself has yet to run in the shadows.
-        return present + [c for c in self._mirrored.values() if all(c is not p for p in present)]
+        """The callbacks that each shadow runs a copy of."""
+        return list(self._mirrored.values())
+
+    def is_mirrored(self, callback: TrainerCallback) -> bool:
+        """Whether each shadow runs a copy of `callback`."""
+        return id(callback) in self._mirrored
 
     def call(self, event: str, args: Any, state: Any, control: Any, **more: Any) -> Any:
         """Takes the place of the callback handler's `call_event`."""
-        handler, trace = self._trainer.callback_handler, Trace(state.epoch, control)
-        if self.depth == 0 and event != "on_prediction_step":
+        handler = self._trainer.callback_handler
+        trace = Trace(state.epoch, control, self.streams.capture())
+        # An event that a callback sets off is a part of that callback's effect.
+        is_traced = self.depth == 0 and event != "on_prediction_step"
+        if is_traced:
             self.traces[event].append(trace)
         self.depth += 1
         try:
             for callback in handler.callbacks:
-                is_users = not is_built_in(getattr(callback, event))
-                if is_users:
-                    trace.random_before[id(callback)] = self.streams.capture()
-                is_watched = is_users and id(callback) not in self._mirrored
-                with self._watching(callback, event) if is_watched else nullcontext():
+                with ExitStack() as stack:
+                    is_users = not is_built_in(getattr(callback, event))
+                    if is_users and is_traced:
+                        trace.calls.append((callback, stack.enter_context(self._witness())))
+                    if is_users and not self.is_mirrored(callback):
+                        stack.enter_context(self._watching(callback, event))
                     control = call_one(handler, callback, event, args, state, control, **more)
         finally:
             self.depth -= 1
@@ -112,7 +121,7 @@ class Events:
 
     def show(self, callback: TrainerCallback, *args: Any, logs: dict[str, float]) -> None:
         """Hand readings to a callback. Those that change training see only a plain run's rows."""
-        if id(callback) in self._mirrored:
+        if self.is_mirrored(callback):
             return
         is_watched = not is_built_in(callback.on_log)
         before = training_state(self._trainer) if is_watched else {}

@@ -48,7 +48,7 @@ class TrainerOutput:
     def publish(self, readings: Mapping[str, float], step: int) -> None:
         trainer, patches = self.run.trainer, Patches()
         patches.set(trainer, "control", copy.copy(trainer.control))  # Logging clears `should_log`.
-        patches.set(trainer.callback_handler, "call_event", self._hand_out)
+        patches.wrap(trainer.callback_handler, "call_event", self._hand_out)
         try:
             with self.run.surroundings.streams.preserved():
                 # A subclass's `log` adds and clears the metrics that it keeps for its own rows.
@@ -70,7 +70,9 @@ class TrainerOutput:
             self.kept = (step, folder)
         return self.kept[1]
 
-    def _hand_out(self, event: str, args: Any, state: Any, control: Any, logs: Any) -> Any:
+    def _hand_out(
+        self, _: object, event: str, args: Any, state: Any, control: Any, logs: Any
+    ) -> Any:
         shown = {tag: value for tag, value in logs.items() if tag in tags.ON_PROGRESS_BAR}
         for callback in self.run.trainer.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):  # It would put "train/" before each tag.

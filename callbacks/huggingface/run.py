@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import Trainer
 
 from torchstab.callbacks.huggingface import internals
-from torchstab.callbacks.huggingface.events import Events, users_callbacks
+from torchstab.callbacks.huggingface.events import Events
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer, silent_copy
 from torchstab.isolation.copying import Forker, Snapshotter
 from torchstab.isolation.patches import Patches
@@ -33,13 +33,16 @@ class TrainerRun:
 
     Args:
         trainer: The user's trainer, with its model and optimizer prepared.
+        mirror: The kinds of callback that shadows run from the start.
         patches: The engine's patches, which copies must not have.
         is_resumed: Whether it was loaded from a checkpoint.
     """
 
     events: Events
 
-    def __init__(self, trainer: Any, patches: Patches, is_resumed: bool) -> None:
+    def __init__(
+        self, trainer: Any, mirror: tuple[type, ...], patches: Patches, is_resumed: bool
+    ) -> None:
         self.trainer = trainer
         self.model: nn.Module = trainer.model
         self.is_resumed = is_resumed
@@ -52,8 +55,9 @@ class TrainerRun:
         if isinstance(trainer.model_wrapped, nn.DataParallel):
             kind = trainer.args.device.type
             devices |= {torch.device(kind, index) for index in trainer.model_wrapped.device_ids}
-        owners = (self.model, *self.optimizers, trainer.data_collator, *users_callbacks(trainer))
-        self.surroundings = Surroundings(*owners, self._own_code(), devices=devices)
+        owners = (trainer, self.model, trainer.optimizer, *self.optimizers, *self.schedulers)
+        mirrored = [c for c in trainer.callback_handler.callbacks if isinstance(c, mirror)]
+        self.surroundings = Surroundings(*owners, *mirrored, devices=devices)
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -71,27 +75,19 @@ class TrainerRun:
 
     def fork(self) -> ShadowTrainer:
         with self.surroundings.aside():
-            return ShadowTrainer(self.trainer, self.prepared(Forker), self.events)
+            forker = self.without_patches(Forker(self.surroundings.shared))
+            return ShadowTrainer(self.trainer, forker, self.events)
 
     def copy_model(self) -> nn.Module:
-        forker = self.prepared(Forker)
+        forker = Forker(self.surroundings.shared)
         forker.substitute(self.trainer, self.trainer)
         return forker(self.model)
 
-    def prepared(self, kind: type[F]) -> F:
-        """A forker that shares the random generators, and leaves out the engine's patches."""
-        forker = kind(self.surroundings.streams.generators)
+    def without_patches(self, forker: F) -> F:
+        """Tell `forker` to leave out the engine's patches."""
         for patched in self._patches.owners:
             forker.use_attributes(patched, self._patches.originals(patched))
         return forker
-
-    def _own_code(self) -> object:
-        """The trainer, without the ways back from its patches into torchstab."""
-        bare = object.__new__(type(self.trainer))
-        left_out = (internals.RUN, "callback_handler", "accelerator", "state")
-        attributes = self._patches.originals(self.trainer)
-        vars(bare).update({name: v for name, v in attributes.items() if name not in left_out})
-        return bare
 
 
 @dataclass
@@ -123,7 +119,9 @@ class TrainerScoring:
     @contextmanager
     def _snapshot(self, model: nn.Module) -> Iterator[Any]:
         own: Any = self.trainer_of(model)
-        snapshotter = self.run.prepared(Snapshotter)
+        snapshotter = self.run.without_patches(
+            Snapshotter(self.run.surroundings.streams.generators)
+        )
         optimizers = internals.optimizer_layers(own)[-1:]
         unneeded = [own.state.log_history]
         if not with_second_iterate(optimizers):

@@ -18,8 +18,7 @@ from torchstab.callbacks.huggingface.events import Events, Missed, Trace, call_o
 from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.errors import plain
 from torchstab.isolation.copying import Forker
-
-_EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
+from torchstab.isolation.surroundings import Trace as Effect
 
 
 class ShadowTrainer:
@@ -33,7 +32,7 @@ class ShadowTrainer:
 
     def __init__(self, main: Trainer, forker: Forker, events: Events) -> None:
         self._main, self._events = main, events
-        self._weakly_held = forker.weakly_held
+        self.forker = forker
         self._unplayed: dict[str, deque[Trace]] = {}
         self._left_out: tuple[str, ...] = ()
         self._report = internals.Report()
@@ -48,8 +47,11 @@ class ShadowTrainer:
         self.callbacks: dict[int, TrainerCallback] = {}
         for callback in users_callbacks(main):
             # A copy that cannot be made matters only if it has to run.
-            with nullcontext() if callback in events.mirrored else suppress(Exception):
-                self.callbacks[id(callback)] = _copy_callback(callback, forker)
+            with nullcontext() if events.is_mirrored(callback) else suppress(Exception):
+                if (own := forker(callback)) is callback and events.is_mirrored(callback):
+                    own = forker.by_attributes(callback)
+                if own is not callback:
+                    self.callbacks[id(callback)] = own
         self.missed: Missed = set()
         self.trainer.callback_handler.call_event = self._call_event
         setattr(self.trainer, internals.REPORT, self._report.keep)
@@ -120,20 +122,24 @@ class ShadowTrainer:
         if event in self._left_out:
             return control
         # Events that a callback sets off have no trace, in the model's run or here.
+        events = self._events
         unplayed, self._unplayed = self._unplayed, {}
         trace = unplayed[event].popleft() if unplayed.get(event) else None
-        if trace is not None:
-            state.epoch, control = trace.epoch, copy.copy(trace.control)
-        for callback in self._events.mirrored:
-            if is_built_in(getattr(callback, event)):
-                continue
-            if trace is not None and id(callback) in trace.random_before:
-                self._events.streams.restore(trace.random_before[id(callback)])
-            own, handler = self.callbacks[id(callback)], self.trainer.callback_handler
-            call_one(handler, own, event, args, state, copy.copy(control), **more)
+        calls: Sequence[tuple[TrainerCallback, Effect | None]]
+        if trace is None:
+            calls = [(callback, None) for callback in events.mirrored]
+        else:
+            state.epoch, control, calls = trace.epoch, copy.copy(trace.control), trace.calls
+            events.streams.restore(trace.random_before)
+        for callback, effect in calls:
+            if events.is_mirrored(callback) and not is_built_in(getattr(callback, event)):
+                own, handler = self.callbacks[id(callback)], self.trainer.callback_handler
+                call_one(handler, own, event, args, state, copy.copy(control), **more)
+            elif effect is not None:
+                effect.replay()
         self._unplayed = unplayed
-        if trace is not None and trace.random_after is not None:
-            self._events.streams.restore(trace.random_after)
+        if trace is not None:
+            events.streams.restore(trace.random_after)
         control.should_evaluate = control.should_save = False  # The engine says when.
         return control
 
@@ -154,15 +160,6 @@ def silent_copy(trainer: Trainer, forker: Forker) -> Any:
     for name in ("is_world_process_zero", "is_local_process_zero"):
         setattr(new, name, lambda: False)  # Code that writes is expected to ask this first.
     return new
-
-
-def _copy_callback(callback: TrainerCallback, forker: Forker) -> TrainerCallback:
-    """The hooks of a class that was defined in a function may close over the model or trainer."""
-    own = forker(callback)
-    for event in _EVENTS:
-        if not is_built_in(hook := getattr(callback, event)):
-            vars(own)[event] = forker(hook)
-    return own
 
 
 def _shared_parts(trainer: Trainer) -> Iterable[object]:

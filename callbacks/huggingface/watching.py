@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase, Trainer
 
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.support import is_built_in
-from torchstab.isolation.code import names_in
+from torchstab.isolation.code import is_framework, names_in
 from torchstab.isolation.fingerprint import Fingerprint, fingerprint, outline
 from torchstab.isolation.walk import reachable
 
@@ -36,6 +36,14 @@ def training_state(trainer: Any, gradients: bool = False) -> Fingerprint:
     summary["what compute_loss_func uses"] = memory_of(trainer.compute_loss_func)
     # Each step begins with `model.train()`.
     return {name: v for name, v in summary.items() if name.rpartition(".")[2] != "training"}
+
+
+def has_own_training_code(trainer: Trainer) -> bool:
+    """Whether a step runs any code of the user's, which could read variables outside it."""
+    classes = {type(part) for part in (trainer, *trainer.model.modules())}
+    return trainer.compute_loss_func is not None or not all(
+        is_framework(cls.__module__) for cls in classes
+    )
 
 
 def memory_of(code: object) -> str:
