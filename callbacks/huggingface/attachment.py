@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from transformers import Trainer, TrainerCallback
 
@@ -38,6 +38,7 @@ def attach(trainer: Trainer, *studies: Study, mirror: Mirror = ()) -> Attachment
             f"Lightning, pass the callbacks of torchstab.callbacks to its Trainer."
         )
     by_kind = _by_kind([getattr(study, "study", study) for study in studies])
+    trainer = cast(internals.LiveTrainer, trainer)
     kinds = support.mirrored_kinds(trainer, mirror if isinstance(mirror, Sequence) else [mirror])
     support.require_supported(trainer)
     earlier = getattr(vars(trainer).get(internals.RUN), "func", None)
@@ -53,7 +54,7 @@ class Attachment:
     def __init__(self, trainer: Trainer) -> None:
         self.studies: list[Study] = []
         self.mirror: tuple[type, ...] = ()
-        self._trainer = trainer
+        self._trainer = cast(internals.LiveTrainer, trainer)
         self._patches = Patches()
         self._patches.wrap(trainer, internals.RUN, self)
 

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase, Trainer
+from transformers import PreTrainedTokenizerBase
 
+from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.data.loaders import dataset_of, source_of
 from torchstab.isolation.patches import Patches
 
 
-def complete_collator(trainer: Trainer, loader: object, patches: Patches) -> None:
+def complete_collator(trainer: LiveTrainer, loader: object, patches: Patches) -> None:
     """Give `loader` a collate function that makes the same batches, and serves studies too."""
     dataset = dataset_of(loader)
     if dataset is None:  # The tap will say why.

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import Trainer
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.collating import complete_collator
 from torchstab.callbacks.huggingface.events import Events
+from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.mapped import own_frozen_weights
 from torchstab.callbacks.huggingface.output import (
     TrainerOutput,
@@ -77,7 +78,7 @@ class Engine:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: LiveTrainer,
         studies: Sequence[Study],
         mirror: tuple[type, ...],
         patches: Patches,
@@ -171,8 +172,14 @@ class Engine:
         ]
 
     def _call_event(
-        self, _: Method, event: str, args: Any, state: Any, control: Any, **more: Any
-    ) -> Any:
+        self,
+        _: Method,
+        event: str,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **more: Any,
+    ) -> TrainerControl:
         if event == "on_train_end":  # Any earlier, and `save_total_limit` would delete the last.
             self.point_to_kept()
         if event not in _BETWEEN_STEPS or self._events.depth:
@@ -275,9 +282,9 @@ class Engine:
             self._logged_step = step
         self._session.read(progress_of(self._trainer, stage, is_logged))
 
-    def _trainer_of(self, model: nn.Module) -> Trainer:
+    def _trainer_of(self, model: nn.Module) -> LiveTrainer:
         shadow = self._lockstep.shadow_of(model)
-        trainer: Trainer = self._trainer if shadow is None else _replica(shadow).trainer
+        trainer: LiveTrainer = self._trainer if shadow is None else _replica(shadow).trainer
         return trainer
 
 

@@ -9,8 +9,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from transformers import Trainer, TrainerCallback, TrainerControl
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
 
+from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.callbacks.huggingface.watching import holds_weights, memory_of, training_state
 from torchstab.isolation.fingerprint import changes
@@ -64,7 +66,7 @@ class Events:
 
     def __init__(
         self,
-        trainer: Trainer,
+        trainer: LiveTrainer,
         surroundings: Surroundings,
         named: tuple[type, ...],
         shadows: Callable[[], Iterable[HoldsCopies]],
@@ -73,7 +75,7 @@ class Events:
         self.streams, self._witness = surroundings.streams, surroundings.witness
         self.traces: dict[str, list[Trace]] = defaultdict(list)
         self.depth = 0
-        self._trainer: Any = trainer
+        self._trainer = trainer
         self._shadows, self._on_trouble = shadows, on_trouble
         self._mirrored = {id(c): c for c in users_callbacks(trainer) if isinstance(c, named)}
         self._missed: Missed = set()
@@ -87,7 +89,14 @@ class Events:
         """Whether each shadow runs a copy of `callback`."""
         return id(callback) in self._mirrored
 
-    def call(self, event: str, args: Any, state: Any, control: Any, **more: Any) -> Any:
+    def call(
+        self,
+        event: str,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **more: Any,
+    ) -> TrainerControl:
         """Takes the place of the callback handler's `call_event`."""
         handler = self._trainer.callback_handler
         trace = Trace(state.epoch, control, self.streams.capture())
@@ -162,7 +171,7 @@ class Events:
         )
 
 
-def users_callbacks(trainer: Trainer) -> list[TrainerCallback]:
+def users_callbacks(trainer: LiveTrainer) -> list[TrainerCallback]:
     """The trainer's callbacks, but for transformers' own, which never change training."""
     return [
         callback
@@ -171,7 +180,9 @@ def users_callbacks(trainer: Trainer) -> list[TrainerCallback]:
     ]
 
 
-def call_one(handler: Any, callback: TrainerCallback, event: str, *args: Any, **more: Any) -> Any:
+def call_one(
+    handler: CallbackHandler, callback: TrainerCallback, event: str, *args: Any, **more: Any
+) -> Any:
     """Have `handler` call one callback, with the arguments that it gives to all."""
     alone = copy.copy(handler)
     alone.callbacks = [callback]

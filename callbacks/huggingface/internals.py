@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import Trainer
 from transformers.trainer_utils import TrainerMemoryTracker
 
@@ -24,6 +27,15 @@ MISSING = [
     for name in (RUN, EPOCH, REPORT, EVALUATE, SAVE, END, LOAD_BEST)
     if not hasattr(Trainer, name)
 ]
+
+
+class LiveTrainer(Trainer):
+    """For annotations only: a Trainer whose optional parts are there, as they are in a run."""
+
+    model: nn.Module
+    model_wrapped: nn.Module
+    optimizer: Optimizer
+    lr_scheduler: LRScheduler
 
 
 @dataclass

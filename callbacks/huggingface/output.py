@@ -11,7 +11,14 @@ from typing import Any
 
 import torch
 from torch.utils.tensorboard import SummaryWriter
-from transformers import PrinterCallback, ProgressCallback, Trainer
+from transformers import (
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 from transformers.integrations import TensorBoardCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, SaveStrategy
 
@@ -71,8 +78,14 @@ class TrainerOutput:
         return self.kept[1]
 
     def _hand_out(
-        self, _: object, event: str, args: Any, state: Any, control: Any, logs: Any
-    ) -> Any:
+        self,
+        _: object,
+        event: str,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Any,
+    ) -> TrainerControl:
         shown = {tag: value for tag, value in logs.items() if tag in tags.ON_PROGRESS_BAR}
         for callback in self.run.trainer.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):  # It would put "train/" before each tag.

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from transformers.trainer_utils import has_length
 
+from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.studies.run import Progress, Stage
 
 
-def progress_of(trainer: Any, stage: Stage, is_logged: bool = False) -> Progress:
+def progress_of(trainer: LiveTrainer, stage: Stage, is_logged: bool = False) -> Progress:
     """Steps count as in the Trainer's logs and in its checkpoints' names: the first is 1."""
     state, loader = trainer.state, trainer.callback_handler.train_dataloader
     accumulated = trainer.args.gradient_accumulation_steps
@@ -35,7 +35,7 @@ def progress_of(trainer: Any, stage: Stage, is_logged: bool = False) -> Progress
     )
 
 
-def is_at_epoch_end(trainer: Any) -> bool:
+def is_at_epoch_end(trainer: LiveTrainer) -> bool:
     """Whether the step just taken is known to be its epoch's last."""
     control, position = trainer.control, float(trainer.state.epoch or 0.0)
     return bool(position.is_integer() or control.should_epoch_stop or control.should_training_stop)

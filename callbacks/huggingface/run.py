@@ -13,10 +13,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from transformers import Trainer
 
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.events import Events
+from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer, silent_copy
 from torchstab.isolation.copying import Forker, Snapshotter
 from torchstab.isolation.patches import Patches
@@ -41,7 +41,7 @@ class TrainerRun:
     events: Events
 
     def __init__(
-        self, trainer: Any, mirror: tuple[type, ...], patches: Patches, is_resumed: bool
+        self, trainer: LiveTrainer, mirror: tuple[type, ...], patches: Patches, is_resumed: bool
     ) -> None:
         self.trainer = trainer
         self.model: nn.Module = trainer.model
@@ -73,13 +73,10 @@ class TrainerRun:
             return "gradients are clipped"
         return "a callback may change the updates" if self.events.mirrored else None
 
-    def fork(self) -> ShadowTrainer:
-        with self.surroundings.aside():
-            forker = self.without_patches(Forker(self.surroundings.shared))
-            return ShadowTrainer(self.trainer, forker, self.events)
+    def fork(self, forker: Forker) -> ShadowTrainer:
+        return ShadowTrainer(self.trainer, self.without_patches(forker), self.events)
 
-    def copy_model(self) -> nn.Module:
-        forker = Forker(self.surroundings.shared)
+    def copy_model(self, forker: Forker) -> nn.Module:
         forker.substitute(self.trainer, self.trainer)
         return forker(self.model)
 
@@ -95,7 +92,7 @@ class TrainerScoring:
     """The trainer's own `compute_loss`, on throw-away copies: see `Scoring`."""
 
     run: TrainerRun
-    trainer_of: Callable[[nn.Module], Trainer]
+    trainer_of: Callable[[nn.Module], LiveTrainer]
     loss_advice: str = (
         "Make the Trainer's compute_loss work on a batch of training examples in eval mode."
     )
@@ -117,8 +114,8 @@ class TrainerScoring:
             yield Scorer(trainer.model, prepare, partial(_loss, trainer))
 
     @contextmanager
-    def _snapshot(self, model: nn.Module) -> Iterator[Any]:
-        own: Any = self.trainer_of(model)
+    def _snapshot(self, model: nn.Module) -> Iterator[LiveTrainer]:
+        own = self.trainer_of(model)
         snapshotter = self.run.without_patches(
             Snapshotter(self.run.surroundings.streams.generators)
         )
@@ -139,7 +136,7 @@ class TrainerScoring:
             snapshotter.release()
 
 
-def _loss(trainer: Trainer, batch: Any) -> Any:
+def _loss(trainer: LiveTrainer, batch: Any) -> Any:
     """The batch's own mean. The Trainer's count can include tokens that are never predicted."""
     with trainer.compute_loss_context_manager():
         try:  # `compute_loss` may take the labels out.

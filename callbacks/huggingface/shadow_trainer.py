@@ -8,13 +8,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
+from accelerate import DistributedDataParallelKwargs
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Trainer, TrainerCallback, TrainerControl
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.events import Events, Missed, Trace, call_one, users_callbacks
+from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.errors import plain
 from torchstab.isolation.copying import Forker
@@ -30,9 +32,9 @@ class ShadowTrainer:
         events: What the user's callbacks did in the part that the shadow is to follow.
     """
 
-    def __init__(self, main: Trainer, forker: Forker, events: Events) -> None:
+    def __init__(self, main: LiveTrainer, forker: Forker, events: Events) -> None:
         self._main, self._events = main, events
-        self.forker = forker
+        self._weakly_held = forker.weakly_held
         self._unplayed: dict[str, deque[Trace]] = {}
         self._left_out: tuple[str, ...] = ()
         self._report = internals.Report()
@@ -40,7 +42,7 @@ class ShadowTrainer:
         wrappers = [m for m in main.model_wrapped.modules() if type(m) is DistributedDataParallel]
         for wrapper in wrappers:
             forker.substitute(wrapper, object.__new__(DistributedDataParallel))
-        self.trainer: Any = silent_copy(main, forker)
+        self.trainer = silent_copy(main, forker)
         self.model: nn.Module = self.trainer.model
         for wrapper in wrappers:
             _wrap_like(wrapper, forker, main.accelerator.ddp_handler)
@@ -53,7 +55,7 @@ class ShadowTrainer:
                 if own is not callback:
                     self.callbacks[id(callback)] = own
         self.missed: Missed = set()
-        self.trainer.callback_handler.call_event = self._call_event
+        vars(self.trainer.callback_handler)["call_event"] = self._call_event
         setattr(self.trainer, internals.REPORT, self._report.keep)
 
     def step(self, batches: Sequence[Any]) -> None:
@@ -118,7 +120,14 @@ class ShadowTrainer:
         self._left_out = left_out
         self._unplayed = {event: deque(traces) for event, traces in self._events.traces.items()}
 
-    def _call_event(self, event: str, args: Any, state: Any, control: Any, **more: Any) -> Any:
+    def _call_event(
+        self,
+        event: str,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **more: Any,
+    ) -> TrainerControl:
         if event in self._left_out:
             return control
         # Events that a callback sets off have no trace, in the model's run or here.
@@ -144,7 +153,7 @@ class ShadowTrainer:
         return control
 
 
-def silent_copy(trainer: Trainer, forker: Forker) -> Any:
+def silent_copy(trainer: LiveTrainer, forker: Forker) -> LiveTrainer:
     """Copy `trainer`, less its data and its callbacks. The copy saves and reports nothing."""
     for shared in _shared_parts(trainer):
         forker.substitute(shared, shared)
@@ -162,7 +171,7 @@ def silent_copy(trainer: Trainer, forker: Forker) -> Any:
     return new
 
 
-def _shared_parts(trainer: Trainer) -> Iterable[object]:
+def _shared_parts(trainer: LiveTrainer) -> Iterable[object]:
     yield from (trainer.train_dataset, trainer.eval_dataset, trainer.data_collator)
     yield from (trainer.processing_class, trainer.model_init, vars(trainer).get(internals.RUN))
     # Each of these is a view of a state that accelerate keeps once for the whole process.
@@ -172,12 +181,14 @@ def _shared_parts(trainer: Trainer) -> Iterable[object]:
         yield from (wrapper.accelerator_state, wrapper.gradient_state)
 
 
-def _wrap_like(wrapper: DistributedDataParallel, forker: Forker, handler: Any) -> None:
+def _wrap_like(
+    wrapper: DistributedDataParallel, forker: Forker, handler: DistributedDataParallelKwargs | None
+) -> None:
     options = {} if handler is None else handler.to_kwargs()
-    place = {"device_ids": wrapper.device_ids, "output_device": wrapper.output_device}
+    options |= {"device_ids": wrapper.device_ids, "output_device": wrapper.output_device}
     own = forker(wrapper)
     # The first broadcast is needless, and would unshare the frozen weights.
-    type(own).__init__(own, forker(wrapper.module), init_sync=False, **place, **options)
+    type(own).__init__(own, forker(wrapper.module), init_sync=False, **options)
     if handler is not None:
         handler.register_comm_hook(own)
 

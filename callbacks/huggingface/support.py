@@ -7,17 +7,17 @@ from typing import Any
 
 import transformers
 from accelerate import DistributedType
-from transformers import Trainer
 from transformers.utils import is_sagemaker_mp_enabled
 
 from torchstab.callbacks.huggingface import internals
+from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.errors import Problems
 
 _WHOLE_COPY = "a shadow is a whole copy of the model, on CPU or GPU"
 _REMEDY = "Train on one device, or on several with torchrun and plain DDP."
 
 
-def require_supported(trainer: Trainer) -> None:
+def require_supported(trainer: LiveTrainer) -> None:
     """Refuse, all at once, whatever keeps a copy of `trainer` from training as it does."""
     with Problems() as problems:
         if internals.MISSING:
@@ -39,7 +39,7 @@ def require_supported(trainer: Trainer) -> None:
             )
 
 
-def _ways_of_splitting(trainer: Any) -> list[str]:
+def _ways_of_splitting(trainer: LiveTrainer) -> list[str]:
     args, accelerator = trainer.args, trainer.accelerator
     kind, layout = accelerator.distributed_type, accelerator.parallelism_config
     is_used = {
@@ -56,7 +56,7 @@ def _ways_of_splitting(trainer: Any) -> list[str]:
     return [name for name, used in is_used.items() if used]
 
 
-def mirrored_kinds(trainer: Trainer, named: Sequence[Any]) -> tuple[type, ...]:
+def mirrored_kinds(trainer: LiveTrainer, named: Sequence[Any]) -> tuple[type, ...]:
     """The classes that `mirror=` names. A resume may build its callbacks anew."""
     kinds = tuple(item if isinstance(item, type) else type(item) for item in named)
     for item, kind in zip(named, kinds, strict=True):

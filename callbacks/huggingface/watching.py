@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import cache
 from types import FunctionType
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from torchstab.callbacks.huggingface import internals
+from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.isolation.code import is_framework, names_in
 from torchstab.isolation.fingerprint import Fingerprint, fingerprint, outline
@@ -21,10 +21,11 @@ from torchstab.isolation.walk import reachable
 _NOT_ENTERED = (Trainer, nn.Module, Optimizer, Dataset, DataLoader, PreTrainedTokenizerBase)
 
 
-def training_state(trainer: Any, gradients: bool = False) -> Fingerprint:
+def training_state(trainer: LiveTrainer, gradients: bool = False) -> Fingerprint:
     """All that the next steps could depend on, and that a shadow has its own copy of."""
     optimizers = internals.optimizer_layers(trainer)[-1:]
-    names = ("args", "label_smoother", "lr_scheduler", *_names_of_subclass(type(trainer)))
+    kind: type = type(trainer)
+    names = ("args", "label_smoother", "lr_scheduler", *_names_of_subclass(kind))
     parts = {name: vars(trainer).get(name) for name in names}
     modules = nn.ModuleDict({"model": trainer.model})
     for name, part in parts.items():
@@ -38,7 +39,7 @@ def training_state(trainer: Any, gradients: bool = False) -> Fingerprint:
     return {name: v for name, v in summary.items() if name.rpartition(".")[2] != "training"}
 
 
-def has_own_training_code(trainer: Trainer) -> bool:
+def has_own_training_code(trainer: LiveTrainer) -> bool:
     """Whether a step runs any code of the user's, which could read variables outside it."""
     classes = {type(part) for part in (trainer, *trainer.model.modules())}
     return trainer.compute_loss_func is not None or not all(
