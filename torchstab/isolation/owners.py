@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Container, Iterable
 from functools import partial
 from types import FunctionType, MethodType
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn

@@ -156,10 +156,11 @@ class Sandbox:
         for place in self._outside.places.values():
             if place.name not in state:
                 continue
-            own, then, now = state[place.name]["own"], state[place.name]["model"], place.saved
+            own, then = state[place.name]["own"], state[place.name]["model"]
+            now: Content = place.saved
             if isinstance(place, Entries) and isinstance(own, dict):
                 kept = {key: value for key, value in own.items() if alike(then[key], now.get(key))}
-                self._own[place] = {**self._own.get(place, now), **kept}
+                self._own[place] = (now | kept if place not in self._own else self._own[place] | kept)
             elif isinstance(now, np.ndarray) and isinstance(then, Tensor):
                 if alike(then.cpu().numpy(), now):
                     self._own[place] = own.cpu().numpy()
