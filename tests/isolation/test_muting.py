@@ -45,8 +45,8 @@ from tqdm import tqdm
 
 from tests.isolation.turns import Turns, run
 from torchstab import UnsupportedSetupError
-from torchstab.isolation import diversions, overlay
 from torchstab.isolation.copying import Forker
+from torchstab.isolation.muting import diversions, overlay
 
 STEPS = [(1, 10, 100), (2, 20, 200), (3, 30, 300)]
 POOL = ThreadPoolExecutor(1)

@@ -226,6 +226,13 @@ def test_a_witnessed_change_reaches_a_shadow_at_the_same_point():
         assert surroundings.written_since(start) == ["config"]
 
 
+@pytest.mark.parametrize("make", [a_global, a_cell, containers, slots_and_defaults, arrays])
+def test_state_that_the_code_has_yet_to_write_is_reported(make):
+    surroundings, only_reads = Surroundings(make()), Surroundings(lambda: BEST)
+    assert surroundings.written_since(surroundings.mark())
+    assert only_reads.written_since(only_reads.mark()) == []
+
+
 def test_a_closure_made_anew_is_followed():
     with closing(Turns(a_cell())) as turns:
         for _ in range(2):

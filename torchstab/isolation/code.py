@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partialmethod
+from itertools import pairwise
 from types import CodeType, FunctionType
 
 _CORE = ("builtins", "lightning", "numpy", "pytorch_lightning", "torch", "torchmetrics")
@@ -72,12 +73,14 @@ class Names:
         assigned: The attributes that it assigns.
         written: The names in what it assigns or changes in place, as in `a[i].b += 1`.
             A method's plain `self.b = 1` does not count.
+        grown: The containers that it adds to, as in `a.append(1)`.
     """
 
     used: frozenset[str]
     globals: tuple[str, ...]
     assigned: frozenset[str]
     written: frozenset[str]
+    grown: frozenset[str]
 
 
 def names_in(code: CodeType) -> frozenset[str]:
@@ -93,11 +96,13 @@ def names_of(code: CodeType) -> Names:
     strings = [each for each in code.co_consts if isinstance(each, str)]
     variables = [step.argval for step in steps if step.opname.endswith("_GLOBAL")]
     assigned = [step.argval for step in steps if step.opname == "STORE_ATTR"]
+    grown = [before.argval for before, step in pairwise(steps) if _grows(step)]
     return Names(
         frozenset([*code.co_names, *strings]).union(*(each.used for each in nested)),
         tuple(dict.fromkeys([*variables, *(name for each in nested for name in each.globals)])),
         frozenset(assigned).union(*(each.assigned for each in nested)),
         frozenset(_written(steps)).union(*(each.written for each in nested)),
+        frozenset(map(str, grown)).union(*(each.grown for each in nested)),
     )
 
 
@@ -110,7 +115,7 @@ def _written(steps: list[dis.Instruction]) -> Iterator[str]:
             continue
         # `rows.append(x)` leaves the items of `rows` as they are.
         names = [step.argval] if step.opname == "STORE_ATTR" else []
-        for before in reversed(steps[: index - (step.argval in _GROWING)]):
+        for before in reversed(steps[: index - _grows(step)]):
             inner = before.positions
             if inner is None or inner.lineno != span.lineno:
                 break
@@ -122,6 +127,10 @@ def _written(steps: list[dis.Instruction]) -> Iterator[str]:
                 names += [] if is_local else [before.argval]
         if step.opname != "STORE_ATTR" or set(names) != {step.argval, "self"}:
             yield from names
+
+
+def _grows(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _GROWING
 
 
 def _writes(step: dis.Instruction) -> bool:

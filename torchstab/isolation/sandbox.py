@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from torchstab.errors import UnsupportedSetupError
-from torchstab.isolation.diversions import LoaderChoice, lifted
-from torchstab.isolation.files import is_path
-from torchstab.isolation.masks import LARGE_BYTES, replacing
-from torchstab.isolation.muting import muted
-from torchstab.isolation.outside import Contents, Outside, Point, holders
-from torchstab.isolation.overlay import Overlay
-from torchstab.isolation.places import ABSENT, Content, Entries, Place, alike
+from torchstab.isolation.muting.diversions import LoaderChoice, lifted
+from torchstab.isolation.muting.files import is_path
+from torchstab.isolation.muting.muted import muted
+from torchstab.isolation.muting.overlay import Overlay
+from torchstab.isolation.outside.masks import LARGE_BYTES, replacing
+from torchstab.isolation.outside.places import ABSENT, Content, Entries, Place, alike
+from torchstab.isolation.outside.state import Contents, Outside, Point, holders
 from torchstab.isolation.randomness import RandomState, RandomStreams
 
 _KEEP_IT_ON_THE_MODULE = "Keep it in a buffer of the module, and look examples up by their index."
@@ -160,7 +160,7 @@ class Sandbox:
             now: Content = place.saved
             if isinstance(place, Entries) and isinstance(own, dict):
                 kept = {key: value for key, value in own.items() if alike(then[key], now.get(key))}
-                self._own[place] = (now | kept if place not in self._own else self._own[place] | kept)
+                self._own[place] = now | kept if place not in self._own else self._own[place] | kept
             elif isinstance(now, np.ndarray) and isinstance(then, Tensor):
                 if alike(then.cpu().numpy(), now):
                     self._own[place] = own.cpu().numpy()

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.code import package_of
-from torchstab.isolation.diversions import state
+from torchstab.isolation.muting.diversions import state
 from torchstab.isolation.walk import SCALARS
 
 TRACKERS = (

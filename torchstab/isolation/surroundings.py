@@ -11,15 +11,16 @@ from types import FunctionType
 import torch
 from torch import nn
 
-from torchstab.isolation import files, muting
 from torchstab.isolation.copying import Forker
-from torchstab.isolation.diversions import frames, lifted, state
-from torchstab.isolation.masks import replacing
-from torchstab.isolation.outside import Contents, Outside, holders
-from torchstab.isolation.overlay import AnyPath, Overlay
+from torchstab.isolation.muting import files
+from torchstab.isolation.muting.diversions import frames, lifted, state
+from torchstab.isolation.muting.muted import NATIVE_WRITERS, hold, muted, refresh, start_auditing
+from torchstab.isolation.muting.overlay import AnyPath, Overlay
+from torchstab.isolation.muting.signals import signals_deferred
+from torchstab.isolation.outside.masks import replacing
+from torchstab.isolation.outside.state import Contents, Outside, holders
 from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.sandbox import Mark, Sandbox
-from torchstab.isolation.signals import signals_deferred
 
 __all__ = ["Mark", "Sandbox", "Surroundings", "Trace"]
 
@@ -66,8 +67,8 @@ class Surroundings:
         self._stop_watching: Callable[[], object] | None = None
         trained = self._outside.inside.trained.values()
         self.streams.allow_for(each for each in trained if isinstance(each, nn.RNNBase))
-        muting.start_auditing()
-        muting.refresh()
+        start_auditing()
+        refresh()
 
     @property
     def shared(self) -> list[object]:
@@ -113,7 +114,7 @@ class Surroundings:
         """Yield the state that the model's turn left, and put it back after the shadows' turns."""
         with signals_deferred():
             self._outside.record()
-            left, release = self._mark(), muting.hold()
+            left, release = self._mark(), hold()
             try:
                 yield left
             finally:
@@ -143,7 +144,7 @@ class Surroundings:
         outside.record()
         search, changed = outside.search, mark.point.until()
         places = (place for key, place in outside.places.items() if key not in search.data_spots)
-        return [p.name for p in places if p in changed or p.last_name in search.written]
+        return [p.name for p in places if p in changed or not search.changed.isdisjoint(p.names)]
 
     def sandbox(self, forker: Forker | None = None) -> Sandbox:
         """The surroundings of a new shadow. Make it between turns.
@@ -190,7 +191,7 @@ class Surroundings:
             outside.show({p: p.mapped(p.saved, private) for p in copied}, replacing(search.masks))
             stack.callback(outside.hide)
             stack.callback(_discard, disk)
-            stack.enter_context(muting.muted(disk))
+            stack.enter_context(muted(disk))
             yield
 
     def close(self) -> None:
@@ -240,7 +241,7 @@ def _watch(surroundings: Surroundings) -> Callable[[], object]:
         files.watchers.remove(watcher)
         release()
 
-    release = muting.NATIVE_WRITERS.hold()
+    release = NATIVE_WRITERS.hold()
     files.watchers.append(watcher)
     return weakref.finalize(surroundings, stop)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchstab.isolation.masks import replacing
-from torchstab.isolation.owners import Owners
-from torchstab.isolation.places import ABSENT, Content, Place
-from torchstab.isolation.search import Search
+from torchstab.isolation.outside.masks import replacing
+from torchstab.isolation.outside.owners import Owners
+from torchstab.isolation.outside.places import ABSENT, Content, Place
+from torchstab.isolation.outside.search import Search
 from torchstab.isolation.walk import SCALARS
 
 Contents = dict[Place, Content]

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 
 from torchstab.isolation.code import is_library, package_of
+from torchstab.isolation.muting.write_meter import WriteMeter
 from torchstab.isolation.torch_internals import COMPILING, FETCHING
-from torchstab.isolation.write_meter import WriteMeter
 
 if TYPE_CHECKING:
-    from torchstab.isolation.overlay import Overlay
+    from torchstab.isolation.muting.overlay import Overlay
 
 Function = Callable[..., Any]
 LoaderChoice = Callable[[DataLoader[Any]], DataLoader[Any]]

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
-from torchstab.isolation.diversions import Diversion, Function, Muting, lifted, state
-from torchstab.isolation.overlay import LARGEST_COPY, AnyPath, Overlay
+from torchstab.isolation.muting.diversions import Diversion, Function, Muting, lifted, state
+from torchstab.isolation.muting.overlay import LARGEST_COPY, AnyPath, Overlay
 from torchstab.isolation.torch_internals import NATIVE_READERS, NATIVE_WRITERS
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import PurePath
 
 from torchstab.errors import UnsupportedSetupError
-from torchstab.isolation.diversions import lifted
+from torchstab.isolation.muting.diversions import lifted
 
 AnyPath = str | bytes | os.PathLike[str]
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchstab.isolation.masks import LARGE_BYTES
+from torchstab.isolation.outside.masks import LARGE_BYTES
 from torchstab.isolation.torch_internals import version_of
 from torchstab.isolation.walk import BULK, SCALARS, Found, attributes_of
 from torchstab.isolation.weights import can_share, copy_on_write, same_memory, stored_values
@@ -40,6 +40,11 @@ class Place:
         self.spot: Hashable = id(target)
         self.target = target
         self.saved: Content = self.read()
+
+    @property
+    def names(self) -> Iterable[object]:
+        """The names by which code would change it."""
+        return [self.last_name]
 
     def read(self) -> Content:
         """Its content now."""
@@ -129,6 +134,10 @@ class Slot(Entry):
 class Entries(Place):
     """A dictionary, or an object's attributes."""
 
+    @property
+    def names(self) -> Iterable[object]:
+        return [self.last_name, *self.saved]
+
     def read(self) -> Content:
         return dict(self._base.items(self.target))
 
@@ -175,6 +184,10 @@ class ClassAttributes(Entries):
     def __init__(self, found: Found, target: type) -> None:
         super().__init__(found, target)
         self.name = f"class {self.name}"
+
+    @property
+    def names(self) -> Iterable[object]:
+        return [self.target.__name__]
 
     def read(self) -> Content:
         return dict(vars(self.target))

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from torchstab.errors import UnsupportedSetupError, describe
-from torchstab.isolation.diversions import (
+from torchstab.isolation.muting.diversions import (
     Diversion,
     Diversions,
     Function,
@@ -31,9 +31,9 @@ from torchstab.isolation.diversions import (
     running,
     state,
 )
-from torchstab.isolation.effects import ADVICE, EFFECTS
-from torchstab.isolation.files import FILES, NATIVE_FILES, WRITE_FLAGS, announce, is_path
-from torchstab.isolation.overlay import Overlay
+from torchstab.isolation.muting.effects import ADVICE, EFFECTS
+from torchstab.isolation.muting.files import FILES, NATIVE_FILES, WRITE_FLAGS, announce, is_path
+from torchstab.isolation.muting.overlay import Overlay
 from torchstab.isolation.stand_ins import TRACKERS, StandIn, refuse
 
 _THREAD_SECONDS = 2.0

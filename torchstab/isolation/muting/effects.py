@@ -14,8 +14,8 @@ from urllib.response import addinfourl
 
 from torch.utils.data import DataLoader
 
-from torchstab.isolation.diversions import Diversion, Function, Muting
-from torchstab.isolation.files import SKIPPED
+from torchstab.isolation.muting.diversions import Diversion, Function, Muting
+from torchstab.isolation.muting.files import SKIPPED
 from torchstab.isolation.stand_ins import refuse
 
 ADVICE = (

@@ -21,12 +21,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from torchstab.isolation import places
 from torchstab.isolation.code import FRAMEWORKS, functions_of, is_framework, names_of, package_of
 from torchstab.isolation.copying import copy_count
-from torchstab.isolation.diversions import Diverted
-from torchstab.isolation.masks import mask_for
-from torchstab.isolation.owners import TRAINED, Owners, is_function
+from torchstab.isolation.muting.diversions import Diverted
+from torchstab.isolation.outside import places
+from torchstab.isolation.outside.masks import mask_for
+from torchstab.isolation.outside.owners import TRAINED, Owners, is_function
 from torchstab.isolation.randomness import GENERATOR_TYPES
 from torchstab.isolation.stand_ins import is_output
 from torchstab.isolation.torch_internals import MODULE_BOOKKEEPING, MODULE_PARTS
@@ -76,6 +76,7 @@ class Search:
         shared: The objects that have a place, which copies should refer to as they are.
         names: What the code names.
         written: What it is seen to write to.
+        changed: That, and what it adds to or assigns on `self`.
     """
 
     def __init__(
@@ -95,6 +96,7 @@ class Search:
         self.code: set[CodeType] = set()
         self.names = {"__setitem__"} if reading else set(_READING)
         self.written: set[str] = set()
+        self.changed: set[str] = set()
         self._owners, self._reading = owners, reading
         self._data = {id(each) for each in data}
         self._unshared = set(owners.weights)
@@ -179,6 +181,7 @@ class Search:
         self.code.add(function.__code__)
         self.names |= names.used
         self.written |= names.written
+        self.changed |= names.written | names.grown | names.assigned
         for name in names.globals:
             value = scope.get(name, object)
             self._variable(Found(value, name), scope, name in names.written)

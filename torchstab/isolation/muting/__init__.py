@@ -1,0 +1,1 @@
+"""Keeping a copy from writing files, logging, or reaching beyond the process."""

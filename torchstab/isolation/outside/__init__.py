@@ -1,0 +1,1 @@
+"""Giving each copy its own globals, closure variables, class attributes and data."""
