@@ -1,6 +1,6 @@
-"""A small CNN on Fashion-MNIST, and a training step that suits every optimizer."""
+"""Fashion-MNIST, and a training step that suits every optimizer."""
 
-from collections import OrderedDict
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -17,24 +17,10 @@ def images(split: Literal["train", "test"], count: int) -> TensorDataset:
     return TensorDataset((images[:count] / 255 - 0.29) / 0.35, labels[:count])
 
 
-def network(seed: int) -> nn.Module:
+def seeded(network: Callable[[], nn.Module], seed: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return _layers()
-
-
-def _layers() -> nn.Module:
-    layers: OrderedDict[str, nn.Module] = OrderedDict(
-        conv1=nn.Conv2d(1, 8, 4, stride=2),
-        relu1=nn.ReLU(),
-        conv2=nn.Conv2d(8, 16, 3, stride=2),
-        relu2=nn.ReLU(),
-        flatten=nn.Flatten(),
-        hidden=nn.Linear(16 * 6 * 6, 32),
-        relu3=nn.ReLU(),
-        output=nn.Linear(32, 10),
-    )
-    return nn.Sequential(layers)
+        return network()
 
 
 def example_losses(model: nn.Module, batch: tuple[Tensor, ...]) -> Tensor:

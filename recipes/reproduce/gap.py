@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchstab import Audit, StabilityLoop, compare, tags
 from torchstab.optim import NAG, SGLD, HeavyBall, ProximalPoint
-from torchstab.recipes.reproduce.fashion import example_losses, images, network, step
+from torchstab.recipes.reproduce.fashion import example_losses, images, seeded, step
 from torchstab.recipes.reproduce.plotting import panels, series
 from torchstab.recipes.reproduce.report import Report
 
@@ -26,31 +27,35 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "SGLD": partial(SGLD, lr=0.04, temperature=1e-5, seed=0),
     "ProximalPoint": partial(ProximalPoint, lr=0.4, max_iter=3),
 }
-BATCH = 100
-MAX_STEPS = 3000
-LOOK_EVERY = 5
+BATCH = 200
+MAX_STEPS = 1500
+LOOK_EVERY = 2
 """Steps between looks at the training loss."""
 GAP_LOW, GAP_HIGH = tags.interval(tags.AUDIT_GAP)
 
 
 def run(report: Report, seed: int, quick: bool) -> None:
     """Train with each optimizer until the training loss is the same."""
-    examples, folds, goal = (BATCH, 2, 2.25) if quick else (1000, 5, 0.25)
+    examples, folds, goal = (BATCH, 2, 1.0) if quick else (1000, 5, 0.15)
     data = images("train", examples)
-    audits = {name: Audit(folds, every_n_steps=20, seed=seed) for name in OPTIMIZERS}
+    audits = {name: Audit(folds, every_n_steps=10, seed=seed) for name in OPTIMIZERS}
     for name in report.track(list(OPTIMIZERS), "Training"):
         _train(OPTIMIZERS[name], audits[name], data, goal, seed)
         for tag, points in audits[name].history.items():
             report.curve(name, tag, *zip(*points, strict=True))
     _judge(report, audits)
-    title = f"A small CNN on {examples:,} Fashion-MNIST images, {folds} folds, 95% intervals"
+    title = f"An MLP on {examples:,} Fashion-MNIST images, {folds} folds, 95% intervals"
     report.figure("gap", _plot(title, audits))
+
+
+def _network() -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 48), nn.ReLU(), nn.Linear(48, 10))
 
 
 def _train(
     build: Callable[..., Optimizer], audit: Audit, data: TensorDataset, goal: float, seed: int
 ) -> None:
-    model = network(seed)
+    model = seeded(_network, seed)
     loader = DataLoader(data, BATCH, shuffle=True, generator=torch.Generator().manual_seed(seed))
     optimizer = build(model.parameters())
     with StabilityLoop(model, optimizer, loader=loader, loss=example_losses, studies=audit) as loop:
@@ -112,7 +117,7 @@ def _plot(title: str, audits: dict[str, Audit]) -> Figure:
     by_steps.set(title="Gap at equal steps", xlabel="step", ylabel="gap", xscale="log")
     by_loss.set(title="Gap at equal training loss", xlabel="training loss", ylabel="gap")
     by_loss.set_xscale("log")
-    by_loss.set_xticks(ticks := [2, 1, 0.5, 0.25], map(str, ticks))
+    by_loss.set_xticks(ticks := [1, 0.5, 0.25, 0.15], map(str, ticks))
     by_loss.minorticks_off()
     by_loss.invert_xaxis()
     figure.legend(loc="outside lower center", ncols=len(audits), frameon=False)

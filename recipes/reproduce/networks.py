@@ -1,5 +1,6 @@
 """Beyond the convex theory: six optimizers on a small CNN, measured by `StabilityLoop`."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
@@ -7,12 +8,13 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchstab import Monitor, StabilityLoop
 from torchstab.optim import NAG, SGLD, HeavyBall, ProximalPoint
-from torchstab.recipes.reproduce.fashion import example_losses, images, network, step
+from torchstab.recipes.reproduce.fashion import example_losses, images, seeded, step
 from torchstab.recipes.reproduce.plotting import COLOURS, panels, series
 from torchstab.recipes.reproduce.report import Report
 
@@ -54,10 +56,24 @@ def run(report: Report, seed: int, quick: bool) -> None:
     report.figure("networks_chaos", _chaos(title, full, halved))
 
 
+def _network() -> nn.Module:
+    layers: OrderedDict[str, nn.Module] = OrderedDict(
+        conv1=nn.Conv2d(1, 8, 4, stride=2),
+        relu1=nn.ReLU(),
+        conv2=nn.Conv2d(8, 16, 3, stride=2),
+        relu2=nn.ReLU(),
+        flatten=nn.Flatten(),
+        hidden=nn.Linear(16 * 6 * 6, 32),
+        relu3=nn.ReLU(),
+        output=nn.Linear(32, 10),
+    )
+    return nn.Sequential(layers)
+
+
 def _train(
     build: Callable[..., Optimizer], monitor: Monitor, data: TensorDataset, epochs: int, seed: int
 ) -> Curves:
-    model = network(seed)
+    model = seeded(_network, seed)
     loader = DataLoader(data, BATCH, shuffle=True, generator=torch.Generator().manual_seed(seed))
     optimizer, losses = build(model.parameters()), []
     with StabilityLoop(

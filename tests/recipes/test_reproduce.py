@@ -119,6 +119,6 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path):
 def test_gap_trains_every_optimizer_to_one_training_loss(tmp_path):
     folder, rows = quick_run("gap", tmp_path, ["gap"])
     ends = {name: scalars(folder / name, "audit/train_loss") for name in ("SGD", "HeavyBall")}
-    assert all(losses[max(losses)] <= 2.25 for losses in ends.values())
+    assert all(losses[max(losses)] <= 1 for losses in ends.values())
     assert max(ends["HeavyBall"]) < max(ends["SGD"])
     assert sum("above the least" in quantity for quantity in rows) == 5
