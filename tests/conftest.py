@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 # The models are tiny, and test processes run side by side.
 torch.set_num_threads(1)
+# From Python 3.14 workers start from a fork server, and each would import all this anew.
+multiprocessing.set_forkserver_preload(["torchstab.callbacks", "tests.callbacks.data_setups"])
 
 
 @pytest.fixture(autouse=True)
