@@ -293,6 +293,19 @@ def test_what_was_opened_before_gets_the_models_rows_only():
     assert [row.value for row in EventAccumulator("board").Reload().Scalars("w")] == [1, 2]
 
 
+def test_a_cached_writer_is_the_models_even_if_a_copy_asks_first():
+    @functools.cache
+    def log():
+        return open("rows", "w")
+
+    with closing(Turns(lambda value: log().write(f"{value} "))) as turns:
+        with turns.surroundings.scratch():
+            turns.function(0)
+        turns.step(1, 10)
+    log().close()
+    assert Path("rows").read_text() == "1 "
+
+
 def test_a_discarded_write_is_never_read_back_as_the_models():
     with h5py.File("w.h5", "w") as file:
         stored = file.create_dataset("w", data=[0])

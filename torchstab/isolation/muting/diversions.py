@@ -26,7 +26,7 @@ LoaderChoice = Callable[[DataLoader[Any]], DataLoader[Any]]
 _READING_EXAMPLES = (FETCHING, "torchstab.data.fetching")
 _MACHINERY = (
     *COMPILING,
-    *("torch.utils.data.dataloader", "numba.core", "triton", "weakref"),
+    *("torch.utils.data.dataloader", "numba.core", "tqdm._monitor", "triton", "weakref"),
     *(f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "reduction", "util")),
     "multiprocessing.resource_",
 )
@@ -179,11 +179,6 @@ class Diversions:
         self._aliases: dict[str, tuple[int, list[str]]] = {}  # Kept until a module grows.
         self._variables: list[tuple[dict[str, Any], str, object, object]] = []
         self._members: list[tuple[type, str, object, object]] = []
-
-    @property
-    def is_held(self) -> bool:
-        """Whether the functions are diverted now."""
-        return self._holders > 0
 
     def hold(self) -> Callable[[], None]:
         """Divert the functions until the result is called."""

@@ -158,6 +158,7 @@ EFFECTS = {
             "concurrent.futures.process:ProcessPoolExecutor.shutdown",
             *("builtins:breakpoint", "atexit:register", "matplotlib.pyplot:show"),
             *("IPython.display:display", "IPython.display:clear_output"),
+            "tensorboard.summary.writer.event_file_writer:EventFileWriter.add_event",
             *("ray.train:report", "ray.tune:report"),
         ],
         SKIPPED,

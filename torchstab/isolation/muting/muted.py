@@ -131,10 +131,11 @@ def refresh() -> None:
     """Look again for the names under which modules know the functions to divert."""
     _DIVERSIONS.refresh()
     NATIVE_WRITERS.refresh()
-    if _DIVERSIONS.is_held:
+    if _holds:
         _mask_trackers()
 
 
+_holds: list[object] = []
 _masks: list[Callable[[], object]] = []
 
 
@@ -152,19 +153,29 @@ def _mask_stream(name: str) -> None:
         _masks.append(lambda: setattr(sys, name, stream) if getattr(sys, name) is mask else None)
 
 
+def _hold_functions() -> Callable[[], None]:
+    first, second = _DIVERSIONS.hold(), NATIVE_WRITERS.hold()
+
+    def release() -> None:
+        first()
+        second()
+
+    return release
+
+
 def hold() -> Callable[[], None]:
     """Keep everything diverted until the result is called. It changes nothing but for a copy."""
     with _DIVERSIONS.lock:
-        releases = _DIVERSIONS.hold(), NATIVE_WRITERS.hold()
+        _holds.append(release_functions := _hold_functions())
         _mask_stream("stdout")
         _mask_stream("stderr")
         _mask_trackers()
 
     def release() -> None:
         with _DIVERSIONS.lock:
-            for each in releases:
-                each()
-            while _masks and not _DIVERSIONS.is_held:
+            _holds.remove(release_functions)
+            release_functions()
+            while _masks and not _holds:
                 _masks.pop()()
 
     return release
@@ -182,7 +193,7 @@ class muted:
     """
 
     def __init__(self, disk: Overlay, choose_loader: LoaderChoice | None = None) -> None:
-        self._muting = Muting(disk, choose_loader, hold)
+        self._muting = Muting(disk, choose_loader, _hold_functions)
         self._running = running(self._muting)
 
     def __enter__(self) -> None:

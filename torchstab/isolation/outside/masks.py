@@ -6,18 +6,20 @@ import io
 import itertools
 import queue
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial, wraps
 from types import MethodType
 from typing import Any
 
 import numpy as np
 
+from torchstab.isolation.muting.diversions import state
 from torchstab.isolation.stand_ins import StandIn, is_output
 from torchstab.isolation.torch_internals import LoaderIterator
 from torchstab.isolation.walk import Found, dictionary_of
 
 LARGE_BYTES = 2**22
 """An array beyond this is compared at each step only if the code is seen to write to it."""
+CACHED = type(cache(len))
 
 _USES_THE_MODEL = (
     "an outer variable that holds a part of the model's own run, so a shadow would train or read "
@@ -36,6 +38,8 @@ def mask_for(found: Found, is_trained: bool, is_written: bool) -> object:
         return StandIn(item, found.name, _USES_THE_MODEL, is_mask=True)
     if is_output(item) or found.is_a(queue.Queue, io.StringIO, io.BytesIO):
         return StandIn(item, found.name, is_mask=True)
+    if type(item) is CACHED:
+        return _sparing(item, found.name)
     is_opaque = hasattr(type(item), "__next__") and dictionary_of(item) is None
     if (is_opaque and type(item) is not itertools.count) or found.is_a(io.IOBase, LoaderIterator):
         return StandIn(item, found.name, _USES_AN_ITERATOR, is_mask=True)
@@ -47,6 +51,17 @@ def mask_for(found: Found, is_trained: bool, is_written: bool) -> object:
             view.flags.writeable = False
             return view
     return None
+
+
+def _sparing(cached: Any, name: str) -> Callable[..., Any]:
+    """A copy that runs before the model must not fill its cache, say with a muted writer."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_early = state.muting is not None and not cached.cache_info().currsize
+        result = (cached.__wrapped__ if is_early else cached)(*args, **kwargs)
+        return StandIn(result, f"{name}()", is_mask=True) if is_output(result) else result
+
+    return wraps(cached)(call)
 
 
 def replacing(replacements: Mapping[int, Any]) -> Callable[[Any], Any]:

@@ -25,7 +25,7 @@ from torchstab.isolation.code import FRAMEWORKS, functions_of, is_framework, nam
 from torchstab.isolation.copying import copy_count
 from torchstab.isolation.muting.diversions import Diverted
 from torchstab.isolation.outside import places
-from torchstab.isolation.outside.masks import mask_for
+from torchstab.isolation.outside.masks import CACHED, mask_for
 from torchstab.isolation.outside.owners import TRAINED, Owners, is_function
 from torchstab.isolation.randomness import GENERATOR_TYPES
 from torchstab.isolation.stand_ins import is_output
@@ -55,6 +55,7 @@ _TRAINERS = FRAMEWORKS - {"builtins", "timm", "torch", "torchmetrics", "torchvis
 _THREADED = {"_thread", "asyncio", "concurrent", "logging", "multiprocessing", "threading"}
 _STATELESS = {"_pytest", "enum", "os", "pathlib", "re", "weakref"}
 _NO_TRANSFORM = (type, nn.Module, BuiltinFunctionType, FunctionType, MethodType, partial)
+_WAYS_TO_THE_DATA = ("batch_sampler", "collate_fn", "dataset", "sampler", "train_dataset")
 _MOST_ITEMS = 100
 
 
@@ -99,21 +100,31 @@ class Search:
         self.changed: set[str] = set()
         self._owners, self._reading = owners, reading
         self._data = {id(each) for each in data}
+        self._enters_data = True
         self._unshared = set(owners.weights)
         self._waiting: list[tuple[Callable[[], bool], Callable[[], object]]] = []
-        self._roots = [*owners.exits, *map(Found, (*callables, *data))]
+        self._roots = [Found(each) for each in callables]
+        for found in owners.exits:
+            self._when_named(found) if _is_data(found.value) else self._roots.append(found)
         for function in owners.closures:
             self._roots += [Found(value, name) for name, value in self._globals_of(function)]
         for found in owners.data:
             self._when_named(found)
-        seen: dict[int, object] = {}
+        self._seen: dict[int, object] = {}
+        self._follow()
+        # Code that cannot get at the data can still iterate it, which may advance its counters.
+        self._enters_data = reading is None or not self.names.isdisjoint(_WAYS_TO_THE_DATA)
+        self._roots += [Found(o) for o in data if self._enters_data or not is_function(o)]
+        self._follow()
+        self.shared = {key: item for key, item in self.shared.items() if key not in self._unshared}
+
+    def _follow(self) -> None:
         while self._roots:
             roots, self._roots = self._roots, []
-            deque(walk(roots, self._parts, seen), maxlen=0)
+            deque(walk(roots, self._parts, self._seen), maxlen=0)
             waiting, self._waiting = self._waiting, []
             for is_due, action in waiting:
                 action() if is_due() else self._waiting.append((is_due, action))
-        self.shared = {key: item for key, item in self.shared.items() if key not in self._unshared}
 
     def _parts(self, found: Found) -> Parts:
         key, owners = id(found.value), self._owners
@@ -122,7 +133,7 @@ class Search:
         if mask is not None or key in owners.objects:
             self.masks[key], self.masked[key] = found.value if mask is None else mask, found
         if mask is not None:
-            return ()
+            return [(found.key, found.value.__wrapped__)] if type(found.value) is CACHED else ()
         parts = list(self._enter(found))
         if any(id(value) in owners.trained for _, value in parts):
             self._unshared.update(id(each.value) for each in found.path)
@@ -281,14 +292,14 @@ class Search:
         bases = set(cls.__mro__) - {object, Dataset, IterableDataset, Sampler}
         if self._reading is None and any(is_framework(base.__module__) for base in bases):
             self.names.update(dictionary)  # A library's code is not read, and may read them all.
-        parts: list[tuple[Any, object]] = [("__class__", cls)]
+        parts: list[tuple[Any, object]] = [("__class__", cls)] * self._enters_data
         for name, value in list(dictionary.items()):
             inner = value[0] if type(value) is list and value else value
             if callable(inner) and not issubclass(type(inner), _NO_TRANSFORM):
                 self._data.add(id(inner))  # A transform, which may count its calls.
             if _is_data(inner) or id(inner) in self._data:
                 parts.append((name, value))
-            elif not is_link(name):
+            elif self._enters_data and not is_link(name):
                 self._when_named(Found(value, name, found))
         return parts
 
