@@ -111,6 +111,7 @@ class Engine:
         trainer, wrap = self._trainer, self._patches.wrap
         own_frozen_weights(trainer.model)
         loader = trainer.callback_handler.train_dataloader
+        assert loader is not None
         complete_collator(trainer, loader, self._patches)
         self._tap = self._session.tap(loader)
         wrap(trainer.callback_handler, "call_event", self._call_event)

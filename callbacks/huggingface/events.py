@@ -31,7 +31,7 @@ Missed = set[tuple[int, str | None]]
 class Trace:
     """How one event left the model's run, so that it leaves a shadow's the same way."""
 
-    epoch: float | None
+    epoch: float
     control: TrainerControl
     random_before: RandomState
     random_after: RandomState = field(default_factory=list)

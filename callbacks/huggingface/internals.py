@@ -35,7 +35,7 @@ class LiveTrainer(Trainer):
     model: nn.Module
     model_wrapped: nn.Module
     optimizer: Optimizer
-    lr_scheduler: LRScheduler
+    lr_scheduler: LRScheduler  # type: ignore[assignment]
 
 
 @dataclass

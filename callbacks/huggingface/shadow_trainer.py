@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -87,7 +87,7 @@ class ShadowTrainer:
         state["callbacks"] = {name: own.state() for name, own in self._exportable().items()}
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. The loop's progress is the main trainer's already."""
         for name, part in self._stateful_parts().items():
             if name in state:  # An optimizer keeps the tensors that it is given.
