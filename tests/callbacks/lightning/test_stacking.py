@@ -69,7 +69,6 @@ STACKABLE = {
         "heavy_ball",
         "float64",
         "unfrozen_later",
-        "hook_that_reads_the_training_set",
         "validation_inside_epochs",
         "logging_and_torchmetrics",
     )
@@ -165,6 +164,7 @@ class OwnRate(Net):
         (from_epoch_one(remember_outside), "outside the module"),
         (Project(Rescales), "uses scale"),
         (Project(ReadsValidation, loaders=with_validation), "logged metrics"),
+        (SETUPS["hook_that_reads_the_training_set"], "its own state outside"),
         (Project(HooksLate), "has hooks"),
         (Project(OwnRate), "differ in lr"),
     ],
