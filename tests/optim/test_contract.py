@@ -71,11 +71,11 @@ def test_a_deep_copy_goes_on_alone_and_alike(build):
     model = network()
     optimizer = build(model.parameters())
     train(model, optimizer, 3)
-    twin, twin_optimizer = copy.deepcopy((model, optimizer))
+    other, twin_optimizer = copy.deepcopy((model, optimizer))
     train(model, optimizer, 3)
-    assert not torch.equal(weights(twin), weights(model))
-    train(twin, twin_optimizer, 3)
-    assert torch.equal(solution(twin, twin_optimizer), solution(model, optimizer))
+    assert not torch.equal(weights(other), weights(model))
+    train(other, twin_optimizer, 3)
+    assert torch.equal(solution(other, twin_optimizer), solution(model, optimizer))
 
 
 def test_groups_behave_as_separate_optimizers_on_a_separable_loss(build):
@@ -116,12 +116,12 @@ def test_gradients_and_global_random_state_are_left_alone(build, dtype):
     extra = {} if "max_iter" in build.keywords else {"maximize": True}
     optimizer = build(model.parameters(), weight_decay=0.1, **extra)
     for _ in range(4):
-        twin = copy.deepcopy(model)
-        train(twin, torch.optim.SGD(twin.parameters(), lr=0), 1)
+        other = copy.deepcopy(model)
+        train(other, torch.optim.SGD(other.parameters(), lr=0), 1)
         random_state = torch.get_rng_state()
         train(model, optimizer, 1)
         assert torch.equal(torch.get_rng_state(), random_state)
-        for ours, plain in zip(model.parameters(), twin.parameters(), strict=True):
+        for ours, plain in zip(model.parameters(), other.parameters(), strict=True):
             assert torch.equal(ours.grad, plain.grad)
 
 
@@ -129,6 +129,7 @@ def test_gradients_and_global_random_state_are_left_alone(build, dtype):
 def test_maximize_ascends(name):
     up, down = (torch.ones(3, requires_grad=True) for _ in range(2))
     for x, sign in ((up, -1), (down, 1)):
+        torch.manual_seed(0)
         optimizer = OPTIMIZERS[name]([x], weight_decay=0.1, maximize=sign < 0)
         for _ in range(5):
             optimizer.step(closure_of(optimizer, lambda x=x, sign=sign: sign * x.cosh().sum()))

@@ -57,11 +57,11 @@ def test_buffers_end_as_after_one_forward_pass_at_the_start():
     model.register_buffer("constant", torch.ones(1).expand(3))
     optimizer = build(model.parameters())
     for _ in range(2):
-        twin = copy.deepcopy(model)
-        twin(regression()[0])
+        other = copy.deepcopy(model)
+        other(regression()[0])
         train(model, optimizer, 1)
         assert optimizer.last_solve.evaluations > 2
-        assert_close(dict(model.named_buffers()), dict(twin.named_buffers()), rtol=0, atol=0)
+        assert_close(dict(model.named_buffers()), dict(other.named_buffers()), rtol=0, atol=0)
 
 
 def test_lazy_layers_keep_their_masks_and_count_one_batch():

@@ -354,7 +354,7 @@ def _is_assigned(cell: types.CellType) -> bool:
 def is_shared(item: object) -> bool:
     """Whether a copy refers to `item` as it is."""
     cls = type(item)
-    return (
+    return not issubclass(cls, nn.Module | Optimizer) and (
         issubclass(cls, _SHARED)
         or hasattr(cls, "__getitems__")  # A dataset of another library.
         # The copy's end would close what the original still uses.

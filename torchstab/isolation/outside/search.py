@@ -29,7 +29,7 @@ from torchstab.isolation.outside.masks import CACHED, mask_for
 from torchstab.isolation.outside.owners import TRAINED, Owners, is_function
 from torchstab.isolation.randomness import GENERATOR_TYPES
 from torchstab.isolation.stand_ins import is_output
-from torchstab.isolation.torch_internals import MODULE_BOOKKEEPING, MODULE_PARTS
+from torchstab.isolation.torch_internals import COMPILERS, MODULE_BOOKKEEPING, MODULE_PARTS
 from torchstab.isolation.walk import (
     BULK,
     SCALARS,
@@ -271,6 +271,8 @@ class Search:
         is_plain = found.is_a(*TRAINED, dict)
         if not is_plain and (id(item) in self._owners.objects or homes & _TRAINERS):
             return [*self._by_name(found), ("__class__", cls)] if is_users else ()
+        if not is_plain and str(cls.__module__).startswith(COMPILERS):
+            return ()
         held = {package_of(type(value).__module__) for value in attributes.values()}
         # Another thread may be at work in a library's object, and must not be rewound.
         if homes & _STATELESS or (not (is_users or is_plain) and (homes | held) & _THREADED):
