@@ -13,10 +13,12 @@ if __name__ == "__main__":
     audit, resumed = StabilityAudit(2), StabilityAudit(2)
     saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     trainer = project.fit(audit, saver, enable_checkpointing=True)
-    project.fit(resumed, ckpt_path=f"{folder}/epoch=0.ckpt")
+    again = project.fit(resumed, ckpt_path=f"{folder}/epoch=0.ckpt")
     found = {
         "table": audit.examples(),
         "resumed": resumed.examples(),
+        "resumed model": again.lightning_module.state_dict(),
+        "resumed steps": [step for step, _ in resumed.history["audit/gap"]],
         "model": trainer.lightning_module.state_dict(),
         "plain": project.fit().lightning_module.state_dict(),
         "fold": project.fit(rows=swapped_rows(audit.swaps[0])).lightning_module.state_dict(),

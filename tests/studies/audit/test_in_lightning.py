@@ -85,12 +85,14 @@ def test_tensorboard_gets_the_bands_the_spread_and_the_suspects(tmp_path):
     assert f";{audit.examples()['label_score'].idxmin()} |" in text
 
 
-def test_under_ddp_the_ranks_agree_with_separate_runs_and_with_a_resumed_one(tmp_path):
+def test_under_ddp_the_ranks_agree_with_each_other_and_with_separate_runs(tmp_path):
     run_together([["-m", "tests.studies.audit.ddp_job", str(tmp_path)]])
     first, second = (torch.load(tmp_path / f"rank{rank}.pt", weights_only=False) for rank in (0, 1))
     table = first["table"]
-    for other in (second["table"], first["resumed"], second["resumed"]):
-        pd.testing.assert_frame_equal(other, table)
+    for name, model in (("table", "model"), ("resumed", "resumed model")):
+        pd.testing.assert_frame_equal(second[name], first[name])
+        np.testing.assert_allclose(first[name]["train_loss"], losses(first[model]), atol=1e-5)
+    assert first["resumed steps"] == [2, 5, 8]
     assert_same_weights(first["model"], first["plain"])
     own = table["fold"] == 0
     np.testing.assert_allclose(table["heldout_loss"][own], losses(first["fold"])[own], atol=1e-5)

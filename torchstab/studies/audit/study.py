@@ -201,6 +201,12 @@ class Audit(Study):
         """Keep the pictures that the report shows, and let go of the data."""
         self._record.failure = self.group.failure
         self._record.stacked = all(shadow.was_stacked for shadow in self.group)
+        assert self._run is not None
+        processes = self._run.original.processes
+        if processes.count > 1 and self.ending is Ending.FINISHED:
+            # Each has its own BatchNorm statistics, and the first one's model is what gets saved.
+            first = processes.gather(None if processes.rank else self._progress())[0]
+            self._record = Record.from_state_dict(first or {})
         self._blocks, self._heldout = [], None
         super().finish(in_step)
         if self.show_data and (snapshot := self._record.describing(self.kept_step)) is not None:
