@@ -182,6 +182,16 @@ SETTINGS = {
     "clipping_and_cosine": Project(
         arguments={"max_grad_norm": 0.01, "lr_scheduler_type": "cosine", "warmup_steps": 3}
     ),
+    "usual_settings": Project(
+        dataset=with_unused_columns,
+        arguments={
+            "max_grad_norm": 0.01,
+            "lr_scheduler_type": "cosine",
+            "bf16": True,
+            "dataloader_num_workers": 1,
+            "train_sampling_strategy": "group_by_length",
+        },
+    ),
     "bf16": Project(arguments={"bf16": True}),
     "gradient_checkpointing": Project(lora, text, arguments={"gradient_checkpointing": True}),
     "plateau": Project(arguments=PLATEAU),

@@ -100,6 +100,7 @@ def test_further_calls_add_and_replace_studies_and_remove_leaves_no_trace():
     assert set(vars(trainer.callback_handler)) == before[1]
 
 
+@pytest.mark.slow
 def test_a_second_train_goes_on_with_the_same_shadows():
     monitor, project = Monitor(SWAP), Project(parts=lambda: {"optimizer_cls_and_kwargs": SGD})
     trainer = project.train(monitor)
@@ -126,6 +127,7 @@ def test_each_trial_of_a_search_is_a_run_of_its_own():
     assert_same_weights(monitor.shadows[0], separate.model)
 
 
+@pytest.mark.slow
 def test_an_error_reaches_the_user_and_leaves_the_kept_model_and_a_usable_trainer():
     class Fails(tf.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
@@ -148,5 +150,34 @@ def test_a_stream_is_swapped_by_key(name):
 
 def assert_stream_is_swapped(project):
     monitor = Monitor(SWAP, example_key=lambda row: row["id"])
+    assert_same_weights(project.train(monitor).model, project.train().model)
+    assert_same_weights(monitor.shadows[0], project.train(swap=SWAP).model)
+
+
+@pytest.mark.slow
+def test_a_callback_that_keeps_an_average_in_a_module_is_named():
+    class KeepsAverage(tf.TrainerCallback):
+        def __init__(self):
+            self.average = torch.nn.Linear(8, 3)
+
+        def on_step_end(self, args, state, control, model, **_):
+            self.average.weight.data.lerp_(model.classifier.weight.data, 0.5)
+
+        def on_epoch_end(self, args, state, control, model, **_):
+            model.classifier.load_state_dict(self.average.state_dict())
+
+    with pytest.warns(StabilityWarning, match=r"mirror=\[KeepsAverage\]"):
+        calling(KeepsAverage).train(Monitor(Swap(3, 3)))
+
+
+@pytest.mark.slow
+def test_readings_do_not_reach_a_callback_that_changes_training_at_each_log():
+    class Decays(tf.TrainerCallback):
+        def on_log(self, args, state, control, model, **_):
+            model.classifier.weight.data /= 1 + (state.global_step < state.max_steps)
+
+    with pytest.warns(StabilityWarning, match=r"given readings.*mirror=\[Decays\]"):
+        calling(Decays).train(Monitor(Swap(3, 3)))
+    project, monitor = calling(Decays, mirror=(Decays,)), Monitor(SWAP)
     assert_same_weights(project.train(monitor).model, project.train().model)
     assert_same_weights(monitor.shadows[0], project.train(swap=SWAP).model)

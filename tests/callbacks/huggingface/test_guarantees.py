@@ -22,9 +22,8 @@ SETUPS = MODELS | SETTINGS | CALLBACKS
 # Between them they have every kind of model, and each usual setting.
 QUICK = {
     *("token_classification", "masked", "sequence_to_sequence", "resnet", "own_compute_loss"),
-    *("loaded_with_a_batch_of_one", "accumulation", "gradient_checkpointing", "bf16", "plateau"),
-    *("clipping_and_cosine", "workers", "group_by_length", "unused_columns"),
-    *("freezes", "adds_noise", "sets_global", "uses_global_trainer"),
+    *("loaded_with_a_batch_of_one", "accumulation", "gradient_checkpointing", "usual_settings"),
+    *("freezes", "uses_global_trainer"),
 }
 
 

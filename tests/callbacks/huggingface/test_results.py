@@ -83,6 +83,7 @@ def test_the_kept_folder_of_a_lora_run_holds_its_adapters():
     torch.testing.assert_close(kept, expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_frozen_weights_that_were_mapped_from_a_file_are_saved_as_ever():
     def model():
         frozen = loaded(gpt2())
@@ -104,6 +105,7 @@ def test_a_schedule_free_run_keeps_its_evaluation_point():
     assert stopping.best_model_path is None
 
 
+@pytest.mark.slow
 def test_the_kept_model_outranks_load_best_model_at_end_and_says_so():
     best = {"eval_strategy": "epoch", "load_best_model_at_end": True, **SAVING}
     # The trainer's best is the last one, by this count.
@@ -239,6 +241,7 @@ def test_a_lora_shadow_shares_frozen_weights_and_does_not_store_them():
     assert all("lora_" in name for name in weights)
 
 
+@pytest.mark.slow
 def test_the_report_shows_examples_as_text():
     project = Project(parts=lambda: {"processing_class": tokenizer()})
     project.train(Audit(folds=2), folder="run")

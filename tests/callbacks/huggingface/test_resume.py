@@ -29,7 +29,7 @@ def all_studies():
 @pytest.mark.parametrize(
     ("project", "step"),
     [
-        pytest.param(Project(), 6, id="at_an_epochs_end"),
+        pytest.param(Project(), 6, id="at_an_epochs_end", marks=pytest.mark.slow),
         pytest.param(MODELS["lora"], 8, id="inside_an_epoch"),
         pytest.param(Project(), 18, id="at_the_end", marks=pytest.mark.slow),
         pytest.param(SETTINGS["accumulation"], 4, id="accumulation", marks=pytest.mark.slow),
