@@ -15,6 +15,7 @@ from tests.callbacks.projects import (
     X,
     Y,
     fit,
+    shared_by_all,
     shuffled,
 )
 from tests.callbacks.training_setups import Gan
@@ -124,16 +125,16 @@ def test_a_language_models_losses_are_split_by_sequence(time_major):
 
 
 def test_an_augmented_probe_still_takes_one_batched_pass():
-    sizes = []
-
     class Records(Net):
         def loss(self, batch):
-            sizes.extend([len(batch[0])] if not self.training and self.global_step else [])
+            torch.shared_by_all.extend(
+                [len(batch[0])] if not self.training and self.global_step else []
+            )
             return super().loss(batch)
 
-    Project(Records, Augmented).fit(
-        StabilityMonitor(probe=Augmented(range(200, 208))), max_epochs=1
-    )
+    monitor = StabilityMonitor(probe=Augmented(range(200, 208)))
+    with shared_by_all([]) as sizes:
+        Project(Records, Augmented).fit(monitor, max_epochs=1)
     assert sizes[:3] == [4, 4, 1]  # The probe, and the swapped example.
     assert sizes.count(1) == 2
 

@@ -70,7 +70,8 @@ class StackedRun:
         self._loss = loss
         self._stack = Stack([self._template] * (len(self.swaps) + 1), self._template)
         self._parameters = self._stack.parameters
-        self.optimizer = optimizer(list(self._parameters.values()))
+        with torch.random.fork_rng(devices=[]):  # SGLD draws a seed, and is built again below.
+            self.optimizer = optimizer(list(self._parameters.values()))
         stepped = {p for group in self.optimizer.param_groups for p in group["params"]}
         if not stepped <= set(self._parameters.values()):
             raise ValueError(

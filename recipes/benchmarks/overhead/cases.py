@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import lightning as L
 import torch
@@ -70,8 +70,10 @@ class TimedClassifier(Classifier):
 
     model_seconds = 0.0
 
-    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self.log("val_loss", F.cross_entropy(self.net(batch[0]), batch[1]))
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        start = now()
+        super().optimizer_step(*args, **kwargs)
+        self.model_seconds += now() - start
 
 
 @dataclass(frozen=True)
