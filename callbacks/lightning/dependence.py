@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Sequence
 from functools import cache
+from types import FunctionType
 from typing import TYPE_CHECKING
 
 from torchstab.callbacks.lightning.namespaces import overrides
 from torchstab.isolation.code import names_in, own_methods
+from torchstab.isolation.walk import reachable
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
@@ -27,7 +29,7 @@ VALIDATION_HOOKS = tuple(
         "model_train",
     )
 )
-METRIC_NAMES = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
+_METRIC_NAMES = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 _SET_UP = ("__init__", "prepare_data", "setup", "train_dataloader", "val_dataloader")
 _WRITES_WEIGHTS = frozenset({"load_state_dict", "copy_to", "copy_", "update_bn"})
 
@@ -51,13 +53,23 @@ def uses_datamodule(trainer: Trainer) -> bool:
     )
 
 
+def training_reads_metrics(trainer: Trainer, mirrored: Sequence[Callback]) -> bool:
+    """Whether any code could carry what `self.log` is given into training."""
+    has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
+    return has_plateau or names_metrics([trainer.lightning_module, *mirrored])
+
+
+def names_metrics(objects: Sequence[object]) -> bool:
+    """Whether any code that `objects` can reach names the trainer's logged metrics."""
+    functions = (found for found in reachable(*objects) if type(found) is FunctionType)
+    return any(not names_in(function.__code__).isdisjoint(_METRIC_NAMES) for function in functions)
+
+
 def training_reads_validation(trainer: Trainer, mirrored: Sequence[Callback]) -> bool:
     """Whether any code could carry a result of validation into training."""
     readers = [trainer.lightning_module, *mirrored]
-    return (
-        any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
-        or any(overrides(reader, hook) for reader in readers for hook in VALIDATION_HOOKS)
-        or mentions(readers, *METRIC_NAMES)
+    return training_reads_metrics(trainer, mirrored) or any(
+        overrides(reader, hook) for reader in readers for hook in VALIDATION_HOOKS
     )
 
 

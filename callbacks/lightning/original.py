@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from torchstab.callbacks.lightning.dependence import mentions
+from torchstab.callbacks.lightning.dependence import mentions, training_reads_metrics
 from torchstab.callbacks.lightning.internals import Internals
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
@@ -60,6 +60,7 @@ class LightningRun:
         owners = (self.model, getattr(trainer, "datamodule", None), self.mirrored, self.optimizers)
         self.surroundings = Surroundings(*owners, devices=[trainer.strategy.root_device])
         self._stand_in = stand_in
+        self.reads_metrics = training_reads_metrics(trainer, self.mirrored)
 
     @property
     def can_fork_late(self) -> bool:
@@ -73,7 +74,9 @@ class LightningRun:
 
     def fork(self, forker: Forker) -> ShadowTrainer:
         self._share(forker)
-        return ShadowTrainer(self.internals, forker, self._patches, self.mirrored, self._stand_in)
+        return ShadowTrainer(
+            self.internals, forker, self._patches, self.mirrored, self._stand_in, self.reads_metrics
+        )
 
     def copy_model(self, forker: Forker) -> nn.Module:
         self._share(forker)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from greenlet import getcurrent, greenlet
+from torchmetrics import Metric
 
 from torchstab import tags
 from torchstab.callbacks.lightning.internals import Internals, forget_metric_ids
@@ -33,6 +35,7 @@ class ShadowTrainer:
         patches: The engine's patches, which the copy must not have.
         mirrored: The callbacks to copy.
         stand_in: Gives what takes the place of any other callback, or None.
+        reads_metrics: Whether training can depend on what it logs.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class ShadowTrainer:
         patches: Patches,
         mirrored: Sequence[Callback],
         stand_in: Callable[[Callback], Callback | None],
+        reads_metrics: bool,
     ) -> None:
         self._users = users
         self.before_use: Callable[[], None] = lambda: None
@@ -62,6 +66,9 @@ class ShadowTrainer:
         for part in self.model.modules():
             if isinstance(part, _MODULES):
                 forget_metric_ids(part)
+        if not (reads_metrics or "log" in vars(self.model)):
+            trainer.skips_logging = True
+            vars(self.model)["log"] = partial(_log_only_metrics, self.model.log)
         self.internals = Internals(trainer)
         self.internals.disown_decisions()
 
@@ -128,11 +135,21 @@ class ShadowTrainer:
             self._paused = None
         self.model.zero_grad()
         self.model.trainer = None
+        if getattr(self.model.log, "func", None) is _log_only_metrics:
+            del self.model.log
         for optimizer in self.trainer.optimizers:
             optimizer.state = type(optimizer.state)()
         self.mirrored.clear()
         vars(self.trainer.strategy).clear()
         vars(self.trainer).clear()
+
+
+def _log_only_metrics(
+    log: Callable[..., None], name: str, value: object, *args: object, **kwargs: object
+) -> None:
+    """Logging takes a fifth of a small model's step. But it also resets a torchmetrics metric."""
+    if isinstance(value, Metric):
+        log(name, value, *args, **kwargs)
 
 
 class _Pause(DualCheckpoint):

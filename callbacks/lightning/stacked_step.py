@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstab.callbacks.lightning.dependence import METRIC_NAMES, TRANSFER_HOOKS, mentions
+from torchstab.callbacks.lightning.dependence import TRANSFER_HOOKS, names_metrics
 from torchstab.callbacks.lightning.internals import Internals
 from torchstab.callbacks.lightning.namespaces import overrides
 from torchstab.callbacks.lightning.original import LightningRun
@@ -171,7 +171,7 @@ def _require_plain_step(run: LightningRun, shadow: ShadowTrainer) -> None:
         ),
         "training reads what the step logs": logged
         and (
-            mentions([module, *shadow.mirrored], *METRIC_NAMES)
+            names_metrics([module, *shadow.mirrored])
             or any(monitor.startswith(tuple(logged)) for monitor in monitors)
         ),
     }

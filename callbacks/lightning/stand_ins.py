@@ -16,6 +16,7 @@ from torch import Tensor
 from torchstab.callbacks.lightning.dependence import mentions, training_reads
 from torchstab.callbacks.lightning.internals import replace_loggers
 from torchstab.callbacks.lightning.namespaces import both
+from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.walk import BULK
 
@@ -47,6 +48,16 @@ class SilentTrainer(_Trainer):
     datamodule: Any
     users_callbacks: list[Callback]
     asked_rank = False
+    skips_logging = False
+
+    @property
+    def callback_metrics(self) -> dict[str, Tensor]:
+        if self.skips_logging:
+            raise UnsupportedSetupError(
+                "Training reads trainer.callback_metrics inside another package, where torchstab "
+                "did not see it. Name it in any method of the module, and shadows will log too."
+            )
+        return super().callback_metrics
 
     @property
     def is_global_zero(self) -> bool:

@@ -291,6 +291,15 @@ class LearnsFromValidation(Net):
         return self.scale * super().loss(batch)
 
 
+def last_logged(trainer):
+    return trainer.callback_metrics.get("train_loss_epoch", 1.0)
+
+
+class LearnsFromItsLog(Net):
+    def training_step(self, batch, batch_idx):
+        return last_logged(self.trainer) * super().training_step(batch, batch_idx)
+
+
 class Images(Points):
     def example(self, row):
         return X[row : row + 128].reshape(3, 16, 16), Y[row]
@@ -440,6 +449,7 @@ MODULES = {
         optimized(sgd, plateau, Validated, monitor="val_loss/dataloader_idx_1"),
         loaders=lambda data: (shuffled(data), [with_validation(data)[1] for _ in range(2)]),
     ),
+    "helper_that_reads_the_log": Project(LearnsFromItsLog),
     "ema_teacher": Project(Teacher),
     "hooks_locks_and_graph_tensors": Project(Hooked),
     "old_weight_norm": Project(rebuilt(lambda m: nn.utils.weight_norm(m.net[0]))),

@@ -19,7 +19,10 @@ from torchmetrics import Metric, MetricCollection
 from torchstab.isolation.fingerprint import outline
 from torchstab.shadows.stack import NotStackableError
 
-_STACKED_OR_SKIPPED = {"_parameters", "_buffers", "_modules", "_trainer", "_metric_attributes"}
+_STACKED_OR_SKIPPED = {
+    *("_parameters", "_buffers", "_modules"),
+    *("_trainer", "_metric_attributes", "log"),  # What ties a LightningModule to its trainer.
+}
 _TORCHS_OWN = (vars(nn.Module()).keys() | _STACKED_OR_SKIPPED) - {"training"}
 _DEPTH = 6
 
