@@ -64,6 +64,7 @@ def scores(learner, draw, temperature=1.0):
     )
 
 
+@pytest.mark.slow
 def test_a_resumed_run_repeats_only_the_missing_trial(finished, monkeypatch):
     before, ran = saved_trials(finished), []
     next(finished.glob("trials-*/tiny-1.json")).unlink()

@@ -36,13 +36,13 @@ def stopping(
         bool, typer.Option(help="Run the tasks on which to choose defaults.")
     ] = False,
     seeds: Annotated[
-        int | None, typer.Option(help="Seeds for each task: by default 8, or 2 with --quick.")
+        int | None, typer.Option(help="Seeds for each task: by default 6, or 2 with --quick.")
     ] = None,
     jobs: Annotated[int, typer.Option(help="Processes, each on one core.")] = 1,
 ) -> None:
     """Compare stopping rules on real data. Run it again to go on after an interruption."""
     if seeds is None:
-        seeds = 2 if quick else 8
+        seeds = 2 if quick else 6
     if seeds < 2:
         raise ValueError(f"--seeds must be at least 2 to give an interval, got {seeds}.")
     if jobs < 1:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torchmetrics import Accuracy
 
+from tests.callbacks.projects import shared_by_all
 from tests.studies.stopping.runs import cross_entropy, mlp, points, squared_error, train, values
 from torchstab import Audit, Stopping
 
@@ -85,13 +86,12 @@ def test_a_metric_is_protected_from_noise_and_keeps_its_sign():
 
 
 def test_the_model_is_scored_on_only_a_part_of_a_large_block():
-    scored = []
-
     def loss(model, batch):
-        scored.append(0 if model.training else len(batch[0]))
+        torch.shared_by_all.append(0 if model.training else len(batch[0]))
         return cross_entropy(model, batch)
 
-    train(Stopping(block=600), mlp(), points(1200), loss, 1, after_epoch=lambda *_: None)
+    with shared_by_all([]) as scored:
+        train(Stopping(block=600), mlp(), points(1200), loss, epochs=1)
     assert 8 * 600 < sum(scored) < 8 * 600 * 1.25
 
 
@@ -148,7 +148,9 @@ def parity(size, seed):
     return x, (x[:, :4].prod(1) > 0).long()
 
 
-@pytest.mark.parametrize("kind", ["classes", "values", "other"])
+@pytest.mark.parametrize(
+    "kind", ["classes", pytest.param("values", marks=pytest.mark.slow), "other"]
+)
 def test_a_plateau_before_learning_is_sat_out(kind):
     x, y = parity(480, 0)
     losses = {

@@ -224,6 +224,7 @@ def test_model_checkpoint_can_monitor_the_heldout_loss(
     assert_same_weights(fitted.lightning_module, saved["state_dict"])
 
 
+@pytest.mark.slow
 def test_a_default_stop_lets_a_schedule_finish():
     def cosine(module, optimizer):
         return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40)
