@@ -13,7 +13,7 @@ from tests.callbacks.projects import Project, assert_same_weights, distance, swa
 from tests.callbacks.test_guarantees import SETUPS
 from tests.callbacks.training_setups import Deterministic
 from torchstab import StabilityWarning, Swap
-from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
+from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
 
 pytestmark = [
     pytest.mark.filterwarnings("error::torchstab.StabilityWarning"),
@@ -133,13 +133,26 @@ def test_a_newer_format_is_refused():
         StabilityMonitor().load_state_dict({"format_version": 99})
 
 
-def test_a_checkpoint_of_format_1_resumes():
-    """The file is from `checkpoint(Project(), ..., step=12)`, and must never be made again."""
-    path = Path(__file__).with_name("format_1.ckpt")
+def stored_callbacks(version):
+    stopping = StabilityEarlyStopping(block=[0, 1, 2], patience=9)
+    return [StabilityMonitor(SWAP), stopping, *[StabilityAudit(2, stack=False)] * (version > 1)]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_of_each_format_resumes_with_its_shadows(tmp_path, version):
+    """Each file is of step 12 of `Project()`, by the release of its format. Never make it again."""
+    path = Path(__file__).with_name(f"format_{version}.ckpt")
     saved = torch.load(path, weights_only=True)["callbacks"]
-    monitor, stopping = StabilityMonitor(SWAP), StabilityEarlyStopping(block=[0, 1, 2], patience=9)
-    Project().fit(monitor, stopping, ckpt_path=path)
-    assert monitor.hits == [3]
-    for callback in (monitor, stopping):
-        for tag, points in saved[callback.state_key]["history"].items():
+    callbacks = stored_callbacks(version)
+    Project().fit(*callbacks, ckpt_path=path)
+    assert callbacks[0].hits == [3]
+    for callback in callbacks:
+        state = saved[callback.state_key]
+        assert state["format_version"] == version
+        for tag, points in state["history"].items():
             assert callback.history[tag][: len(points)] == points
+        # A shadow's state is a checkpoint too, which plain Lightning can go on from.
+        torch.save(state["shadows"][0]["replica"], tmp_path / "shadow.ckpt")
+        rows = swapped_rows(callback.swaps[0])
+        separate = Project().fit(ckpt_path=tmp_path / "shadow.ckpt", rows=rows)
+        assert_same_weights(callback.shadows[0], separate.lightning_module)

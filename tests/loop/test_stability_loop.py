@@ -1,8 +1,10 @@
 """The plain loop gives the callbacks' numbers, and has the same guarantees."""
 
+import copy
 import io
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,6 +126,30 @@ def test_a_saved_loop_resumes():
         train(resumed, loader, 2)
     assert resumed.history == whole.history
     assert_same_weights(others[0], objects[0])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_loop_of_each_format_resumes_with_its_shadows(version):
+    """Each file holds two epochs, by the release of its format. Never make it again."""
+    *own, state = torch.load(Path(__file__).with_name(f"format_{version}.pt"), weights_only=True)
+    studies = [Monitor(Swap(17, 5)), Stopping(block=[0, 1, 2], patience=9, restore_best=False)]
+    objects, loader = build()
+    run = StabilityLoop(*objects, loader=loader, loss=loss, studies=studies)
+    for item, saved in zip((*objects, run), (*own, copy.deepcopy(state)), strict=True):
+        item.load_state_dict(saved)
+    with run:
+        seed_all(1)
+        train(run, loader, 1)
+    assert state["format_version"] == version
+    for study, saved in zip(studies, state["studies"], strict=True):
+        replica = saved["shadows"][0]["replica"]
+        objects, loader = build(swapped_rows(study.swaps[0]))
+        for item, part in zip(objects, (replica["state_dict"], *replica["others"]), strict=True):
+            item.load_state_dict(part)
+        seed_all(1)
+        for batch in loader:
+            train_step(*objects, batch)
+        assert_same_weights(study.shadows[0], objects[0])
 
 
 def test_evaluating_between_epochs_is_harmless():
