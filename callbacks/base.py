@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, get_type_hints
 
 from torchstab.callbacks.lightning.copies import Lineage, share_results
 from torchstab.callbacks.lightning.engine import Engine
+from torchstab.callbacks.lightning.internals import callbacks_of
 from torchstab.callbacks.lightning.namespaces import DualCallback
 from torchstab.errors import UnsupportedSetupError, require_count
 from torchstab.shadows.original import State
@@ -134,7 +135,7 @@ class StudyCallback(DualCallback):
 
 
 def _group(trainer: Trainer) -> list[StudyCallback]:
-    return [each for each in vars(trainer)["callbacks"] if isinstance(each, StudyCallback)]
+    return [each for each in callbacks_of(trainer) if isinstance(each, StudyCallback)]
 
 
 def _parameters(cls: type[Any]) -> list[inspect.Parameter]:

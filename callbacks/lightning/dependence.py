@@ -8,6 +8,7 @@ from functools import cache
 from types import FunctionType
 from typing import TYPE_CHECKING
 
+from torchstab.callbacks.lightning.internals import datamodule_of
 from torchstab.callbacks.lightning.namespaces import overrides
 from torchstab.isolation.code import names_in, own_methods
 from torchstab.isolation.walk import reachable
@@ -36,17 +37,19 @@ _WRITES_WEIGHTS = frozenset({"load_state_dict", "copy_to", "copy_", "update_bn"}
 
 def mentions(objects: Iterable[object], *names: str) -> bool:
     """Whether the methods that users wrote for `objects` use any of `names`."""
-    return any(not _names_used(item.__class__).isdisjoint(names) for item in objects)
+    classes: list[type] = [item.__class__ for item in objects]
+    return any(not _names_used(cls).isdisjoint(names) for cls in classes)
 
 
 def training_reads(module: object, attribute: str) -> bool:
     """Whether any of the module's methods uses `attribute`, but for those that build and load."""
-    return attribute.startswith("_") or attribute in _names_used(module.__class__, _SET_UP)
+    cls: type = module.__class__
+    return attribute.startswith("_") or attribute in _names_used(cls, _SET_UP)
 
 
 def uses_datamodule(trainer: Trainer) -> bool:
     """Whether a step can depend on the data module's attributes."""
-    datamodule = getattr(trainer, "datamodule", None)
+    datamodule = datamodule_of(trainer)
     return datamodule is not None and (
         any(overrides(datamodule, hook) for hook in TRANSFER_HOOKS)
         or training_reads(trainer.lightning_module, "datamodule")

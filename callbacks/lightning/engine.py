@@ -199,7 +199,7 @@ class Engine:
     def _load_data(self, setup_data: Method) -> None:
         """Loading may draw random numbers, and may run a hook that shadows do not."""
         model, optimizers = self._run.model, self._run.optimizers
-        if self._phase is None or not vars(self._trainer)["reload_dataloaders_every_n_epochs"]:
+        if self._phase is None or not self._internals.reloads_data:
             setup_data()
         else:
             before = fingerprint(model, optimizers)

@@ -40,8 +40,7 @@ class Feeder:
                 f"loader={self._position} is out of range: training has {len(loaders)} loader(s)."
             )
         chosen = loaders[self._position]
-        is_trial = vars(self._internals.trainer)["fast_dev_run"]
-        limit = None if is_trial else combined.limits[self._position]
+        limit = None if self._internals.is_fast_dev_run else combined.limits[self._position]
         taps = {id(chosen): self._session.tap(chosen, limit if isinstance(limit, int) else None)}
         # A swap changes the dataset, and so every loader that reads it.
         for position, loader in enumerate(loaders):

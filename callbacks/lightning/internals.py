@@ -15,7 +15,7 @@ from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import Patches
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
     from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
     from lightning.pytorch.loggers import Logger
     from lightning.pytorch.utilities import CombinedLoader
@@ -76,6 +76,20 @@ class Internals:
             self._places[part] = attrgetter(path)(self.trainer), name
         return self._places[part]
 
+    # Settings.
+
+    @property
+    def is_fast_dev_run(self) -> bool:
+        return bool(vars(self.trainer)["fast_dev_run"])
+
+    @property
+    def log_every_n_steps(self) -> int:
+        return int(vars(self.trainer)["log_every_n_steps"])
+
+    @property
+    def reloads_data(self) -> bool:
+        return bool(vars(self.trainer)["reload_dataloaders_every_n_epochs"])
+
     # Progress.
 
     @property
@@ -86,7 +100,7 @@ class Internals:
     @property
     def batches_done(self) -> int:
         """In the whole run."""
-        return self._epoch_loop.batch_progress.total.processed
+        return int(vars(self._epoch_loop.batch_progress.total)["processed"])
 
     @property
     def batches_begun_in_epoch(self) -> int:
@@ -210,8 +224,8 @@ class Internals:
             self._val_loop._data_fetcher,
         ):
             forker.substitute(shared, shared)
-        forker.substitute(trainer.callbacks, [])
-        forker.substitute(trainer.profiler, PassThroughProfiler())
+        forker.substitute(callbacks_of(trainer), [])
+        forker.substitute(vars(trainer)["profiler"], PassThroughProfiler())
         forker.substitute(self._fit_loop._data_fetcher, None)
         forker.substitute(self.loaders, _LoaderView(self))
         for patched in patches.owners:
@@ -295,9 +309,15 @@ def _nothing(*args: object) -> None:
     pass
 
 
-def trainer_of(module: LightningModule) -> Trainer | None:
-    """The trainer that `module` is attached to."""
-    return module._trainer
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """`trainer.callbacks`. Lightning sets it, like the next, where type checkers cannot see."""
+    callbacks: list[Callback] = vars(trainer)["callbacks"]
+    return callbacks
+
+
+def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
+    """`trainer.datamodule`."""
+    return vars(trainer).get("datamodule")
 
 
 def forget_metric_ids(module: LightningModule) -> None:

@@ -50,7 +50,7 @@ class KeptCheckpoint:
     def before_restoring(cls, run: LightningRun, step: int) -> KeptCheckpoint | None:
         """Note the state of the last step, if this trainer saves checkpoints at all."""
         savers = [s for s in _savers(run.trainer) if s.save_top_k != 0 or s.save_last]
-        if not savers or run.trainer.fast_dev_run:
+        if not savers or run.internals.is_fast_dev_run:
             return None
         try:
             return cls(run, savers, step)

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from torchstab.callbacks.lightning.dependence import sets_final_weights
+from torchstab.callbacks.lightning.internals import callbacks_of
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.solution import UseSolution
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
 
-AVERAGING = (UseSolution, *both("callbacks.WeightAveraging"))
+AVERAGING: tuple[type, ...] = (UseSolution, *both("callbacks.WeightAveraging"))
 STOCHASTIC_AVERAGING = both("callbacks.StochasticWeightAveraging")
-_CHANGE_TRAINING = (
+_CHANGE_TRAINING: tuple[type, ...] = (
     *AVERAGING,
     *STOCHASTIC_AVERAGING,
     *both(
@@ -36,7 +37,7 @@ def mirrored_callbacks(
     trainer: Trainer, named: Sequence[object], ours: Sequence[Callback]
 ) -> list[Callback]:
     """Those that `mirror=` names, and those known to change the model, in the trainer's order."""
-    callbacks: list[Callback] = vars(trainer)["callbacks"]
+    callbacks = callbacks_of(trainer)
     for name in named:
         found = [callback for callback in callbacks if _matches(callback, name)]
         if not found:

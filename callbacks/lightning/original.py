@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchstab.callbacks.lightning.dependence import mentions, training_reads_metrics
-from torchstab.callbacks.lightning.internals import Internals
+from torchstab.callbacks.lightning.internals import Internals, callbacks_of, datamodule_of
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.data.loaders import dataset_of
@@ -57,7 +57,7 @@ class LightningRun:
     def start(self, stand_in: Callable[[Callback], Callback | None]) -> None:
         """The model is on its device. `stand_in` gives what replaces an unmirrored callback."""
         trainer = self.trainer
-        owners = (self.model, getattr(trainer, "datamodule", None), self.mirrored, self.optimizers)
+        owners = (self.model, datamodule_of(trainer), self.mirrored, self.optimizers)
         self.surroundings = Surroundings(*owners, devices=[trainer.strategy.root_device])
         self._stand_in = stand_in
         self.reads_metrics = training_reads_metrics(trainer, self.mirrored)
@@ -121,7 +121,7 @@ class LightningRun:
         step = max(internals.logged_steps - is_counted, 0)
         length = trainer.num_training_batches
         done = internals.batches_begun_in_epoch / length if length else 0.0
-        planned = [float(trainer.max_epochs)] if trainer.max_epochs not in (None, -1) else []  # type: ignore[arg-type]
+        planned = [float(trainer.max_epochs)] if trainer.max_epochs not in (None, -1) else []
         if trainer.max_steps > 0 and math.isfinite(length) and length:
             # `max_steps` counts the step of each optimizer.
             per_batch = trainer.global_step / (step + 1) or len(trainer.optimizers) or 1
@@ -130,8 +130,8 @@ class LightningRun:
         elif trainer.max_steps > 0:  # A stream counts as one epoch, which `max_steps` ends.
             planned.append(1)
             done = trainer.global_step / trainer.max_steps
-        every, is_final = trainer.log_every_n_steps, stage is Stage.TRAINING
-        callbacks = vars(trainer)["callbacks"]
+        every, is_final = internals.log_every_n_steps, stage is Stage.TRAINING
+        callbacks = callbacks_of(trainer)
         return Progress(
             step=step,
             epoch=trainer.current_epoch - is_final,

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from torchstab import tags
+from torchstab.callbacks.lightning.internals import callbacks_of
 from torchstab.callbacks.lightning.kept_checkpoint import KeptCheckpoint
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.original import LightningRun
@@ -55,7 +56,7 @@ class LightningOutput:
     def log_dir(self) -> Path | None:
         """Not `trainer.log_dir`: that waits for all processes, and may be shared by many runs."""
         logger = self.board_logger or self._trainer.logger
-        if logger is None or self._trainer.fast_dev_run:
+        if logger is None or self._run.internals.is_fast_dev_run:
             return None
         if isinstance(folder := logger.log_dir, str):
             return None if "://" in folder else Path(folder)
@@ -91,7 +92,7 @@ class LightningOutput:
         if (restore := self._restore) is None:
             run_last_hooks()
             return
-        model, callbacks = self._run.model, vars(self._trainer)["callbacks"]
+        model, callbacks = self._run.model, callbacks_of(self._trainer)
         self._after_callbacks("on_train_end", restore)
         before = fingerprint(model)
         run_last_hooks()
@@ -123,7 +124,7 @@ class LightningOutput:
             last(*args, **kwargs)
             action()
 
-        self._patches.wrap(vars(self._trainer)["callbacks"][-1], hook, call)
+        self._patches.wrap(callbacks_of(self._trainer)[-1], hook, call)
 
 
 def _layout(module: nn.Module) -> tuple[object, ...]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from torchstab import tags
 from torchstab.callbacks.lightning import internals
 from torchstab.callbacks.lightning.dependence import VALIDATION_HOOKS
+from torchstab.callbacks.lightning.internals import callbacks_of
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.isolation.patches import Patches
 
@@ -39,7 +40,7 @@ def serve_readers(
         take_due()
         hook(*args, **kwargs)
 
-    for callback in vars(trainer)["callbacks"]:
+    for callback in callbacks_of(trainer):
         if isinstance(callback, _CHECKPOINTS):
             patches.wrap(callback, "on_train_batch_end", after_readings)
         if isinstance(callback, _CHECKPOINTS + _STOPPERS):

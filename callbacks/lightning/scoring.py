@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim.swa_utils import update_bn
 
 from torchstab.callbacks.lightning.dependence import mentions, sets_final_weights, uses_datamodule
-from torchstab.callbacks.lightning.internals import average_in
+from torchstab.callbacks.lightning.internals import average_in, datamodule_of
 from torchstab.callbacks.lightning.mirroring import AVERAGING, STOCHASTIC_AVERAGING
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.original import LightningRun
@@ -37,7 +37,7 @@ _OPTIMIZATION = ("optimizers", "lr_schedulers", "lr_scheduler_configs")
 
 def finishing(callbacks: Sequence[Callback]) -> list[Callback]:
     """The callbacks that put other weights in the model when training ends."""
-    known = (*AVERAGING, *STOCHASTIC_AVERAGING)
+    known: tuple[type, ...] = (*AVERAGING, *STOCHASTIC_AVERAGING)
     return [each for each in callbacks if isinstance(each, known) or sets_final_weights(each)]
 
 
@@ -81,7 +81,7 @@ class LightningScoring:
                 view = snapshotter.substitute(trainer, silence(run.internals.view(), run.trainer))
                 share_bulk(snapshotter, trainer, callbacks)
                 if uses_datamodule(trainer):
-                    view.datamodule = snapshotter(vars(trainer)["datamodule"])
+                    view.datamodule = snapshotter(datamodule_of(trainer))
                 module = snapshotter(trainer.lightning_module)
                 view.strategy.connect(module)
                 if (
@@ -162,7 +162,7 @@ class ModuleCopy:
             return step(batch, index) if takes_index else step(batch)
 
     def _hook(self, name: str) -> Callable[..., Any]:
-        datamodule = getattr(self.module.trainer, "datamodule", None)
+        datamodule = datamodule_of(self.module.trainer)
         in_datamodule = datamodule is not None and overrides(datamodule, name)
         hook: Callable[..., Any] = getattr(datamodule if in_datamodule else self.module, name)
         return hook

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchstab.callbacks.lightning.dependence import TRANSFER_HOOKS, names_metrics
-from torchstab.callbacks.lightning.internals import Internals
+from torchstab.callbacks.lightning.internals import Internals, datamodule_of
 from torchstab.callbacks.lightning.namespaces import overrides
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.scoring import ModuleCopy, stop_logging
@@ -150,7 +150,7 @@ class StackedStep:
 
 def _require_plain_step(run: LightningRun, shadow: ShadowTrainer) -> None:
     trainer, module = shadow.trainer, shadow.model
-    datamodule = getattr(trainer, "datamodule", None)
+    datamodule = datamodule_of(trainer)
     hooks = [hook for hook in _MODULE_STEP_HOOKS if overrides(module, hook)]
     hooks += [hook for hook in TRANSFER_HOOKS if datamodule and overrides(datamodule, hook)]
     hooks += [hook for hook in _CALLBACK_STEP_HOOKS for c in shadow.mirrored if overrides(c, hook)]
@@ -166,9 +166,8 @@ def _require_plain_step(run: LightningRun, shadow: ShadowTrainer) -> None:
         "the optimizer mixes the entries of a parameter, or is not known not to": any(
             type(optimizer) not in ELEMENTWISE for optimizer in optimizers
         ),
-        "a parameter or the optimizer has hooks": any(
-            map(has_hooks, [*optimizers, *module.parameters()])
-        ),
+        "the optimizer has hooks": any(map(has_hooks, optimizers)),
+        "a parameter has hooks": any(map(has_hooks, module.parameters())),
         "training reads what the step logs": logged
         and (
             names_metrics([module, *shadow.mirrored])

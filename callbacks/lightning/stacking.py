@@ -177,7 +177,7 @@ class Stacking:
 
 def _activations(module: nn.Module, run: Callable[[], object]) -> int:
     """How many numbers the innermost modules give out while `run` runs."""
-    sizes = []
+    sizes: list[int] = []
 
     def count(part: nn.Module, inputs: object, output: object) -> None:
         outputs = output if isinstance(output, tuple) else [output]

@@ -14,7 +14,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 
 from torchstab.callbacks.lightning.dependence import mentions, training_reads
-from torchstab.callbacks.lightning.internals import replace_loggers
+from torchstab.callbacks.lightning.internals import callbacks_of, datamodule_of, replace_loggers
 from torchstab.callbacks.lightning.namespaces import both
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
@@ -94,9 +94,10 @@ def _silent_class(trainer_class: type) -> type:
 
 def silence(copied: Trainer, users: Trainer) -> SilentTrainer:
     """Turn a copy of the user's trainer into one that logs and saves nothing."""
-    copied.__class__ = _silent_class(copied.__class__)
+    trainer_class: type = copied.__class__
+    copied.__class__ = _silent_class(trainer_class)
     assert isinstance(copied, SilentTrainer)
-    copied.users_callbacks = vars(users)["callbacks"]
+    copied.users_callbacks = callbacks_of(users)
     replace_loggers(copied, _SilentLogger)
     return copied
 
@@ -121,7 +122,7 @@ def share_bulk(forker: Forker, trainer: Trainer, readers: Sequence[Callback]) ->
         trainer: The user's trainer or a shadow's.
         readers: The callbacks that will be copied with it.
     """
-    module, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
+    module, datamodule = trainer.lightning_module, datamodule_of(trainer)
     values = list(vars(datamodule).values()) if datamodule is not None else []
     values += [
         value

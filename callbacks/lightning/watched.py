@@ -15,6 +15,7 @@ from torchstab.callbacks.lightning.dependence import (
     training_reads,
     uses_datamodule,
 )
+from torchstab.callbacks.lightning.internals import callbacks_of, datamodule_of
 from torchstab.callbacks.lightning.namespaces import DualCallback, overrides
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.isolation.fingerprint import Fingerprint, changes, fingerprint, outline
@@ -63,7 +64,7 @@ class WatchedCallbacks:
 
     def watch(self, exempt: Sequence[Callback], patches: Patches) -> None:
         """Start to watch the trainer's callbacks, but for those that are `exempt`."""
-        for callback in vars(self._run.trainer)["callbacks"]:
+        for callback in callbacks_of(self._run.trainer):
             if callback in exempt:
                 continue
             hooks = [hook for hook in _HOOKS if _is_users(callback, hook)]
@@ -129,7 +130,7 @@ class WatchedCallbacks:
         for name in ("accumulate_grad_batches", "gradient_clip_val"):
             summary[f"trainer.{name}"] = getattr(trainer, name)
         if uses_datamodule(trainer):
-            summary["the data module"] = outline(vars(trainer)["datamodule"])
+            summary["the data module"] = outline(datamodule_of(trainer))
         summary["the optimizers"] = [*map(id, trainer.optimizers)]
         summary["the schedulers"] = [id(c.scheduler) for c in trainer.lr_scheduler_configs]
         monitors = tuple(f".{c.monitor}" for c in trainer.lr_scheduler_configs if c.monitor)

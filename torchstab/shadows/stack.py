@@ -144,7 +144,7 @@ class StackedOptimizer:
         first = optimizers[0]
         names = {parameter: name for name, parameter in self._own[0].items()}
         self._stacked = copy.copy(first)
-        self._stacked.state = type(first.state)(dict)  # type: ignore[arg-type]
+        self._stacked.state = type(first.state)(dict)
         self._stacked.param_groups = []
         self._parameters: dict[str, Tensor] = {}
         for group in first.param_groups:

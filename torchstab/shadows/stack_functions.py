@@ -19,10 +19,11 @@ _IN_FULL_PRECISION = {
     *(F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits),
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
 }
+_IGNORED = -100
 _PLAIN_MEAN = {
     "weight": None,
     "size_average": None,
-    "ignore_index": -100,
+    "ignore_index": _IGNORED,
     "reduce": None,
     "reduction": "mean",
     "label_smoothing": 0.0,
@@ -52,6 +53,6 @@ def _is_cast(value: object) -> bool:
 
 
 def _mean_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    counts = labels != _PLAIN_MEAN["ignore_index"]
+    counts = labels != _IGNORED
     chosen = logits.log_softmax(1).gather(1, (labels * counts)[:, None])[:, 0]
     return -chosen.where(counts, 0).sum() / counts.sum()

@@ -140,5 +140,6 @@ def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return [value.__code__, value.__defaults__, *cells]
-    is_plain = hasattr(value, "__dict__") and type(value).__new__ is object.__new__
+    constructor: object = type(value).__new__
+    is_plain = hasattr(value, "__dict__") and constructor is object.__new__
     return [*vars(value).keys(), *vars(value).values()] if is_plain else None

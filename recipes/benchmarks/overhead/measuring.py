@@ -95,7 +95,7 @@ def fit(
         start = now()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The held-out loss only tracks", StabilityWarning)
-            trainer.fit(module, *loaders)
+            trainer.fit(module, loaders[0], loaders[1:] or None)
         seconds = now() - start
         sizes = (file.stat().st_size for file in Path(folder).rglob("*.ckpt"))
         return Fit(seconds, module, max(sizes, default=0))
