@@ -46,7 +46,7 @@ from tqdm import tqdm
 from tests.isolation.turns import Turns, run
 from torchstab import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
-from torchstab.isolation.muting import diversions, overlay
+from torchstab.isolation.muting import diversions, overlay, write_meter
 
 STEPS = [(1, 10, 100), (2, 20, 200), (3, 30, 300)]
 POOL = ThreadPoolExecutor(1)
@@ -504,3 +504,12 @@ def test_a_compiled_writer_that_no_diversion_knows_is_found_out():
         pytest.skip("this folder is not on a disk")
     with pytest.raises(UnsupportedSetupError, match="compiled library"):
         run(write, (1, 10))
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_write"), [([0, 4096], False), ([10, 0], False), ([10, 4096], True)]
+)
+def test_an_access_time_or_a_pipe_is_not_taken_for_a_written_file(counts, is_write, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(write_meter, "_counts", iter([[0, 0], counts]).__next__)
+    assert write_meter.WriteMeter().has_unexplained_writes() == is_write
