@@ -71,6 +71,11 @@ class StudyCallback(DualCallback):
             raise AttributeError(name)
         return getattr(self.study, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        study = vars(self).get("study")
+        is_studys = study is not None and not name.startswith("_") and name in vars(study)
+        object.__setattr__(study if is_studys else self, name, value)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         # A spawned worker can reach the trainer through a DataModule, and needs no shadows.
         if self._engine is not None and get_spawning_popen() is not None:

@@ -24,6 +24,13 @@ def test_a_callback_takes_and_documents_its_studys_arguments_and_two_more(callba
     assert isinstance(callback().study, study)
 
 
+def test_setting_an_attribute_sets_the_studys():
+    callback = StabilityEarlyStopping()
+    callback.restore_best = False
+    fit(callback)
+    assert callback.kept_step is None
+
+
 def test_results_reach_the_callbacks_that_a_library_deep_copied():
     held, direct = ([kind() for kind, _ in PAIRS] for _ in range(2))
     fit(*copy.deepcopy(copy.deepcopy(held)), max_epochs=5)
