@@ -13,14 +13,19 @@ from torchmetrics import Metric
 from torchstab import tags
 from torchstab.callbacks.lightning.internals import Internals, forget_metric_ids
 from torchstab.callbacks.lightning.namespaces import DualCheckpoint, both
-from torchstab.callbacks.lightning.stand_ins import off_rank_zero, share_bulk, silence
+from torchstab.callbacks.lightning.stand_ins import (
+    SilentTrainer,
+    off_rank_zero,
+    share_bulk,
+    silence,
+)
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import Patches
 from torchstab.shadows.original import State
 from torchstab.shadows.shadow import Shadow
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback
+    from lightning.pytorch import Callback, Trainer
 
 _DDP = both("strategies.DDPStrategy")
 _MODULES = both("LightningModule")
@@ -156,7 +161,8 @@ class _Pause(DualCheckpoint):
     inside: greenlet | None = None
     step_asked_rank = False
 
-    def _pause(self, trainer: Any, *args: object, **kwargs: object) -> None:
+    def _pause(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
+        assert isinstance(trainer, SilentTrainer)
         self.step_asked_rank, trainer.asked_rank = trainer.asked_rank, False
         if getcurrent() is self.inside:
             getcurrent().parent.switch()

@@ -21,7 +21,7 @@ from torchstab.isolation.copying import Forker
 from torchstab.isolation.walk import BULK
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch import Callback, LightningDataModule, Trainer
 
     _Trainer = Trainer
 else:
@@ -45,7 +45,7 @@ class SilentTrainer(_Trainer):
     """Goes in front of the class of a copied trainer. See `silence`."""
 
     callbacks: list[Callback]
-    datamodule: Any
+    datamodule: LightningDataModule | None
     users_callbacks: list[Callback]
     asked_rank = False
     skips_logging = False

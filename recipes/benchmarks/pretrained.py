@@ -189,5 +189,5 @@ def optional(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise ValueError(
-            f'The fine-tuning tasks need {name}. Run: pip install "torchstab[benchmarks]"'
+            f"The fine-tuning tasks need {name}. In the checkout: pip install '.[benchmarks]'"
         ) from error

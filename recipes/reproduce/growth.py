@@ -126,7 +126,7 @@ class Study:
             for column, value in zip(data[-1], self.spare[new], strict=True):
                 column[int(old)] = value
         paths = torch.empty(steps, len(data), self.model.weight.numel())
-        for lane, batch in enumerate(data):
+        for number, batch in enumerate(data):
             model = logistic.Linear(paths.shape[2])
             optimizer = SGD(model.parameters(), LR)
             schedule = PowerDecayLR(optimizer, 0)
@@ -135,7 +135,7 @@ class Study:
                 logistic.mean_loss(model, batch).backward()
                 optimizer.step()
                 schedule.step()
-                paths[step, lane] = model.weight.detach()
+                paths[step, number] = model.weight.detach()
         return (paths[:, 1:] - paths[:, :1]).square().sum(dim=2).sqrt()
 
 

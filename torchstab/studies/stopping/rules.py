@@ -139,8 +139,8 @@ class MinimumRule(Rule):
 
     The sum is followed twice: as it was read, and with stability averaged over the checks so far.
     The best check is the last to set a new low of either. The average drops the shadow's noise but
-    keeps the main model's, which its test loss shares. It also lags, which makes up for a shadow
-    that has fewer distinct examples, and so overfits sooner than the main model.
+    keeps the model's own, which its test loss shares. It also lags, which makes up for a shadow
+    that has fewer distinct examples, and so overfits sooner than the model.
 
     Args:
         patience: By default 10 checks, or half the best check's number if that is more.
