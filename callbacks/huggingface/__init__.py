@@ -1,4 +1,4 @@
-"""Studies for `transformers.Trainer`. Needs the extra: `pip install 'torchstab[huggingface]'`."""
+"""Studies for `transformers.Trainer`. Needs the extra: `pip install '.[huggingface]'`."""
 
 from torchstab.callbacks.huggingface.attachment import Attachment, attach
 

@@ -23,7 +23,7 @@ def require_supported(trainer: LiveTrainer) -> None:
         if internals.MISSING:
             problems.refuse(
                 f"torchstab cannot follow the Trainer of transformers {transformers.__version__}. "
-                f"Install the version that it supports: pip install 'torchstab[huggingface]'."
+                f"Install one that fits, in its checkout: pip install '.[huggingface]'."
             )
         for name in _ways_of_splitting(trainer):
             problems.refuse(f"torchstab does not support {name}: {_WHOLE_COPY}. {_REMEDY}")
