@@ -25,6 +25,8 @@ plugins:
             show_root_full_path: false
             show_root_heading: true
             show_source: false
+extra_css: [narrow_tables.css]
+extra_javascript: [search_options.js]
 markdown_extensions:
   - tables
   - pymdownx.superfences
