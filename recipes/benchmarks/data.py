@@ -65,7 +65,7 @@ class Images:
     def draw(self, size: int, generator: torch.Generator, folders: Folders) -> Draw:
         train, test = (
             Examples(*(part.chunk(2)[self.half] for part in whole))
-            for whole in (_halved_fashion_mnist(folders.images, name) for name in ("train", "t10k"))
+            for whole in (halved_fashion_mnist(folders.images, name) for name in ("train", "t10k"))
         )
         train = train.take(torch.randperm(len(train.inputs), generator=generator)[:size])
         redrawn = torch.rand(size, generator=generator) < self.noise
@@ -86,15 +86,10 @@ class Table:
 
     def draw(self, size: int, generator: torch.Generator, folders: Folders) -> Draw:
         inputs, targets = load_table(self.name)
-        targets = self.relabel(targets)
         order = torch.randperm(len(inputs), generator=generator)
         rows = order[:size]
-        if targets.is_floating_point():
-            targets, outputs = standardize(targets, targets[rows]).unsqueeze(1), 1
-        else:
-            targets, outputs = targets.long(), int(targets.max()) + 1
-        # Clamped, because one value far outside a sparse column's range would be most of a loss.
-        table = Examples(standardize(inputs, inputs[rows]).clamp(-5, 5), targets)
+        table = standardize_table(inputs, self.relabel(targets), rows)
+        outputs = 1 if table.targets.is_floating_point() else int(table.targets.max()) + 1
         return Draw(table.take(rows), *divide_unseen(table, order[size:]), outputs)
 
 
@@ -159,9 +154,19 @@ def read_fashion_mnist(folder: Path, prefix: str) -> Examples:
 
 
 @cache
-def _halved_fashion_mnist(folder: Path, prefix: str) -> Examples:
+def halved_fashion_mnist(folder: Path, prefix: str) -> Examples:
     images, labels = read_fashion_mnist(folder, prefix)
     return Examples((F.avg_pool2d(images.float(), 2) - 73) / 82, labels)
+
+
+def standardize_table(inputs: Tensor, targets: Tensor, rows: Tensor | slice) -> Examples:
+    """Standardize the inputs, and targets that are not classes, on the given rows."""
+    if targets.is_floating_point():
+        targets = standardize(targets, targets[rows]).unsqueeze(1)
+    else:
+        targets = targets.long()
+    # Clamped, because one value far outside a sparse column's range would be most of a loss.
+    return Examples(standardize(inputs, inputs[rows]).clamp(-5, 5), targets)
 
 
 def standardize(values: Tensor, sample: Tensor) -> Tensor:

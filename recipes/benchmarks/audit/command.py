@@ -18,43 +18,40 @@ from torchstab.recipes.benchmarks.audit.tasks import DEVELOPMENT, EVALUATION, QU
 from torchstab.recipes.benchmarks.audit.trial import Trial, run_stopped_trial, run_trial
 from torchstab.recipes.benchmarks.pretrained import optional
 from torchstab.recipes.benchmarks.running import code_digest, run_missing
+from torchstab.recipes.benchmarks.suites import Development, ImagesFolder, Logdir, choose_suite
 
-FIRST_EVALUATION_SEED = 1000
 _DEBIAN = Folders()
 
 
 def audit(
-    logdir: Annotated[Path, typer.Option(help="Folder for the results.")] = Path("runs"),
-    data: Annotated[
-        Path, typer.Option(help="Fashion-MNIST, from Debian's package or torchvision's download.")
-    ] = _DEBIAN.images,
+    logdir: Logdir = Path("runs"),
+    data: ImagesFolder = _DEBIAN.images,
     wordnet: Annotated[
         Path, typer.Option(help="WordNet 3.0, from Debian's wordnet-base.")
     ] = _DEBIAN.wordnet,
     quick: Annotated[
         bool, typer.Option(help="One small table and one seed. Needs no other data.")
     ] = False,
-    development: Annotated[
-        bool, typer.Option(help="Run the tasks on which to choose defaults.")
-    ] = False,
+    development: Development = False,
     seeds: Annotated[
         int | None, typer.Option(min=1, help="Seeds for each clean task: by default 20.")
     ] = None,
     jobs: Annotated[int, typer.Option(min=1, help="Processes, each on one core.")] = 1,
 ) -> None:
     """Compare the audit with cleanlab and a split. Run it again to go on after an interruption."""
-    suite = "quick" if quick else "development" if development else "evaluation"
-    tasks = {"quick": QUICK, "development": DEVELOPMENT, "evaluation": EVALUATION}[suite]
-    first = FIRST_EVALUATION_SEED if suite == "evaluation" else 0
-    seeds, folders = seeds or (1 if quick else 20), Folders(data, wordnet)
+    suite = choose_suite(quick, development, seeds or (1 if quick else 20))
+    tasks = {"quick": QUICK, "development": DEVELOPMENT, "evaluation": EVALUATION}[suite.name]
+    folders = Folders(data, wordnet)
     optional("cleanlab")  # What is missing should fail now, not after the trials that can run.
     for task in tasks:
         task.source.pool(folders)
 
-    folder = logdir / "benchmark-audit" / suite
-    code = (Path(inspect.getfile(part)).parent for part in (run_trial, Audit, Stopping))
+    folder = logdir / "benchmark-audit" / suite.name
+    code = (
+        Path(inspect.getfile(part)).parent for part in (run_trial, run_missing, Audit, Stopping)
+    )
     saved = folder / f"trials-{code_digest(*code)}"
-    trials = run_missing(dict(_trials(tasks, range(first, first + seeds), folders, saved)), jobs)
+    trials = run_missing(dict(_trials(tasks, suite.seeds, folders, saved)), jobs)
 
     overview = report.overview(trials)
     (folder / "results.md").write_text(f"{overview}\n\n{report.by_task(trials)}\n")

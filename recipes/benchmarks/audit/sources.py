@@ -11,10 +11,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from torchstab.recipes.benchmarks import pretrained
-from torchstab.recipes.benchmarks.data import Examples, read_fashion_mnist, standardize
+from torchstab.recipes.benchmarks.data import Examples, halved_fashion_mnist, standardize_table
 from torchstab.recipes.datasets.small_data import load_sequence, load_table
 
 TOPICS = ("04", "05", "06", "10", "13", "15", "18", "20")
@@ -39,7 +38,8 @@ class Images:
     half: int
 
     def pool(self, folders: Folders) -> Examples:
-        return _images(folders.images, self.half)
+        whole = halved_fashion_mnist(folders.images, "train")
+        return Examples(*(part.chunk(2)[self.half] for part in whole))
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,7 @@ class Table:
         inputs, targets = load_table(self.name)
         if self.half is not None:
             inputs, targets = inputs.chunk(2)[self.half], targets.chunk(2)[self.half]
-        targets = self.relabel(targets)
-        if targets.is_floating_point():
-            targets = standardize(targets, targets).unsqueeze(1)
-        else:
-            targets = targets.long()
-        # Clamped, because one value far outside a sparse column's range would be most of a loss.
-        return Examples(standardize(inputs, inputs).clamp(-5, 5), targets)
+        return standardize_table(inputs, self.relabel(targets), slice(None))
 
 
 @dataclass(frozen=True)
@@ -87,12 +81,6 @@ class Definitions:
 
     def pool(self, folders: Folders) -> Examples:
         return _definitions(folders.wordnet, self.half, self.each, self.fine_tune)
-
-
-@cache
-def _images(folder: Path, half: int) -> Examples:
-    images, labels = (part.chunk(2)[half] for part in read_fashion_mnist(folder, "train"))
-    return Examples((F.avg_pool2d(images.float(), 2) - 73) / 82, labels)
 
 
 @cache

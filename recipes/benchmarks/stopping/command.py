@@ -16,25 +16,21 @@ from torchstab.recipes.benchmarks.stopping import report
 from torchstab.recipes.benchmarks.stopping.summary import Summary
 from torchstab.recipes.benchmarks.stopping.tasks import DEVELOPMENT, EVALUATION, QUICK, Task
 from torchstab.recipes.benchmarks.stopping.trial import Trial, run_trial
+from torchstab.recipes.benchmarks.suites import Development, ImagesFolder, Logdir, choose_suite
 
-FIRST_EVALUATION_SEED = 1000
 _DEBIAN = Folders()
 
 
 def stopping(
-    logdir: Annotated[Path, typer.Option(help="Folder for the results.")] = Path("runs"),
-    data: Annotated[
-        Path, typer.Option(help="Fashion-MNIST, from Debian's package or torchvision's download.")
-    ] = _DEBIAN.images,
+    logdir: Logdir = Path("runs"),
+    data: ImagesFolder = _DEBIAN.images,
     fortunes: Annotated[
         Path, typer.Option(help="The files of Debian's fortunes package.")
     ] = _DEBIAN.fortunes,
     quick: Annotated[
         bool, typer.Option(help="Three small tasks and two seeds. Needs no data and no download.")
     ] = False,
-    development: Annotated[
-        bool, typer.Option(help="Run the tasks on which to choose defaults.")
-    ] = False,
+    development: Development = False,
     seeds: Annotated[
         int | None, typer.Option(help="Seeds for each task: by default 6, or 2 with --quick.")
     ] = None,
@@ -47,11 +43,10 @@ def stopping(
         raise ValueError(f"--seeds must be at least 2 to give an interval, got {seeds}.")
     if jobs < 1:
         raise ValueError(f"--jobs must be at least 1, got {jobs}.")
-    suite = "quick" if quick else "development" if development else "evaluation"
-    tasks = {"quick": QUICK, "development": DEVELOPMENT, "evaluation": EVALUATION}[suite]
-    first = FIRST_EVALUATION_SEED if suite == "evaluation" else 0
-    folder = logdir / "benchmark-stopping" / suite
-    trials = run_trials(tasks, range(first, first + seeds), Folders(data, fortunes), folder, jobs)
+    suite = choose_suite(quick, development, seeds)
+    tasks = {"quick": QUICK, "development": DEVELOPMENT, "evaluation": EVALUATION}[suite.name]
+    folder = logdir / "benchmark-stopping" / suite.name
+    trials = run_trials(tasks, suite.seeds, Folders(data, fortunes), folder, jobs)
     console = Console()
     console.print(Markdown(write_results(trials, folder)))
     console.print(f"Wrote results.md and results.png in {folder}", markup=False, soft_wrap=True)
