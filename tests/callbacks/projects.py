@@ -139,6 +139,15 @@ def assert_same_weights(actual, expected):
     torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
 
 
+def last(callback, tag):
+    return callback.history[tag][-1][1]
+
+
+def losses(module, rows, **options):
+    with torch.no_grad():
+        return F.cross_entropy(module.eval()(X[rows]), Y[rows], reduction="none", **options)
+
+
 def distance(first, second):
     others = dict(second.named_parameters())
     squares = [

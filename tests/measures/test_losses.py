@@ -15,6 +15,8 @@ from tests.callbacks.projects import (
     X,
     Y,
     fit,
+    last,
+    losses,
     shared_by_all,
     shuffled,
 )
@@ -23,15 +25,6 @@ from torchstab import StabilityWarning, Swap
 from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
 
 PROBE = range(200, 230)
-
-
-def last(callback, tag):
-    return callback.history[tag][-1][1]
-
-
-def losses(module, rows, **options):
-    with torch.no_grad():
-        return F.cross_entropy(module.eval()(X[rows]), Y[rows], reduction="none", **options)
 
 
 class WrittenOut(Net):

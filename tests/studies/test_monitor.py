@@ -17,11 +17,11 @@ from tests.callbacks.projects import (
     Net,
     Points,
     Project,
-    X,
-    Y,
     assert_same_weights,
     distance,
     fit,
+    last,
+    losses,
     shuffled,
     swapped_rows,
 )
@@ -30,15 +30,6 @@ from torchstab import StabilityWarning, Swap
 from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
 
 PROBE = range(200, 230)
-
-
-def last(callback, tag):
-    return callback.history[tag][-1][1]
-
-
-def losses(module, rows, **options):
-    with torch.no_grad():
-        return F.cross_entropy(module.eval()(X[rows]), Y[rows], reduction="none", **options)
 
 
 @pytest.mark.parametrize("module", [Net, Teacher])

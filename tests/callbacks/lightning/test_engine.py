@@ -8,16 +8,13 @@ from tests.callbacks.projects import (
     Linear,
     Project,
     Validated,
+    last,
     shared_by_all,
     shuffled,
 )
 from torchstab import Swap
 from torchstab.callbacks import StabilityMonitor
 from torchstab.callbacks.lightning.internals import Internals
-
-
-def last(callback, tag):
-    return callback.history[tag][-1][1]
 
 
 def test_kernel_noise_is_shown_as_a_floor_and_does_not_fail_the_run(monkeypatch):
