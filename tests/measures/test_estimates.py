@@ -13,8 +13,8 @@ from scipy import stats
 from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy
 
 from tests.measures.harness import seeded
+from torchstab.answers.estimates import Scores
 from torchstab.measures import classes
-from torchstab.measures.estimates import Scores
 from torchstab.measures.metrics import metric_scores
 from torchstab.measures.table import TEMPERATURES, ClassLoss, LossTable, Task
 

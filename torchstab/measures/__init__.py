@@ -1,5 +1,6 @@
 """Models in, numbers out: distances, losses and their errors."""
 
+from torchstab.answers.estimates import Estimate
 from torchstab.measures.distances import (
     Divergence,
     MaxLossChange,
@@ -10,7 +11,6 @@ from torchstab.measures.distances import (
     normalized_distance,
     parameter_distance,
 )
-from torchstab.measures.estimates import Estimate
 
 __all__ = [
     "Divergence",

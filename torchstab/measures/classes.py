@@ -13,7 +13,7 @@ from scipy.interpolate import CubicSpline
 from scipy.optimize import brentq, minimize_scalar
 from torch import Tensor
 
-from torchstab.measures.estimates import Scores
+from torchstab.answers.estimates import Scores
 from torchstab.measures.table import OUTPUT_LIMIT, TEMPERATURES, ClassLoss, LossTable, Task
 
 TEMPERATURE_RANGE = (0.01, 100.0)

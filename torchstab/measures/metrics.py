@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from torchstab.measures.estimates import Scores
+from torchstab.answers.estimates import Scores
 from torchstab.measures.table import LossTable, Task
 
 Score = Metric | Callable[[Tensor, Tensor], Any]

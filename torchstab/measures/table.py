@@ -4,36 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, Flag, auto
+from enum import Flag, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchstab.measures.estimates import Scores
+from torchstab.answers.estimates import Scores
+from torchstab.answers.task import Task
 from torchstab.swaps import Key
 
 OUTPUT_LIMIT = 2**28
 """A table keeps outputs of at most this many numbers (1 GiB): examples times classes."""
 TEMPERATURES = tuple(2 ** (half / 2) for half in range(7, -5, -1))
 """Where outputs are not kept, losses are taken at these temperatures: 11.3 down to 0.25."""
-
-
-class Task(Enum):
-    """What the step's loss says that the model is for."""
-
-    MULTI_CLASS = "multi-class"
-    BINARY = "binary"
-    MULTI_LABEL = "multi-label"
-    TOKENS = "tokens"
-    """A class for each token or pixel: language models, tagging, segmentation."""
-    REGRESSION = "regression"
-    OTHER = "other"
-
-    @property
-    def is_classifier(self) -> bool:
-        """Whether the outputs are logits, which a temperature can calibrate."""
-        return self not in (Task.REGRESSION, Task.OTHER)
 
 
 class Detail(Flag):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from torchstab.measures.estimates import Scores
+from torchstab.answers.estimates import Scores
 from torchstab.studies.audit import intervals
 
 SIZE = 200

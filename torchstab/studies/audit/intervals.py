@@ -14,7 +14,7 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from torchstab.measures.estimates import Estimate, Scores
+from torchstab.answers.estimates import Estimate, Scores
 
 
 def of_model(heldout: Scores, trained: Scores, folds: int) -> Estimate:

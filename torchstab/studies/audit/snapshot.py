@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchstab.answers.estimates import Estimate, Scores
 from torchstab.measures import classes
-from torchstab.measures.estimates import Estimate, Scores
 from torchstab.measures.metrics import Score, metric_scores
 from torchstab.measures.table import LossTable, Task
 from torchstab.studies.audit import intervals

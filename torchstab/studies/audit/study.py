@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from torchstab import tags
+from torchstab.answers.estimates import Estimate
 from torchstab.dashboard.gallery import Gallery
 from torchstab.dashboard.report import AuditFindings, Ending, Report
 from torchstab.data.folds import FoldPlan, folds_digest
@@ -19,7 +20,6 @@ from torchstab.data.survey import survey
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import UnsupportedSetupError, describe, warn
 from torchstab.measures import classes
-from torchstab.measures.estimates import Estimate
 from torchstab.measures.metrics import Score, metric_scores
 from torchstab.measures.table import Detail, LossTable
 from torchstab.shadows.original import State

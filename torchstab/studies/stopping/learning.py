@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchstab.answers.estimates import Scores
 from torchstab.data.samples import Sample
 from torchstab.measures import classes
-from torchstab.measures.estimates import Scores
 from torchstab.measures.table import Detail, LossTable, Task
 from torchstab.studies.heldout import HeldOut
 

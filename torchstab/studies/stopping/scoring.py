@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from torchstab import tags
+from torchstab.answers.estimates import Scores
 from torchstab.data.samples import Sample
 from torchstab.measures.distances import MaxLossChange
-from torchstab.measures.estimates import Scores
 from torchstab.measures.table import Detail, LossTable
 from torchstab.studies.heldout import HeldOut
 from torchstab.studies.run import Progress, Run

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from torchstab.answers.estimates import Scores
 from torchstab.measures import classes
-from torchstab.measures.estimates import Scores
 from torchstab.measures.metrics import Score, metric_scores
 from torchstab.measures.table import Detail, LossTable, Task
 

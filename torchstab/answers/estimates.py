@@ -12,12 +12,21 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value with its 95% interval and standard error, which are NaN for a single unit."""
+    """A figure for new data, with its 95% interval.
+
+    Attributes:
+        value: The figure.
+        low: The interval's lower end. NaN if all the examples are in one group.
+        high: Its upper end.
+        error: The standard error.
+        baseline: The figure of a model that gives every example the same output. NaN if unknown.
+    """
 
     value: float
     low: float
     high: float
     error: float = math.nan
+    baseline: float = math.nan
 
 
 @dataclass(frozen=True)

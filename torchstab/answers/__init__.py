@@ -1,0 +1,1 @@
+"""Plain functions of out-of-fold predictions: metrics, intervals, label scores and calibration."""
