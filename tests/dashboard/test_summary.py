@@ -100,3 +100,9 @@ def test_any_readings_give_strict_json(numbers, data):
     report.history[tag] = curve(*[numbers[2]] * data.draw(st.integers(0, 5)))
     found = as_dict(report)
     assert json.loads(json.dumps(found, allow_nan=False)) == found
+
+
+def test_what_was_observed_is_said_once():
+    report = audited(observations=["The label is batch[1]."] * 2)
+    assert "Observed: The label is batch[1].\n" in summary_text(report)
+    assert as_dict(report)["observations"] == ["The label is batch[1]."]

@@ -8,6 +8,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchstab import tags
 from torchstab.dashboard.gallery import Gallery
@@ -112,11 +113,20 @@ class AuditFindings:
     """What the folds say of the weights that the user ends with.
 
     Attributes:
-        estimates: By name: "loss", "gap", and "accuracy" or "metric" where there is one.
-        examples: The audit's table, indexed by key. Any column may be missing.
+        estimates: By name: "loss", "gap", and "accuracy" or other metrics where there are any.
+            Each may have a `baseline`: the figure of a model that gives one output to all.
+        examples: The audit's table, indexed by key. Any column may be missing. `label` and
+            `predicted` hold a class index, a tuple of them, or for regression floats. `part` says
+            which token, region or label is the worst. Related examples share their `related`.
         class_names: The name of each class, where `label` and `predicted` are class indices.
         flagged: How many labels are probably wrong, or None if labels were not judged.
         stacked: Whether the folds trained as one stack, if that is known.
+        titles: What an estimate is called, where its name does not say: "AUROC" for "metric".
+        beats_baseline: Whether the folds did better than the baseline by more than noise.
+        is_regression: Whether `label` and `predicted` are values, and not classes.
+        confusion: Counts by label (rows) and prediction, where these are of tokens or pixels.
+        caveats: Whole sentences that must stand beside the estimates.
+        conflicts: Each set of copies whose labels disagree.
     """
 
     folds: int
@@ -126,6 +136,12 @@ class AuditFindings:
     class_names: Sequence[str] | None = None
     flagged: int | None = None
     stacked: bool | None = None
+    titles: Mapping[str, str] = field(default_factory=dict)
+    beats_baseline: bool | None = None
+    is_regression: bool = False
+    confusion: NDArray[np.int64] | None = None
+    caveats: Sequence[str] = ()
+    conflicts: Sequence[Sequence[Key]] = ()
 
     def most_suspect(self, count: int = SHOWN_EXAMPLES) -> pd.DataFrame:
         """The flagged rows, then those of least `label_score`; or else the most memorized."""
@@ -144,6 +160,8 @@ class Report:
     Attributes:
         history: Every reading, as `{tag: [(step, value), ...]}`.
         notes: Whole sentences on whatever limits the findings.
+        observations: Whole sentences on what was taken for the label, the prediction and the
+            related examples.
         kept_step: The step whose weights the user ends with. None means the last.
         initial_loss: The mean loss of some training examples before the first step.
         final_loss: Theirs under the weights that the user ends with; NaN if those are not finite.
@@ -162,6 +180,7 @@ class Report:
     monitor: MonitorFindings | None = None
     stop: StopFindings | None = None
     audit: AuditFindings | None = None
+    observations: list[str] = field(default_factory=list)
 
     def last(self, tag: str) -> float | None:
         """The latest reading of `tag`, if it has one."""

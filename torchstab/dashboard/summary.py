@@ -65,6 +65,7 @@ def sections(report: Report) -> list[tuple[str, str]]:
         "Single examples": _single_examples(report, gap, effect),
         "Parameters": _parameters(report, effect),
         "Labels": _labels(report),
+        "Observed": iter(dict.fromkeys(report.observations)),
         "Stop": _stop(report),
         "Next": _next(report, gap, effect),
         "Notes": iter(dict.fromkeys(report.notes)),
@@ -105,6 +106,7 @@ def as_dict(report: Report) -> dict[str, Any]:
             "flagged": audit.flagged,
             "most_suspect": results.example_rows(report),
         },
+        "observations": list(dict.fromkeys(report.observations)),
         "notes": list(dict.fromkeys(report.notes)),
     }
     return {name: json_value(value) for name, value in found.items()}
@@ -179,6 +181,7 @@ def _on_new_data(report: Report, gap: Gap | None) -> Iterator[str]:
         f"Expect {' and '.join(expected)}. These are 95% intervals, from {len(audit.examples):,} "
         f"examples in {audit.folds} folds."
     )
+    yield from audit.caveats
 
 
 def _heldout(gap: Gap) -> Gap:
