@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -73,10 +73,11 @@ def _parts(first: Any, second: Any) -> list[tuple[Any, Any]] | None:
     if cls is FunctionType:
         held = dict(enclosed_by(first)), dict(enclosed_by(second))
         return [held] if first.__code__ is second.__code__ else None
-    if cls.__new__ is object.__new__ and cls is not object and not issubclass(cls, ModuleType):
+    if hasattr(cls, "equals"):  # A table of pandas or Arrow.
+        return [] if first.equals(second) else None
+    if cls.__new__ is object.__new__ and cls is not object:
         return [(attributes_of(first), attributes_of(second))]
-    is_table = hasattr(cls, "equals")  # As pandas and Arrow spell it.
-    return [] if (first.equals(second) if is_table else first == second) is True else None
+    return [] if (first == second) is True else None
 
 
 def _are_equal_tensors(first: Tensor, second: Tensor) -> bool:
