@@ -8,9 +8,11 @@ from enum import Enum
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torchstab import tags
+from torchstab.answers.estimates import Estimate
+from torchstab.answers.skill import Skill
+from torchstab.answers.task import Task
 from torchstab.dashboard.gallery import Gallery
 from torchstab.swaps import Key
 
@@ -114,32 +116,31 @@ class AuditFindings:
 
     Attributes:
         estimates: By name: "loss", "gap", and "accuracy" or other metrics where there are any.
-            Each may have a `baseline`: the figure of a model that gives one output to all.
         examples: The audit's table, indexed by key. Any column may be missing. `label` and
-            `predicted` hold a class index, a tuple of them, or for regression floats. `part` says
-            which token, region or label is the worst. Related examples share their `related`.
+            `predicted` hold a class index, a tuple of them, or for regression floats.
+            `worst_part` is a position or a label's index. Related examples share their `related`.
         class_names: The name of each class, where `label` and `predicted` are class indices.
         flagged: How many labels are probably wrong, or None if labels were not judged.
         stacked: Whether the folds trained as one stack, if that is known.
         titles: What an estimate is called, where its name does not say: "AUROC" for "metric".
-        beats_baseline: Whether the folds did better than the baseline by more than noise.
-        is_regression: Whether `label` and `predicted` are values, and not classes.
-        confusion: Counts by label (rows) and prediction, where these are of tokens or pixels.
+        skill: How the folds compare with the baseline, if the task has one.
+        by_class: Indexed by class name: how many `examples` each has and how many were
+            `predicted`, and its `recall` and `precision`, each with a `_low` and a `_high`.
         caveats: Whole sentences that must stand beside the estimates.
         conflicts: Each set of copies whose labels disagree.
     """
 
     folds: int
-    estimates: Mapping[str, Interval]
+    estimates: Mapping[str, Estimate]
     examples: pd.DataFrame
     gallery: Gallery = field(default_factory=Gallery)
     class_names: Sequence[str] | None = None
     flagged: int | None = None
     stacked: bool | None = None
     titles: Mapping[str, str] = field(default_factory=dict)
-    beats_baseline: bool | None = None
-    is_regression: bool = False
-    confusion: NDArray[np.int64] | None = None
+    task: Task = Task.OTHER
+    skill: Skill | None = None
+    by_class: pd.DataFrame | None = None
     caveats: Sequence[str] = ()
     conflicts: Sequence[Sequence[Key]] = ()
 
