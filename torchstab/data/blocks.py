@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from torchstab.data.relations import Block, Plan, Relations, members_by_value
+from torchstab.data.relations import Block, Relations, members_by_value
 from torchstab.data.training import TrainingData
 from torchstab.errors import require_count
 from torchstab.swaps import Key, Swap, as_keys
@@ -20,7 +20,7 @@ DEFAULT_LIMIT = 5000
 
 
 @dataclass
-class BlockPlan(Plan):
+class BlockPlan:
     """How to choose blocks. The fields are `Stopping`'s arguments of the same names.
 
     By default a block is a third of the data and at most 5,000 examples, but three or more blocks
@@ -29,15 +29,11 @@ class BlockPlan(Plan):
 
     block: float | int | Sequence[Key] | Swap | None = None
     blocks: int = 1
-    groups: Sequence[Hashable] | None = None
-    gap: int | None = None
-    stratify: bool | Sequence[Hashable] | None = None
-    deduplicate: bool = True
     replacements: Any = None
     seed: int = 0
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        self.seed = require_count("seed", self.seed, 0)
         self.blocks = require_count("blocks", self.blocks, 1)
         if self.block is not None and hasattr(self.block, "tolist"):
             self.block = self.block.tolist()
@@ -59,46 +55,46 @@ class BlockPlan(Plan):
             return list(self.block.indices)
         return list(self.block) if isinstance(self.block, Iterable) else []
 
-    def draw(self, data: TrainingData, plain: Any) -> list[Block]:
-        """Choose the blocks. `plain` is the training set, without augmentation if there is one."""
+    def draw(self, data: TrainingData) -> list[Block]:
+        """Choose the blocks."""
         data.require_several()
         rng = np.random.default_rng(self.seed)
-        relations = Relations(self, data, plain)
+        relations = Relations(data)
         if self.named:
             data.require(self.named, "block= names")
             scored = [relations.places(self.named)]
             if not len(scored[0]):
                 raise ValueError("The sampler yields no example of block=. Choose others.")
-        elif self.gap is not None:
-            scored = self._contiguous(len(relations.keys), rng)
+        elif relations.gap is not None:
+            scored = self._contiguous(len(relations.keys), relations.gap, rng)
         else:
             scored = self._scattered(relations.units, relations.labels, rng)
         is_uniform = data.draws.is_uniform
         return [relations.block(self._swap(relations, own, is_uniform, rng), own) for own in scored]
 
-    def around(self, swaps: Sequence[Swap], data: TrainingData, plain: Any) -> list[Block]:
+    def around(self, swaps: Sequence[Swap], data: TrainingData) -> list[Block]:
         """The blocks of `swaps`, which a plan with these arguments drew in an earlier run."""
-        relations = Relations(self, data, plain)
+        relations = Relations(data)
         return [relations.block(swap, self._inside(relations, swap)) for swap in swaps]
 
     def _inside(self, relations: Relations, swap: Swap) -> np.ndarray:
         taken = relations.places(self.named or swap.indices)
-        if self.named or not self.gap:
+        if self.named or not relations.gap:
             return taken
         examples = len(relations.keys)
         inner = np.flatnonzero(~relations.near(np.setdiff1d(np.arange(examples), taken)))
         # At either end of the data, the gap may have been cut short.
-        size = int(np.ceil(self._size(examples)))
+        size = int(np.ceil(self._size(examples, relations.gap)))
         return inner[-size:] if 0 in inner else inner[:size]
 
-    def _size(self, examples: int) -> float:
+    def _size(self, examples: int, gap: int | None = None) -> float:
         if isinstance(self.block, int):
             size = self.block
         elif isinstance(self.block, float):
             size = max(round(self.block * examples), 1)
         else:
             # The gaps are taken out too, and at most half the data can be.
-            most = max(examples // 2 - 2 * self.gap, examples // 10) if self.gap else examples
+            most = max(examples // 2 - 2 * gap, examples // 10) if gap else examples
             if self.blocks * DEFAULT_SHARE >= 1 and 1 <= examples / self.blocks <= most:
                 return examples / self.blocks
             size = max(min(round(DEFAULT_SHARE * examples), DEFAULT_LIMIT, most), 1)
@@ -109,8 +105,8 @@ class BlockPlan(Plan):
             )
         return size
 
-    def _contiguous(self, examples: int, rng: np.random.Generator) -> list[np.ndarray]:
-        size, stride = self._size(examples), examples // self.blocks
+    def _contiguous(self, examples: int, gap: int, rng: np.random.Generator) -> list[np.ndarray]:
+        size, stride = self._size(examples, gap), examples // self.blocks
         if size > stride:
             return np.array_split(np.arange(examples), self.blocks)
         start = int(rng.integers(stride - int(size) + 1))

@@ -3,40 +3,35 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from torchstab.data.relations import Block, Plan, Relations, members_by_value
+from torchstab.data.relations import Block, Relations, Split, members_by_value
 from torchstab.data.training import TrainingData
 from torchstab.errors import require_count
 from torchstab.swaps import Swap
 
 
 @dataclass
-class FoldPlan(Plan):
+class FoldPlan:
     """How to choose folds. The fields are `Audit`'s arguments of the same names."""
 
     folds: int = 5
-    groups: Sequence[Hashable] | None = None
-    gap: int | None = None
-    stratify: bool | Sequence[Hashable] | None = None
-    deduplicate: bool = True
     seed: int = 0
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        self.seed = require_count("seed", self.seed, 0)
         self.folds = require_count("folds", self.folds, 2)
 
-    def draw(self, data: TrainingData, plain: Any) -> list[Block]:
-        """Choose the folds. `plain` is the training set, without augmentation if there is one.
+    def draw(self, data: TrainingData, stored: Sequence[Swap] = ()) -> Split:
+        """Choose the folds. `stored` are the swaps of a run that is resumed.
 
         A stream is read to its end first, which extends `data.candidates` to all of it.
         """
         data.read_whole_stream()
-        relations = Relations(self, data, plain)
+        relations = Relations(data)
         size, units = len(relations.keys), int(relations.units.max()) + 1
         if size < self.folds:
             raise ValueError(
@@ -44,7 +39,7 @@ class FoldPlan(Plan):
                 f"Use fewer folds."
             )
         rng = np.random.default_rng(self.seed)
-        if self.gap is not None:
+        if relations.gap is not None:
             folds = np.array_split(np.arange(size), self.folds)
         elif units < self.folds:
             raise ValueError(
@@ -53,7 +48,8 @@ class FoldPlan(Plan):
             )
         else:
             folds = list(members_by_value(_share_out(relations, self.folds, rng)).values())
-        return [_fold(relations, scored, rng) for scored in folds]
+        blocks = [_fold(relations, scored, rng) for scored in folds]
+        return Split(blocks, list(relations.keys), relations.units.tolist())
 
 
 def folds_digest(folds: Sequence[Block]) -> str:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from torchstab.data.survey import survey
 from torchstab.data.training import TrainingData
-from torchstab.errors import plain, require_count
 from torchstab.swaps import Key, Swap
 
 
@@ -32,20 +31,33 @@ class Block:
     weights: list[float] | None = None
 
 
-class Plan:
-    """The arguments that blocks and folds share, as `Stopping` and `Audit` name them."""
+@dataclass
+class Split:
+    """The blocks or folds of one study, and what was seen when they were chosen.
 
-    groups: Sequence[Hashable] | None
-    gap: int | None
-    stratify: bool | Sequence[Hashable] | None
-    deduplicate: bool
-    seed: int
+    Attributes:
+        keys: Every example that training can meet, in the data set's order. Some may be scored in
+            no block.
+        related: For each of `keys`, a number that it shares with those that it was kept with.
+        conflicts: Sets of examples with equal inputs, whose labels disagree.
+        observations: Sentences for the summary, on the related examples that were found.
+        caveats: Sentences that must stand beside an estimate from these blocks.
+    """
 
-    def __post_init__(self) -> None:
-        self.seed = require_count("seed", self.seed, 0)
-        self.gap = None if self.gap is None else require_count("gap", self.gap, 0)
-        if isinstance(plain(self.stratify), bool):
-            self.stratify = bool(self.stratify)
+    blocks: list[Block]
+    keys: list[Key]
+    related: list[int]
+    conflicts: list[list[Key]] = field(default_factory=list)
+    observations: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+
+    def pairs(self) -> list[tuple[list[Key], list[Key]]]:
+        """For each block, the examples that its shadow trains on and those that it is scored on."""
+        left_out = [set(block.swap.indices) for block in self.blocks]
+        return [
+            ([key for key in self.keys if key not in out], block.scored)
+            for block, out in zip(self.blocks, left_out, strict=True)
+        ]
 
 
 class Relations:
@@ -56,12 +68,14 @@ class Relations:
         labels: By place, the number of the class to balance by.
     """
 
-    def __init__(self, plan: Plan, data: TrainingData, dataset: Any) -> None:
+    def __init__(self, data: TrainingData) -> None:
+        plan, dataset = data.description, data.scored
+        deduplicate = plan.deduplicate is not False
         self.keys = data.candidates
-        self._gap, self._draws = plan.gap, data.draws
+        self.gap, self._draws = plan.gap, data.draws
         finds_labels = plan.stratify is None or plan.stratify is True
-        found = survey(data, dataset) if plan.deduplicate or finds_labels else None
-        ties = [found.copies] if found and plan.deduplicate and found.copies is not None else []
+        found = survey(data, dataset) if deduplicate or finds_labels else None
+        ties = [found.copies] if found and deduplicate and found.copies is not None else []
         if plan.groups is not None:
             ties.append(_numbered(_aligned("groups", plan.groups, data)))
         labels: Sequence[Hashable] | None = found.labels if found and finds_labels else None
@@ -86,13 +100,13 @@ class Relations:
     def split(self, scored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The places that must go out for `scored` to be unseen, and the places that stay."""
         out = np.isin(self.units, self.units[scored])
-        if self._gap:
+        if self.gap:
             out |= self.near(scored)
         return np.flatnonzero(out), np.flatnonzero(~out)
 
     def near(self, places: np.ndarray) -> np.ndarray:
         """By place, whether one of the sorted `places` is within the gap."""
-        every, gap = np.arange(len(self.keys)), self._gap or 0
+        every, gap = np.arange(len(self.keys)), self.gap or 0
         return np.searchsorted(places, every + gap, "right") > np.searchsorted(places, every - gap)
 
     def alike(self, taken: np.ndarray, kept: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -115,7 +129,7 @@ class Relations:
     def block(self, swap: Swap, scored: np.ndarray) -> Block:
         """The block that `swap` takes out and that scores the places `scored`."""
         # Neighbours overlap, so they are not independent.
-        units = scored // self._gap if self._gap else self.units[scored]
+        units = scored // self.gap if self.gap else self.units[scored]
         weights = self._draws.weights
         own = None if weights is None else (weights[scored] / weights.mean()).tolist()
         return Block(swap, self.named(scored), units.tolist(), own)

@@ -12,6 +12,7 @@ from torch.utils.data import (
     IterableDataset,
 )
 
+from torchstab.data.description import DataDescription
 from torchstab.data.digests import digest
 from torchstab.data.fetching import DataState, reads_in_batches
 from torchstab.data.loaders import dataset_of, has_stages, source_of
@@ -32,6 +33,7 @@ class TrainingData:
     Args:
         loader: The training loader.
         example_key: For an IterableDataset, the function that identifies an example.
+        description: What the user says about the data.
         named: The keys that the user's swaps name, to look for in a stream.
         batches: How many batches an epoch takes, if not all.
         gather: Collects a value from every process of a distributed run.
@@ -50,11 +52,13 @@ class TrainingData:
         loader: Any,
         example_key: ExampleKey | None = None,
         *,
+        description: DataDescription | None = None,
         named: Collection[Key] = (),
         batches: int | None = None,
         gather: Callable[[Any], list[Any]] = lambda value: [value],
     ) -> None:
         self.outer_loader, self.loader = loader, source_of(loader)
+        self.description = description or DataDescription()
         self.dataset: Any = self.loader.dataset
         self.is_stream = isinstance(self.dataset, IterableDataset)
         self.key_of = KeyOf(example_key) if self.is_stream and example_key else None
@@ -87,6 +91,19 @@ class TrainingData:
             self.batch_size = len(Rows.of(self.rows.pattern))
         elif not self.items_are_batches:
             self.batch_size = batch_size_of(sampler)
+
+    @property
+    def scored(self) -> Any:
+        """The examples as they are scored: `eval_dataset`, or else `examples`."""
+        plain = self.description.eval_dataset
+        if plain is None:
+            return self.examples
+        if len(plain) != len(self.examples):
+            raise ValueError(
+                f"eval_dataset= has {len(plain)} examples and the training set has "
+                f"{len(self.examples)}. It must hold the same examples in the same order."
+            )
+        return plain
 
     def read_whole_stream(self) -> None:
         """Make `examples` and `candidates` cover all of a stream, and not just its head."""

@@ -15,6 +15,7 @@ from torchstab import tags
 from torchstab.bounds.live import LiveBound
 from torchstab.dashboard.gallery import Gallery
 from torchstab.dashboard.report import LossChanges, MonitorFindings, Report
+from torchstab.data.description import DataDescription, require_examples
 from torchstab.data.samples import Sample
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import describe, require_count, warn
@@ -23,7 +24,7 @@ from torchstab.measures.distances import Divergence, divergence, late_growth
 from torchstab.measures.layers import LayerGroups
 from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.shadow import Shadow
-from torchstab.studies.probes import choose_probe, require_examples
+from torchstab.studies.probes import choose_probe
 from torchstab.studies.run import Progress, Run
 from torchstab.studies.study import Readings, Study
 from torchstab.studies.swap_losses import MOST_AFFECTED, SwapLosses
@@ -71,7 +72,7 @@ class Monitor(Study):
         convex: bool | None = None,
         show_data: bool = True,
     ) -> None:
-        super().__init__(every_n_steps, seed, example_key, show_data)
+        super().__init__(every_n_steps, seed, DataDescription(example_key=example_key), show_data)
         require_examples("probe", probe)
         require_examples("replacements", replacements)
         self.replacements = replacements

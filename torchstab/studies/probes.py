@@ -33,19 +33,6 @@ def choose_probe(run: Run, probe: Any, swaps: Sequence[Swap], seed: int) -> Samp
     return Sample(run.data, run.data.examples, untouched)
 
 
-def require_examples(name: str, dataset: Any) -> None:
-    """Raise unless the argument `name` is None, or a map-style dataset with something in it."""
-    if dataset is None:
-        return
-    if not (hasattr(dataset, "__len__") and "__getitem__" in dir(dataset)):
-        raise TypeError(
-            f"{name}= must be a map-style Dataset, with a length and indices; got "
-            f"{type(dataset).__name__}. For a DataLoader, pass its .dataset."
-        )
-    if len(dataset) == 0:
-        raise ValueError(f"{name}= is empty. Pass a Dataset with examples, or leave it out.")
-
-
 def require_losses(name: str, sample: Sample, run: Run) -> None:
     """Raise unless the loss that works on training examples works on `sample`'s too."""
     if run.meter.problem is None:

@@ -13,11 +13,12 @@ from torch import nn
 from torchstab import tags
 from torchstab.dashboard.board import Board
 from torchstab.dashboard.report import Ending
+from torchstab.data.description import DataDescription
 from torchstab.data.loaders import dataset_of
 from torchstab.data.samplers import index_sampler
 from torchstab.data.samples import Sample
 from torchstab.data.tap import Tap, require_tappable
-from torchstab.data.training import ExampleKey, TrainingData
+from torchstab.data.training import TrainingData
 from torchstab.errors import Problems, describe, warn
 from torchstab.isolation.surroundings import Sandbox
 from torchstab.isolation.weights import is_finite
@@ -66,10 +67,10 @@ class Session:
             batches: How many batches an epoch takes, if not all.
             ahead: How many batches the trainer may fetch before it asks for their variants.
         """
-        example_key = self._example_key()
-        require_tappable(loader, self.studies[0].name, example_key is not None)
+        description = DataDescription.merged([study.description for study in self.studies])
+        require_tappable(loader, self.studies[0].name, description.example_key is not None)
         if self._data is None:
-            self._data = self._plan(loader, example_key, batches)
+            self._data = self._plan(loader, description, batches)
         self.lockstep.dataset = dataset_of(loader)
         return Tap(loader, self.lockstep.swaps, self._data, ahead)
 
@@ -196,18 +197,19 @@ class Session:
         if self._board is not None:
             self._board.close(self.studies[0].report, self._last_step)
 
-    def _example_key(self) -> ExampleKey | None:
-        keys = {study.example_key for study in self.studies} - {None}
-        if len(keys) > 1:
-            raise ValueError("Pass the same function as example_key= everywhere, or only once.")
-        return next(iter(keys), None)
-
     def _plan(
-        self, loader: Iterable[Any], example_key: ExampleKey | None, batches: int | None
+        self, loader: Iterable[Any], description: DataDescription, batches: int | None
     ) -> TrainingData:
         named = [key for study in self.studies for key in study.named_keys()]
         gather = self._original.processes.gather
-        data = TrainingData(loader, example_key, named=named, batches=batches, gather=gather)
+        data = TrainingData(
+            loader,
+            description.example_key,
+            description=description,
+            named=named,
+            batches=batches,
+            gather=gather,
+        )
         data.require_several()
         data.require_distinct()
         with Problems() as problems:

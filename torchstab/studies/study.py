@@ -13,7 +13,8 @@ from torch import nn
 
 from torchstab.dashboard.report import Ending, Report
 from torchstab.dashboard.summary import as_dict, summary_text
-from torchstab.data.training import ExampleKey, TrainingData
+from torchstab.data.description import DataDescription
+from torchstab.data.training import TrainingData
 from torchstab.errors import require_count, warn
 from torchstab.shadows.group import STORED, ShadowGroup
 from torchstab.shadows.original import State
@@ -24,7 +25,7 @@ from torchstab.swaps import Key, Swap
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Readings = dict[str, float]
 # Not on the study itself, which must pickle.
@@ -36,6 +37,7 @@ class Study:
     """A question that shadows answer about one training run.
 
     Attributes:
+        description: What its own arguments say about the data. The run's is `data.description`.
         history: Every reading, as `{tag: [(step, value), ...]}`.
         kept_step: The step whose weights were restored at the end. None means the last.
     """
@@ -45,13 +47,13 @@ class Study:
     can_stop: ClassVar[bool] = False
 
     def __init__(
-        self, every_n_steps: int | None, seed: int, example_key: ExampleKey | None, show_data: bool
+        self, every_n_steps: int | None, seed: int, description: DataDescription, show_data: bool
     ) -> None:
         if every_n_steps is not None:
             every_n_steps = require_count("every_n_steps", every_n_steps, 1)
         self.every_n_steps = every_n_steps
         self.seed = require_count("seed", seed, 0)
-        self.example_key = example_key
+        self.description = description
         self.show_data = bool(show_data)
         self.name = type(self).__name__
         self.history: dict[str, list[tuple[int, float]]] = {}
@@ -141,6 +143,7 @@ class Study:
         if not state_dict:
             return
         state = self._from_format_1(state_dict) if state_dict["format_version"] == 1 else state_dict
+        state = self._from_format_2(state) if state["format_version"] == 2 else state
         if state["format_version"] != FORMAT_VERSION:
             raise ValueError(
                 f"This checkpoint holds {self.name} state of format {state['format_version']}, but "
@@ -257,6 +260,11 @@ class Study:
         raise NotImplementedError
 
     def _progress_from_format_1(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A `_progress` of format 1, in format 2."""
+        return progress
+
+    def _progress_from_format_2(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A `_progress` of format 2, in format 3."""
         return progress
 
     def _from_format_1(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -269,6 +277,10 @@ class Study:
             "ending": Ending.RUNNING.value,
             "result": dict.fromkeys(_RESULT),
         }
+
+    def _from_format_2(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        progress = self._progress_from_format_2(state["progress"])
+        return {**state, "format_version": 3, "progress": progress}
 
     def _has_trained(self, run: Run) -> bool:
         """Before `begin`: whether the model is resumed, or is the one of this study's last run."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torchstab import tags
 from torchstab.answers.estimates import Estimate
 from torchstab.dashboard.gallery import Gallery
 from torchstab.dashboard.report import AuditFindings, Ending, Report
+from torchstab.data.description import Column, DataDescription, Predict
 from torchstab.data.folds import FoldPlan, folds_digest
 from torchstab.data.relations import Block
 from torchstab.data.samples import Sample
@@ -28,7 +29,7 @@ from torchstab.studies.audit.examples import PROBABILITY_LIMIT, tabulate
 from torchstab.studies.audit.record import Record
 from torchstab.studies.audit.snapshot import WHOLE_EXAMPLE_CLASSES, Snapshot
 from torchstab.studies.heldout import HeldOut
-from torchstab.studies.probes import require_examples, require_losses
+from torchstab.studies.probes import require_losses
 from torchstab.studies.run import Progress, Run
 from torchstab.studies.study import Readings, Study
 
@@ -65,6 +66,8 @@ class Audit(Study):
         deduplicate: Keep exact duplicates in one fold.
         eval_dataset: The training examples in the same order, without augmentation, to score.
         example_key: For an IterableDataset: returns the int or str that identifies an example.
+        predict: Takes a model and a batch, and returns the model's outputs. Only needed where the
+            summary shows that something else was taken for them.
         every_n_steps: Check every so many optimizer steps. By default at the end of each epoch.
         seed: Fixes the folds.
         stack: Train the folds as one stack where that is safe and faster. They then equal separate
@@ -79,26 +82,27 @@ class Audit(Study):
         folds: int = 5,
         *,
         metric: Score | None = None,
-        groups: Sequence[Hashable] | None = None,
+        groups: Column | None = None,
         gap: int | None = None,
-        stratify: bool | Sequence[Hashable] | None = None,
-        deduplicate: bool = True,
+        stratify: bool | Column | None = None,
+        deduplicate: bool | None = None,
         eval_dataset: Any = None,
         example_key: ExampleKey | None = None,
+        predict: Predict | None = None,
         every_n_steps: int | None = None,
         seed: int = 0,
         stack: bool = True,
         show_data: bool = True,
     ) -> None:
-        super().__init__(every_n_steps, seed, example_key, show_data)
+        description = DataDescription(
+            groups, gap, stratify, deduplicate, eval_dataset, example_key, predict
+        )
+        super().__init__(every_n_steps, seed, description, show_data)
         if metric is not None and not callable(metric):
             raise TypeError(f"metric must be a torchmetrics Metric or a function; got {metric!r}.")
-        if eval_dataset is not None:
-            require_examples("eval_dataset", eval_dataset)
-        self._plan = FoldPlan(folds, groups, gap, stratify, deduplicate, seed)
+        self._plan = FoldPlan(folds, seed)
         self.folds = self._plan.folds
         self.metric = metric
-        self.eval_dataset = eval_dataset
         self.stack = bool(stack)
         self._blocks: list[Block] = []
         self._heldout: HeldOut | None = None
@@ -144,19 +148,14 @@ class Audit(Study):
     def heldout(self, run: Run) -> HeldOut:
         """The folds' tables, which a stopping rule may share. Key them by `Progress.batches`."""
         if self._heldout is None or self._heldout.meter is not run.meter:
-            dataset = self._scored(run.data)
+            dataset = run.data.scored
             samples = [Sample(run.data, dataset, block.scored) for block in self._blocks]
             self._heldout = HeldOut(run.meter, self._blocks, samples)
         return self._heldout
 
     def plan(self, data: TrainingData) -> Sequence[Shadow]:
         """Divide the examples into folds."""
-        if self.eval_dataset is not None and len(self.eval_dataset) != len(data.examples):
-            raise ValueError(
-                f"eval_dataset= has {len(self.eval_dataset)} examples and the training set has "
-                f"{len(data.examples)}. It must hold the same examples in the same order."
-            )
-        self._blocks = self._plan.draw(data, self._scored(data))
+        self._blocks = self._plan.draw(data, self._stored_swaps(None)).blocks
         return [Shadow(block.swap, may_stack=self.stack) for block in self._blocks]
 
     def begin(self, run: Run, start: Progress) -> None:
@@ -218,27 +217,24 @@ class Audit(Study):
             report.audit, notes = self._findings(snapshot)
             report.notes += self._caveats(snapshot) + notes
 
-    def _scored(self, data: TrainingData) -> Any:
-        return data.examples if self.eval_dataset is None else self.eval_dataset
-
     def _note_examples(self, data: TrainingData) -> None:
         record, names = self._record, getattr(data.dataset, "classes", None)
         record.keys = list(data.candidates) if data.is_stream else sorted(data.candidates)
-        record.data_digest = survey(data, self._scored(data)).digest
+        record.data_digest = survey(data, data.scored).digest
         record.folds_digest = folds_digest(self._blocks)
         record.class_names = list(map(str, names)) if isinstance(names, list | tuple) else None
         rows = (key for block in self._blocks for key in block.scored)
         row_of = {key: row for row, key in enumerate(rows)}
         self._order = torch.tensor([row_of[key] for key in record.keys])
-        self._gallery = Gallery(data, self.eval_dataset)
+        self._gallery = Gallery(data, data.description.eval_dataset)
 
     def _try_scoring(self, run: Run) -> None:
         if run.meter.problem is not None:
             cause = run.meter.explain(run.loss_advice)
             raise UnsupportedSetupError(f"{self.name} needs a loss, and cannot take it: {cause}")
-        data, dataset = run.data, self._scored(run.data)
+        data, dataset = run.data, run.data.scored
         few = Sample(data, dataset, data.spread(_TRIAL_EXAMPLES))
-        if self.eval_dataset is not None:
+        if dataset is not data.examples:
             require_losses("eval_dataset", few, run)
         if self.metric is None:
             return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torchstab.data.blocks import Block, BlockPlan
 from torchstab.data.samples import Sample
@@ -22,10 +21,9 @@ class BlockChoice:
         audit: The audit whose folds serve as the blocks, if any.
     """
 
-    def __init__(self, plan: BlockPlan, eval_dataset: Any) -> None:
+    def __init__(self, plan: BlockPlan) -> None:
         self.plan = plan
         self.audit: Audit | None = None
-        self._eval_dataset = eval_dataset
         self._blocks: list[Block] = []
 
     def named_keys(self) -> list[Key]:
@@ -35,17 +33,6 @@ class BlockChoice:
         return self.plan.named + list(
             swap.replacements if isinstance(swap, Swap) and is_own else ()
         )
-
-    def dataset(self, data: TrainingData) -> Any:
-        """The training examples, as they are scored."""
-        if self._eval_dataset is None:
-            return data.examples
-        if len(self._eval_dataset) != len(data.examples):
-            raise ValueError(
-                f"eval_dataset= has {len(self._eval_dataset)} examples and the training set has "
-                f"{len(data.examples)}. It must hold the same examples in the same order."
-            )
-        return self._eval_dataset
 
     def choose(
         self, data: TrainingData, companions: Sequence[Study], earlier: Sequence[Swap]
@@ -58,23 +45,22 @@ class BlockChoice:
             and taken <= set(data.candidates)
             and not self.plan.named
         ):
-            self._blocks = self.plan.around(earlier, data, self.dataset(data))
+            self._blocks = self.plan.around(earlier, data)
             return list(earlier)
         if self._is_unspecified():
             self.audit = next((study for study in companions if isinstance(study, Audit)), None)
         if self.audit is None:
-            self._blocks = self.plan.draw(data, self.dataset(data))
+            self._blocks = self.plan.draw(data)
         return [block.swap for block in self._blocks]
 
     def heldout(self, run: Run) -> HeldOut:
         """The tables of the chosen blocks."""
         if self.audit is not None:
             return self.audit.heldout(run)
-        dataset = self.dataset(run.data)
+        dataset = run.data.scored
         samples = [Sample(run.data, dataset, block.scored) for block in self._blocks]
         return HeldOut(run.meter, self._blocks, samples)
 
     def _is_unspecified(self) -> bool:
         plan = self.plan
-        given = (plan.block, plan.groups, plan.gap, plan.stratify, plan.replacements)
-        return plan.blocks == 1 and all(each is None for each in (*given, self._eval_dataset))
+        return plan.blocks == 1 and plan.block is None and plan.replacements is None

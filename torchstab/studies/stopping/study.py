@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from torchstab import tags
 from torchstab.dashboard.report import Ending, Report
 from torchstab.data.blocks import BlockPlan
+from torchstab.data.description import Column, DataDescription, Predict, require_examples
 from torchstab.data.folds import folds_digest
 from torchstab.data.samples import Sample
 from torchstab.data.training import ExampleKey, TrainingData
@@ -20,7 +21,7 @@ from torchstab.isolation.weights import is_finite
 from torchstab.measures.metrics import Score
 from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.shadow import Shadow
-from torchstab.studies.probes import choose_probe, require_examples
+from torchstab.studies.probes import choose_probe
 from torchstab.studies.run import Progress, Run
 from torchstab.studies.stopping import format_1
 from torchstab.studies.stopping.arguments import require_rule, require_scorable
@@ -78,6 +79,8 @@ class Stopping(Study):
             stop waits while the learning rate will still fall or the objective is changing.
         smooth: Allow for the block's noise. With False, the kept check has exactly the best score.
         example_key: For an IterableDataset: returns the int or str that identifies an example.
+        predict: Takes a model and a batch, and returns the model's outputs. Only needed where the
+            summary shows that something else was taken for them.
         stack: Train several `blocks` as one stack where that is safe and faster. They then equal
             separate runs up to rounding, and with False bit for bit.
         show_data: False keeps examples' pictures, text and names out of dashboard and report.
@@ -101,23 +104,26 @@ class Stopping(Study):
         every_n_steps: int | None = None,
         seed: int = 0,
         blocks: int = 1,
-        groups: Sequence[Hashable] | None = None,
+        groups: Column | None = None,
         gap: int | None = None,
-        stratify: bool | Sequence[Hashable] | None = None,
-        deduplicate: bool = True,
+        stratify: bool | Column | None = None,
+        deduplicate: bool | None = None,
         metric: Literal["loss"] | Score | None = None,
         mode: Literal["min", "max"] | None = None,
         eval_dataset: Dataset[Any] | None = None,
         train_to_end: bool | None = None,
         smooth: bool = True,
         example_key: ExampleKey | None = None,
+        predict: Predict | None = None,
         stack: bool = True,
         show_data: bool = True,
     ) -> None:
-        super().__init__(every_n_steps, seed, example_key, show_data)
+        description = DataDescription(
+            groups, gap, stratify, deduplicate, eval_dataset, example_key, predict
+        )
+        super().__init__(every_n_steps, seed, description, show_data)
         require_examples("probe", probe)
         require_examples("replacements", replacements)
-        require_examples("eval_dataset", eval_dataset)
         of_blocks = {"block": block, "groups": groups, "gap": gap, "stratify": stratify}
         of_scores = {"blocks": None if blocks == 1 else blocks, "metric": metric}
         require_rule(rule, loss_floor, probe, {**of_blocks, **of_scores})
@@ -125,13 +131,12 @@ class Stopping(Study):
         self.patience, self.warmup = patience, warmup
         self.restore_best = bool(restore_best)
         self.loss_floor = None if loss_floor is None else require_number("loss_floor", loss_floor)
-        self.replacements, self.probe, self.eval_dataset = replacements, probe, eval_dataset
+        self.replacements, self.probe = replacements, probe
         self.metric = metric
         self.train_to_end = None if train_to_end is None else bool(train_to_end)
         self.smooth, self.stack = bool(smooth), bool(stack)
         self._yardstick = Yardstick.of(metric, mode)
-        plan = BlockPlan(block, blocks, groups, gap, stratify, deduplicate, replacements, self.seed)
-        self._choice = BlockChoice(plan, eval_dataset)
+        self._choice = BlockChoice(BlockPlan(block, blocks, replacements, self.seed))
         self._checker: Checker | None = None
         self._check = Check()
         self._set_progress({})
@@ -199,7 +204,7 @@ class Stopping(Study):
     def begin(self, run: Run, start: Progress) -> None:
         """Refuse a run that cannot be scored, and honour a stop from before a resume."""
         metric = self.metric if callable(self.metric) else None
-        require_scorable(self.name, run, self._choice.dataset(run.data), metric)
+        require_scorable(self.name, run, run.data.scored, metric)
         super().begin(run, start)
         scorer, group = self._new_scorer(run, start), self._judged_group
         self._checker = Checker(run, scorer, group, owns_group=group is self.group)
@@ -311,7 +316,7 @@ class Stopping(Study):
         floor = self.loss_floor or 0.0
         if self.rule == "crossing":
             self._outcome.judged = "stability plus optimization error"
-            training = Sample(run.data, self._choice.dataset(run.data), run.data.candidates)
+            training = Sample(run.data, run.data.scored, run.data.candidates)
             probe = choose_probe(run, self.probe, self.swaps, self.seed)
             return CrossingScorer(run, probe, training, floor)
         heldout, yardstick = self._choice.heldout(run), self._yardstick
@@ -328,8 +333,8 @@ class Stopping(Study):
         return BlockScorer(run, heldout, yardstick, floor, shown, self.smooth)
 
     def _leak_note(self) -> str | None:
-        plan = self._choice.plan
-        is_guarded = plan.groups is not None or plan.gap is not None
+        given = [study.description for study in self.companions]
+        is_guarded = any(each.groups is not None or each.gap is not None for each in given)
         return None if is_guarded else leak_note(self.history, self.loss_floor or 0.0)
 
     def _progress(self) -> dict[str, Any]:
