@@ -23,9 +23,7 @@ from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.mapped import own_frozen_weights
 from torchstab.callbacks.huggingface.output import (
     TrainerOutput,
-    checkpoint_name,
     load_studies,
-    save_studies,
 )
 from torchstab.callbacks.huggingface.progress import is_at_epoch_end, progress_of
 from torchstab.callbacks.huggingface.run import TrainerRun, TrainerScoring
@@ -235,8 +233,7 @@ class Engine:
                 self._session.note_best(progress_of(trainer, Stage.STEP))
         self._lockstep.agree()
         if trainer.args.should_save and not trainer.args.save_only_model and self._tap is not None:
-            folder = self._output.log_dir / checkpoint_name(trainer.state.global_step)
-            save_studies(self._session.studies, folder, in_step=self._step is not _Step.TAKEN)
+            self._output.save_studies(self._session.studies, self._step is not _Step.TAKEN)
         save(*args, **kwargs)
         self._lockstep.share_memory()
 

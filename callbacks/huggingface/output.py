@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 from transformers import (
     PrinterCallback,
     ProgressCallback,
@@ -20,11 +19,12 @@ from transformers import (
     TrainingArguments,
 )
 from transformers.integrations import TensorBoardCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, SaveStrategy
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, SaveStrategy
 
 from torchstab import tags
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.run import TrainerRun
+from torchstab.dashboard.folders import Destination
 from torchstab.errors import describe, warn
 from torchstab.isolation.patches import Patches
 from torchstab.shadows.evaluation_point import move_to_evaluation_point
@@ -32,6 +32,9 @@ from torchstab.studies.study import Study
 
 STATE_FILE = "torchstab.pt"
 """Beside the Trainer's files in each checkpoint, which so loads without torchstab."""
+PRIVATE_FOLDER = "_torchstab"
+"""In `output_dir`. `push_to_hub` leaves out whatever there starts with an underscore."""
+_PUSHED_CHECKPOINTS = (HubStrategy.CHECKPOINT, HubStrategy.ALL_CHECKPOINTS)
 
 
 @dataclass
@@ -39,6 +42,7 @@ class TrainerOutput:
     """See `Output`.
 
     Attributes:
+        log_dir: The folder of this run's checkpoints: `output_dir`, or a trial's folder in it.
         kept: The step of the weights that a study has restored, and their folder if any.
     """
 
@@ -48,9 +52,19 @@ class TrainerOutput:
     has_stopped: bool = False
 
     @property
-    def writer(self) -> SummaryWriter | None:
+    def private_dir(self) -> Path:
+        """The folder for all that torchstab writes, which no push uploads."""
+        root = self.run.trainer.args.output_dir or ""
+        return Path(root, PRIVATE_FOLDER, os.path.relpath(self.log_dir, root))
+
+    @property
+    def destination(self) -> Destination:
         callbacks = self.run.trainer.callback_handler.callbacks
-        return next((c.tb_writer for c in callbacks if isinstance(c, TensorBoardCallback)), None)
+        writer = next((c.tb_writer for c in callbacks if isinstance(c, TensorBoardCallback)), None)
+        pushed = Path(self.run.trainer.args.output_dir or "").resolve()
+        logs = "" if writer is None else os.fspath(writer.get_logdir())
+        is_public = "://" not in logs and Path(logs).resolve().is_relative_to(pushed)
+        return Destination(writer, str(self.private_dir), is_writer_public=is_public)
 
     def publish(self, readings: Mapping[str, float], step: int) -> None:
         trainer, patches = self.run.trainer, Patches()
@@ -72,10 +86,28 @@ class TrainerOutput:
         self.kept = (step, None)
         if self.run.trainer.args.save_strategy != SaveStrategy.NO:
             # Outside the Trainer's own checkpoints, which it rotates and resumes from.
-            folder = str(self.log_dir / "torchstab" / checkpoint_name(step))
+            folder = str(self.private_dir / checkpoint_name(step))
             internals.save_model(self.run.trainer, folder)
             self.kept = (step, folder)
         return self.kept[1]
+
+    def save_studies(self, studies: Sequence[Study], in_step: bool) -> None:
+        """Put the studies' state in this step's checkpoint, or aside if that will be uploaded."""
+        args, name = self.run.trainer.args, checkpoint_name(self.run.trainer.state.global_step)
+        for aside in self.private_dir.glob(f"{PREFIX_CHECKPOINT_DIR}-*.pt"):
+            if not (self.log_dir / aside.stem).exists():  # The Trainer has rotated it away.
+                aside.unlink()
+        # Of the checkpoints of a search's trials, `push_to_hub` leaves none out.
+        is_pushed = self.private_dir.name != PRIVATE_FOLDER
+        is_pushed |= args.push_to_hub and args.hub_strategy in _PUSHED_CHECKPOINTS
+        path = self.private_dir / f"{name}.pt" if is_pushed else self.log_dir / name / STATE_FILE
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.save({type(study).__name__: study.state_dict(in_step) for study in studies}, path)
+        except (OSError, RuntimeError) as error:  # The user's own files must still be saved.
+            path.unlink(missing_ok=True)
+            cause = describe(error)
+            warn(f"{path} could not be written ({cause}). Shadows will not resume from it.")
 
     def _hand_out(
         self,
@@ -104,21 +136,16 @@ def checkpoint_name(step: int) -> str:
     return f"{PREFIX_CHECKPOINT_DIR}-{step}"
 
 
-def save_studies(studies: Sequence[Study], folder: Path, in_step: bool) -> None:
-    """Put the studies' state in a checkpoint's folder."""
-    path = folder / STATE_FILE
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        torch.save({type(study).__name__: study.state_dict(in_step) for study in studies}, path)
-    except (OSError, RuntimeError) as error:  # The user's own files must still be saved.
-        path.unlink(missing_ok=True)
-        warn(f"{path} could not be written ({describe(error)}). Shadows will not resume from it.")
-
-
 def load_studies(studies: Sequence[Study], folder: str | os.PathLike[str]) -> None:
-    """Take up what `save_studies` put in a checkpoint's folder, if anything."""
-    path = Path(folder, STATE_FILE)
-    if not path.exists():
+    """Take up what `save_studies` stored for a checkpoint's folder, if anything."""
+    folder = Path(folder).resolve()
+    name = f"{folder.name}.pt"
+    places = (
+        folder / STATE_FILE,
+        folder.parent / PRIVATE_FOLDER / name,
+        folder.parent.parent / PRIVATE_FOLDER / folder.parent.name / name,  # Of a trial.
+    )
+    if (path := next(filter(Path.exists, places), None)) is None:
         return
     try:
         states = torch.load(path, map_location="cpu", weights_only=True)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchstab.callbacks.lightning import refusals
 from torchstab.callbacks.lightning.feeding import Feeder, Fetcher
-from torchstab.callbacks.lightning.internals import Internals, Method, Part, logger_prefix
+from torchstab.callbacks.lightning.internals import Internals, Method, Part
 from torchstab.callbacks.lightning.kept_checkpoint import release_best, turn_to_last_step
 from torchstab.callbacks.lightning.mirroring import mirrored_callbacks
 from torchstab.callbacks.lightning.original import LightningRun
@@ -102,7 +102,7 @@ class Engine:
                 wrappers[part] = partial(self._count, part)
         for part, wrapper in wrappers.items():
             self._internals.wrap(part, wrapper, self._patches)
-        self._session.prepare_board(logger_prefix(self._output.board_logger))
+        self._session.prepare_board()
 
     def catch_up(self) -> bool:
         """A checkpoint is being saved. Return whether the shadows are in step with the model."""

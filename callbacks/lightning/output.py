@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from torchstab import tags
-from torchstab.callbacks.lightning.internals import callbacks_of
+from torchstab.callbacks.lightning.internals import callbacks_of, logger_prefix
 from torchstab.callbacks.lightning.kept_checkpoint import KeptCheckpoint
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.scoring import finishing
 from torchstab.callbacks.solution import UseSolution, hold_solutions
+from torchstab.dashboard.folders import REPORT_FOLDER, Destination, join
 from torchstab.errors import describe, warn
 from torchstab.isolation.fingerprint import changes, fingerprint
 from torchstab.isolation.patches import Patches
@@ -24,10 +23,6 @@ from torchstab.isolation.walk import reachable
 from torchstab.isolation.weights import copy_weights, load_weights
 from torchstab.shadows.evaluation_point import move_to_evaluation_point
 from torchstab.studies.study import Study
-
-if TYPE_CHECKING:
-    from lightning.pytorch.loggers import TensorBoardLogger
-    from torch.utils.tensorboard import SummaryWriter
 
 _BOARDS = both("loggers.TensorBoardLogger")
 _NOT_AVERAGES = (torch.Tensor, UseSolution, Study, *both("Trainer"), *weakref.ProxyTypes)
@@ -44,25 +39,19 @@ class LightningOutput:
         self._checkpoint: KeptCheckpoint | None = None
 
     @property
-    def board_logger(self) -> TensorBoardLogger | None:
-        """The first TensorBoardLogger."""
-        return next((each for each in self._trainer.loggers if isinstance(each, _BOARDS)), None)
-
-    @property
-    def writer(self) -> SummaryWriter | None:
-        return None if self.board_logger is None else self.board_logger.experiment
-
-    @property
-    def log_dir(self) -> Path | None:
-        """Not `trainer.log_dir`: that waits for all processes, and may be shared by many runs."""
-        logger = self.board_logger or self._trainer.logger
+    def destination(self) -> Destination:
+        board = next((each for each in self._trainer.loggers if isinstance(each, _BOARDS)), None)
+        logger = board or self._trainer.logger
         if logger is None or self._run.internals.is_fast_dev_run:
-            return None
-        if isinstance(folder := logger.log_dir, str):
-            return None if "://" in folder else Path(folder)
-        # Where ModelCheckpoint puts the run's checkpoints.
-        version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-        return Path(logger.save_dir or self._trainer.default_root_dir, str(logger.name), version)
+            return Destination()
+        # Not `trainer.log_dir`: that waits for all processes, and may be shared by many runs.
+        if not isinstance(folder := logger.log_dir, str):
+            # Where ModelCheckpoint puts the run's checkpoints.
+            root, version = logger.save_dir or self._trainer.default_root_dir, logger.version
+            version = version if isinstance(version, str) else f"version_{version}"
+            folder = join(root, str(logger.name), version)
+        writer = None if board is None else board.experiment
+        return Destination(writer, join(folder, REPORT_FOLDER), logger_prefix(board))
 
     def publish(self, readings: Mapping[str, float], step: int) -> None:
         for logger in self._trainer.loggers:

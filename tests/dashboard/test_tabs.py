@@ -14,17 +14,18 @@ from tests.dashboard.reports import MARKUP, audited, monitored, stopped
 from tests.dashboard.server import Server
 from torchstab import tags
 from torchstab.dashboard.board import Board
+from torchstab.dashboard.folders import Destination
 from torchstab.dashboard.report import Report
 
 pytestmark = pytest.mark.xdist_group("tensorboard")
-OWN_LAYOUT = {"mine": {"loss": ["Multiline", ["train_loss"]]}}
-RUNS = ("plain", "killed", "moved", "bare", "late", "early", "nan")
+OWN_LAYOUT = {"mine": {"loss": ["Multiline", ["train_loss"]], "band": ["Margin", ["a", "b", "c"]]}}
+RUNS = ("killed", "moved", "bare", "early", "nan")
 NAME = {run: f"version_{number}" for number, run in enumerate(RUNS)}
 
 
 def board_on(logger):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.25)
-    return Board(logger.experiment, logger.log_dir, [optimizer])
+    return Board(Destination(logger.experiment, f"{logger.log_dir}/torchstab"), [optimizer])
 
 
 def log(logger, report, first=0, last=math.inf, shift=0):
@@ -59,10 +60,6 @@ def logdir(tmp_path_factory):
     def logger(run):
         return TensorBoardLogger(root, name="", version=NAME[run])
 
-    plain = logger("plain")
-    plain.log_hyperparams({"width": 1})
-    plain.finalize("success")
-
     # Its checkpoint is of step 29. Step 29 never reached the disk, and steps 39 and 49 did.
     killed = logger("killed")
     board_on(killed)
@@ -74,11 +71,8 @@ def logdir(tmp_path_factory):
     train(logger("moved"), everything(), first_step=30, width=3)
 
     train(logger("bare"), monitored())
-    train(late := logger("late"), monitored())
-    late.log_hyperparams({"width": 4})
-    late.experiment.add_custom_scalars(OWN_LAYOUT)
-    late.finalize("success")
     (early := logger("early")).log_hyperparams({"width": 5})
+    early.experiment.add_custom_scalars(OWN_LAYOUT)
     train(early, monitored())
     train(logger("nan"), monitored(final_loss=math.nan), width=6)
     return root
@@ -87,7 +81,7 @@ def logdir(tmp_path_factory):
 @pytest.fixture(scope="module", params=[True, False], ids=["fast loader", "python loader"])
 def server(logdir, request):
     with Server(logdir, fast=request.param) as started:
-        started.wait_for("final/train_loss", len(RUNS) - 1)
+        started.wait_for("final/train_loss", len(RUNS))
         yield started
 
 
@@ -102,9 +96,8 @@ def test_a_resumed_run_shows_its_whole_history_once(server, run):
 
 def test_hparams_hold_the_users_columns_and_ours_whenever_theirs_were_logged(server):
     rows = server.rows()
-    assert [rows[NAME[run]].get("width") for run in RUNS] == [1, 2, 3, None, 4, 5, 6]
-    assert rows[NAME["plain"]] == {"width": 1, "hp_metric": -1}
-    for run in ("killed", "bare", "late", "early"):
+    assert [rows[NAME[run]].get("width") for run in RUNS] == [2, 3, None, 5, 6]
+    for run in ("killed", "bare", "early"):
         row = rows[NAME[run]]
         assert (row["torchstab/optimizer"], row["torchstab/lr"]) == ("SGD", 0.25)
         assert (row["final/parameter_distance"], row["final/train_loss"]) == (5, 0.25)
@@ -122,41 +115,34 @@ def test_whichever_run_tensorboard_takes_its_columns_from_has_ours(logdir):
         assert {"hp_metric", "final/gap"} < {info.name.tag for info in experiment.metric_infos}
 
 
-@pytest.mark.parametrize("later", ["add_hparams", "log_hyperparams", "another run"])
-def test_a_run_without_hyperparameters_declares_final_columns_until_the_user_has_any(
-    tmp_path, later
-):
-    def declared():
-        events = EventAccumulator(logger.log_dir).Reload()
-        found = events.summary_metadata.get(metadata.EXPERIMENT_TAG)
-        experiment = found and metadata.parse_experiment_plugin_data(found.plugin_data.content)
-        return experiment and [info.name.tag for info in experiment.metric_infos]
-
+def test_hyperparameters_that_are_logged_after_the_fit_are_not_hidden(tmp_path):
     train(logger := TensorBoardLogger(tmp_path), Report())
-    assert declared()[:3] == ["final/train_loss", "final/heldout_loss", "final/gap"]
-    if later == "add_hparams":
-        logger.experiment.add_hparams({"width": 1}, {"score": 1})
-    elif later == "log_hyperparams":
-        logger.log_hyperparams({"width": 1})
-    else:
-        train(TensorBoardLogger(tmp_path), Report(), width=1)
+    logger.log_hyperparams({"width": 1})
     logger.finalize("success")
-    assert declared()[0] == "hp_metric" if later == "log_hyperparams" else declared() is None
+    row = EventAccumulator(logger.log_dir).Reload().SummaryMetadata(metadata.SESSION_START_INFO_TAG)
+    assert "width" in metadata.parse_session_start_info_plugin_data(row.plugin_data.content).hparams
 
 
-def test_an_earlier_runs_files_stay_as_they_were_and_other_folders_get_nothing(tmp_path):
-    for version in (0, "baseline"):
-        (logger := TensorBoardLogger(tmp_path, "", version)).log_hyperparams({"width": 1})
-        logger.finalize("success")
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    train(TensorBoardLogger(tmp_path, "", 1), Report(), width=2)
-    assert {path: path.read_bytes() for path in before} == before
-    assert set((tmp_path / "baseline").iterdir()) < before.keys()
+@pytest.mark.parametrize("width", [None, 2])
+def test_other_runs_get_no_file_and_the_writer_keeps_no_patch(tmp_path, width):
+    (other := TensorBoardLogger(tmp_path, "", 0)).log_hyperparams({"width": 1})
+    other.finalize("success")
+    before = {path: path.read_bytes() for path in tmp_path.glob("version_0/*")}
+    logger = TensorBoardLogger(tmp_path, "", 1)
+    owners = (logger.experiment, logger.experiment.file_writer)
+    names = [set(vars(owner)) for owner in owners]
+    train(logger, Report(), width=width)
+    assert {path: path.read_bytes() for path in tmp_path.glob("version_0/*")} == before
+    assert [set(vars(owner)) for owner in owners] == names
 
 
 def test_our_charts_stand_beside_the_users_and_each_has_curves(server):
     categories = {c["title"]: c for c in server.get("plugin/custom_scalars/layout")["category"]}
     assert categories.keys() == {"mine", "torchstab"}
+    assert categories["mine"]["chart"] == [
+        {"title": "loss", "multiline": {"tag": ["train_loss"]}},
+        {"title": "band", "margin": {"series": [{"value": "a", "lower": "b", "upper": "c"}]}},
+    ]
     charts, logged = categories["torchstab"]["chart"], everything().history
     assert len({chart["title"] for chart in charts}) == len(charts) == 8
     for chart in charts:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
+import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from torch.optim import Optimizer
-from torch.utils.tensorboard import SummaryWriter
 
 from torchstab.dashboard import figures, page
+from torchstab.dashboard.folders import Destination, join, write_bytes
 from torchstab.dashboard.report import Report
 from torchstab.dashboard.summary import as_dict
 from torchstab.dashboard.tabs import Tabs
@@ -25,30 +25,22 @@ class Board:
     """A run's output. Make it before the user's hyperparameters are logged, if that can be.
 
     Args:
-        writer: The run's TensorBoard writer, if it has one.
-        log_dir: The folder that gets `torchstab/`, if it has one.
+        destination: Where the output goes.
         optimizers: For the HParams tab.
-        prefix: What the logger puts before each scalar's tag.
     """
 
-    def __init__(
-        self,
-        writer: SummaryWriter | None,
-        log_dir: Path | None,
-        optimizers: Sequence[Optimizer],
-        prefix: str = "",
-    ) -> None:
-        self._folder = None if log_dir is None else Path(log_dir, "torchstab")
+    def __init__(self, destination: Destination, optimizers: Sequence[Optimizer]) -> None:
+        self._folder = destination.folder
         self._tabs: Tabs | None = None
         self._opened, self._next_refresh = time.monotonic(), FIRST_REFRESH_SECONDS
-        self._has_begun = self._is_laid_out = False
-        if writer is not None:
+        self._is_open = self._is_laid_out = False
+        if destination.writer is not None:
             with _spared("The dashboard could not be set up"):
-                self._tabs = Tabs(writer, optimizers, prefix)
+                self._tabs = Tabs(destination, optimizers)
 
     def open(self, report: Callable[[], Report], first_step: int | None) -> None:
         """Training starts, or resumes at `first_step` with the history so far in `report`."""
-        self._has_begun = True
+        self._is_open = True
         if self._tabs is not None and first_step:
             with _spared("The earlier readings could not be written to TensorBoard"):
                 self._tabs.resume(report().history, first_step)
@@ -63,37 +55,58 @@ class Board:
             with _spared("The dashboard's charts could not be written"):
                 self._tabs.lay_out(report())
 
-    def close(self, report: Callable[[], Report], step: int | None) -> None:
-        """Training is over. `step` is None if it broke off."""
-        if self._has_begun:  # A refused run must not replace an earlier one's report.
-            self._write(report, step, is_final=True)
-        if self._tabs is not None:
-            self._tabs.release()
-        self._tabs = self._folder = None
+    def close(
+        self, report: Callable[[], Report], step: int | None, kept: str | None = None
+    ) -> None:
+        """Training is over.
 
-    def _write(self, report: Callable[[], Report], step: int | None, is_final: bool) -> None:
-        if self._tabs is None and self._folder is None:
+        Args:
+            report: Gives the findings.
+            step: The last step, or None if training broke off.
+            kept: The path of the kept model's checkpoint, if one was saved.
+        """
+        try:
+            if self._is_open:  # A refused run must not replace an earlier one's report.
+                self._write(report, step, is_final=True, kept=kept)
+        finally:
+            if self._tabs is not None:
+                self._tabs.close()
+            self._tabs, self._is_open = None, False
+
+    def _write(
+        self,
+        report: Callable[[], Report],
+        step: int | None,
+        is_final: bool,
+        kept: str | None = None,
+    ) -> None:
+        if self._tabs is None and self._folder is None and kept is None:
             return
         with _spared("The report could not be made"):
             found, pictures = report(), {}
-            step = found.last_step if step is None else step
-            with _spared("The dashboard's figures could not be drawn"):
-                pictures = figures.pictures(found, with_examples=self._tabs is not None)
+            if self._tabs is not None or self._folder is not None:
+                with _spared("The dashboard's figures could not be drawn"):
+                    pictures = figures.pictures(found, with_examples=self._tabs is not None)
             if self._folder is not None:
-                with _spared(f"The report could not be written to {self._folder}"):
-                    self._folder.mkdir(parents=True, exist_ok=True)
-                    _replace(self._folder / "summary.json", json.dumps(as_dict(found), indent=2))
-                    _replace(self._folder / "report.html", page.render(found, False, pictures))
+                answers = {
+                    "summary.json": json.dumps(as_dict(found), indent=2),
+                    "report.html": page.render(found, False, pictures),
+                }
+                _write_files(self._folder, answers | found.files)
+            if kept is not None:
+                # Lightning's checkpoint is a file, and Hugging Face's is a local folder.
+                _write_files(kept if os.path.isdir(kept) else os.path.dirname(kept), found.files)
+            step = found.last_step if step is None else step
             if self._tabs is not None and step is not None:
                 self._tabs.show(found, pictures, step)
                 if is_final:
                     self._tabs.finish(found, step)
 
 
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")  # A kill must not leave half a file.
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+def _write_files(folder: str, files: Mapping[str, str]) -> None:
+    with _spared(f"The report could not be written to {folder}"):
+        for name, text in files.items():
+            write_bytes(join(folder, name), text.encode())
 
 
 @contextmanager

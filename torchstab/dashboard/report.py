@@ -163,6 +163,7 @@ class Report:
         notes: Whole sentences on whatever limits the findings.
         observations: Whole sentences on what was taken for the label, the prediction and the
             related examples.
+        files: Text by file name, to write beside the report and beside the kept checkpoint.
         kept_step: The step whose weights the user ends with. None means the last.
         initial_loss: The mean loss of some training examples before the first step.
         final_loss: Theirs under the weights that the user ends with; NaN if those are not finite.
@@ -182,6 +183,7 @@ class Report:
     stop: StopFindings | None = None
     audit: AuditFindings | None = None
     observations: list[str] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
 
     def last(self, tag: str) -> float | None:
         """The latest reading of `tag`, if it has one."""

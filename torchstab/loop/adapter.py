@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from lightning_utilities import apply_to_collection
@@ -18,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.tensorboard import SummaryWriter
 
-from torchstab.dashboard import run_folder
+from torchstab.dashboard.folders import REPORT_FOLDER, Destination, join, run_folder
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker, Snapshotter
 from torchstab.isolation.surroundings import Surroundings
@@ -151,18 +150,20 @@ class LoopOutput:
     """TensorBoard's writer and the flag that the user's loop reads: see `Output`."""
 
     objects: Objects
-    destination: LogDir
+    logdir: LogDir
     should_stop: bool = False
 
     @cached_property
     def writer(self) -> SummaryWriter | None:
-        if isinstance(self.destination, str | os.PathLike):
-            return SummaryWriter(run_folder(self.destination))
-        return self.destination
+        if isinstance(self.logdir, str | os.PathLike):
+            return SummaryWriter(run_folder(self.logdir))
+        return self.logdir
 
     @property
-    def log_dir(self) -> Path | None:
-        return None if self.writer is None else Path(self.writer.get_logdir())
+    def destination(self) -> Destination:
+        if self.writer is None:
+            return Destination()
+        return Destination(self.writer, join(self.writer.get_logdir(), REPORT_FOLDER))
 
     def publish(self, readings: Mapping[str, float], step: int) -> None:
         if self.writer is not None:
@@ -181,5 +182,5 @@ class LoopOutput:
     def close(self) -> None:
         """Close the writer, if it was opened here."""
         writer = vars(self).get("writer")
-        if writer is not None and writer is not self.destination:
+        if writer is not None and writer is not self.logdir:
             writer.close()

@@ -101,7 +101,7 @@ class StabilityLoop:
         surroundings = Surroundings(*objects.items, self._loss, devices=devices)
         run = LoopRun(objects, surroundings, self._is_resumed, self._accumulate)
         scoring = LoopScoring(self._loss, surroundings, self._objects_of)
-        self._output = LoopOutput(objects, self._output.destination)
+        self._output = LoopOutput(objects, self._output.logdir)
         session = Session(self.studies, run, run, scoring, self._output)
         self._tap = session.tap(self._loader, ahead=self._accumulate + 8)
         self._session = session

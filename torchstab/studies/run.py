@@ -6,19 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
-from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torchstab.dashboard.folders import Destination
 from torchstab.data.training import TrainingData
 from torchstab.measures.losses import LossMeter, Scorer
 from torchstab.shadows.original import Original
-
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
 
 
 class Stage(Enum):
@@ -88,12 +85,8 @@ class Output(Protocol):
     """Where results go."""
 
     @property
-    def writer(self) -> SummaryWriter | None:
-        """TensorBoard's writer, if the run has one. Asked for on the first process only."""
-
-    @property
-    def log_dir(self) -> Path | None:
-        """The run's log folder, if it has one. Asked for on the first process only."""
+    def destination(self) -> Destination:
+        """Where the dashboard and the report go. Asked for on the first process only."""
 
     def publish(self, readings: Mapping[str, float], step: int) -> None:
         """Hand readings to the loggers."""

@@ -103,17 +103,10 @@ class Session:
             first_step = progress.step + 1 if original.is_resumed else None
             self._board.open(self.studies[0].report, first_step)
 
-    def prepare_board(self, prefix: str = "") -> None:
-        """Let the dashboard see the hyperparameters that the trainer logs before `start`.
-
-        Args:
-            prefix: What the trainer's logger puts before each tag.
-        """
+    def prepare_board(self) -> None:
+        """Let the dashboard see the hyperparameters that the trainer logs before `start`."""
         if self._board is None and self._original.processes.rank == 0:
-            output = self._output
-            self._board = Board(
-                output.writer, output.log_dir, self._optimization.optimizers, prefix
-            )
+            self._board = Board(self._output.destination, self._optimization.optimizers)
 
     def before_update(self) -> None:
         """The model's optimizer is about to step."""
@@ -195,7 +188,8 @@ class Session:
             if shadow.swap is not None and not shadow.hits and shadow.failure is None:
                 warn(f"Training never met {shadow.swap}, so it has no readings.")
         if self._board is not None:
-            self._board.close(self.studies[0].report, self._last_step)
+            kept = next((study.kept_path for study in running if study.kept_path), None)
+            self._board.close(self.studies[0].report, self._last_step, kept)
 
     def _plan(
         self, loader: Iterable[Any], description: DataDescription, batches: int | None

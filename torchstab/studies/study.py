@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import nn
 
+from torchstab.dashboard.folders import write_bytes
 from torchstab.dashboard.report import Ending, Report
 from torchstab.dashboard.summary import as_dict, summary_text
 from torchstab.data.description import DataDescription
@@ -93,14 +94,12 @@ class Study:
         """The same findings, as plain JSON values."""
         return as_dict(self.report())
 
-    def save_report(self, path: str | os.PathLike[str]) -> Path:
-        """Write the findings as one HTML page that needs no other file, and return its path."""
+    def save_report(self, path: str | os.PathLike[str]) -> Path | str:
+        """Write the findings as one HTML page that needs no other file. Return its path or URL."""
         from torchstab.dashboard.page import render
 
-        page, path = render(self.report(), all_examples=True), Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
-        return path
+        write_bytes(path, render(self.report(), all_examples=True).encode())
+        return path if isinstance(path, str) and "://" in path else Path(path)
 
     def plot(self) -> dict[str, Figure]:
         """The dashboard's figures, by name."""

@@ -216,8 +216,8 @@ def test_readings_reach_the_logs_the_callbacks_and_tensorboard(capsys):
     (folder,) = Path("run/runs").iterdir()
     events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
     assert [(event.step, pytest.approx(event.value)) for event in events.Scalars(tag)] == expected
-    assert events.Tags()["images"]
-    assert json.loads(Path("run/torchstab/summary.json").read_text()) == monitor.to_dict()
+    assert EventAccumulator(f"run/_torchstab/runs/{folder.name}").Reload().Tags()["images"]
+    assert json.loads(Path("run/_torchstab/summary.json").read_text()) == monitor.to_dict()
     printed = capsys.readouterr().out
     assert tag in printed
     assert "stability_layers" not in printed
@@ -245,5 +245,5 @@ def test_a_lora_shadow_shares_frozen_weights_and_does_not_store_them():
 def test_the_report_shows_examples_as_text():
     project = Project(parts=lambda: {"processing_class": tokenizer()})
     project.train(Audit(folds=2), folder="run")
-    page = Path("run/torchstab/report.html").read_text()
+    page = Path("run/_torchstab/report.html").read_text()
     assert any(tokenizer().decode(tokens(number)) in page for number in range(project.size))
