@@ -5,7 +5,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from torchstab.errors import StabilityWarning, UnsupportedSetupError
-from torchstab.swaps import Swap
+from torchstab.swaps import LeaveOut, Swap
 
 if TYPE_CHECKING:
     from torchstab.loop.stability_loop import StabilityLoop
@@ -18,6 +18,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "Audit",
+    "LeaveOut",
     "Monitor",
     "StabilityLoop",
     "StabilityWarning",

@@ -1,4 +1,4 @@
-"""Which training examples a shadow sees replaced, and by what."""
+"""How a shadow's training data differs from the model's: examples replaced, or left out."""
 
 from __future__ import annotations
 
@@ -71,6 +71,45 @@ class Swap:
         if len(self.indices) > 8:
             return f"Swap(<block of {len(self.indices)}>{source})"
         return f"Swap({list(self.indices)}, {list(self.replacements)}{source})"
+
+
+class LeaveOut:
+    """Leave some training examples out of the data of one shadow.
+
+    The shadow takes each of the model's batches without them. If the step needs batches of one
+    size, the rows that remain are repeated. If too few remain, other training examples are added.
+
+    Args:
+        indices: The examples, as indices of the DataLoader's dataset.
+
+    Example:
+        >>> LeaveOut([3, 8]).indices
+        (3, 8)
+    """
+
+    # What a `Swap` also has. Nothing takes the examples' place.
+    replacements: tuple[Key, ...] = ()
+    source = None
+    is_null = False
+
+    def __init__(self, indices: Key | Iterable[Key]) -> None:
+        self.indices = tuple(dict.fromkeys(as_keys(indices)))
+        if not self.indices:
+            raise ValueError("LeaveOut needs at least one index; got none.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LeaveOut) and set(self.indices) == set(other.indices)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.indices))
+
+    def __repr__(self) -> str:
+        count = len(self.indices)
+        return f"LeaveOut({f'<block of {count}>' if count > 8 else list(self.indices)})"
+
+
+DataChange = Swap | LeaveOut
+"""What makes a shadow's data differ from the model's."""
 
 
 def draw_swaps(

@@ -6,7 +6,7 @@ evaluation. The model does a part, and then each shadow's own Trainer does it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, islice
@@ -19,6 +19,7 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.collating import complete_collator
 from torchstab.callbacks.huggingface.events import Events
+from torchstab.callbacks.huggingface.feeding import take_step
 from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.mapped import own_frozen_weights
 from torchstab.callbacks.huggingface.output import (
@@ -30,13 +31,11 @@ from torchstab.callbacks.huggingface.run import TrainerRun, TrainerScoring
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.huggingface.watching import has_own_training_code, training_state
 from torchstab.data.tap import Tap
-from torchstab.data.variants import Variant
 from torchstab.errors import UnsupportedSetupError, warn
 from torchstab.isolation.fingerprint import changes
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Mark
 from torchstab.shadows.shadow import Shadow
-from torchstab.shadows.versions import Versions
 from torchstab.studies.run import Stage
 from torchstab.studies.session import Session
 from torchstab.studies.study import Study
@@ -152,23 +151,11 @@ class Engine:
         self._catch_up()
         fetched = [(batch, self._tap.variants(batch)) for batch in islice(batches, count)]
         if fetched:
-            step = self._meet(fetched)
+            step = [self._lockstep.meet(batch, own, _train_on) for batch, own in fetched]
             self._session.before_update()
-            self._begin(lambda shadow: _replica(shadow).step([one.take(shadow) for one in step]))
+            self._begin(lambda shadow: take_step(shadow, _replica(shadow), step))
             self._step = _Step.BEGUN
         return get_batch_samples(chain((batch for batch, _ in fetched), batches), count, device)
-
-    def _meet(self, fetched: Sequence[tuple[Any, Mapping[int, Variant]]]) -> list[Versions]:
-        """A shadow that a step's last batch wakes needs the earlier ones too."""
-        lockstep = self._lockstep
-        for batch, variants in fetched:
-            lockstep.meet(batch, variants)
-        return [
-            Versions(
-                batch, {lockstep.shadows[at]: v.batch for at, v in own.items()}, lockstep.awake
-            )
-            for batch, own in fetched
-        ]
 
     def _call_event(
         self,
@@ -284,6 +271,10 @@ class Engine:
         shadow = self._lockstep.shadow_of(model)
         trainer: LiveTrainer = self._trainer if shadow is None else _replica(shadow).trainer
         return trainer
+
+
+def _train_on(shadow: Shadow, batch: Any) -> None:
+    _replica(shadow).step([batch])
 
 
 def _replica(shadow: Shadow) -> ShadowTrainer:

@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchstab.callbacks.lightning import refusals
-from torchstab.callbacks.lightning.feeding import Feeder, Fetcher
+from torchstab.callbacks.lightning.feeding import Feeder, Fetcher, train_on
 from torchstab.callbacks.lightning.internals import Internals, Method, Part
 from torchstab.callbacks.lightning.kept_checkpoint import release_best, turn_to_last_step
 from torchstab.callbacks.lightning.mirroring import mirrored_callbacks
@@ -216,14 +216,16 @@ class Engine:
     def _batch(self, advance: Method, fetcher: Any) -> None:
         def work(shadow: Shadow, trainer: ShadowTrainer) -> None:
             own = Fetcher(lambda: ((phase.versions.take(shadow), 0, 0), fetcher.done))
-            trainer.internals.do(Part.BATCH, own)
+            with phase.versions.weighted(shadow):
+                trainer.internals.do(Part.BATCH, own)
 
         def fetch() -> tuple[Any, bool]:
             fetched = next(fetcher)
             if self._fit is _Fit.STALE:
                 self._lockstep.refork()
             self._fit = _Fit.TRAINING
-            phase.versions = self._lockstep.meet(fetched[0], self._feeder.variants(fetched[0]))
+            variants = self._feeder.variants(fetched[0])
+            phase.versions = self._lockstep.meet(fetched[0], variants, train_on)
             number = self._internals.batches_begun_in_epoch + 1
             if fetcher.done or number % self._trainer.accumulate_grad_batches == 0:
                 self._session.before_update()

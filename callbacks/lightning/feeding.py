@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torchstab.callbacks.lightning.internals import Internals
+from torchstab.callbacks.lightning.internals import Internals, Part
+from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
+from torchstab.callbacks.lightning.stand_ins import off_rank_zero
 from torchstab.data.loaders import dataset_of
 from torchstab.data.tap import Tap
 from torchstab.data.variants import Variant
 from torchstab.isolation.copying import copy_batch
+from torchstab.shadows.shadow import Shadow
 from torchstab.studies.session import Session
 
 
@@ -62,13 +65,20 @@ class Feeder:
             if parts[place] is not None or len(parts) == 1:  # None pads a loader that has ended.
                 for position, variant in tap.variants(parts[place]).items():
                     found.setdefault(position, {})[place] = variant
+        if parts[0] is batch and len(parts) == 1:
+            return {position: own[0] for position, own in found.items()}
         return {position: self._joined(parts, own) for position, own in found.items()}
 
     def _joined(self, parts: list[Any], own: dict[int, Variant]) -> Variant:
-        batches = [own[i].batch if i in own else copy_batch(part) for i, part in enumerate(parts)]
+        batches = [
+            own[i].of(part) if i in own else copy_batch(part) for i, part in enumerate(parts)
+        ]
         fault = next((variant.fault for variant in own.values() if variant.fault), None)
         hits = sum(variant.hits for variant in own.values())
-        return Variant(hits, self._internals.join_batch(batches), fault)
+        share, filled = sum(variant.share for variant in own.values()) / len(own), None
+        if any(variant.filled for variant in own.values()):
+            filled = self._joined(parts, {i: one.filled or one for i, one in own.items()})
+        return Variant(hits, self._internals.join_batch(batches), fault, None, share, filled)
 
 
 class Fetcher:
@@ -81,3 +91,10 @@ class Fetcher:
     def __next__(self) -> Any:
         fetched, self.done = self._fetch()
         return fetched
+
+
+def train_on(shadow: Shadow, batch: Any) -> None:
+    """Have a throw-away shadow train on one batch, outside any phase of the model's."""
+    trainer, fetcher = ShadowTrainer.of(shadow), Fetcher(lambda: ((batch, 0, 0), False))
+    with off_rank_zero():
+        trainer.run(lambda: trainer.internals.do(Part.BATCH, fetcher))

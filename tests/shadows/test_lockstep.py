@@ -47,7 +47,7 @@ def started(*swaps, **options):
 
 def step(lockstep, variants=(), work=add_with_noise):
     batch = torch.ones(())
-    versions = lockstep.meet(batch, dict(variants))
+    versions = lockstep.meet(batch, dict(variants), None)
     start = lockstep.mark()
     add_with_noise(lockstep.original.model, batch)
     lockstep.follow(start, lambda shadow: work(shadow.model, versions.take(shadow)))
@@ -96,7 +96,7 @@ class Counted(Processes):
 def test_several_processes_exchange_nothing_until_they_are_asked_to_agree():
     lockstep, (shadow,) = started(Swap(0, 1), processes=Counted(2), can_fork_late=False)
     for _ in range(5):
-        lockstep.meet(torch.ones(()), {0: Variant(1, torch.ones(()))})
+        lockstep.meet(torch.ones(()), {0: Variant(1, torch.ones(()))}, None)
     assert (Counted.calls, shadow.hits) == (0, 0)
     lockstep.agree()
     assert (Counted.calls, shadow.hits) == (1, 10)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -109,6 +109,32 @@ def repack(
     return _mapped(
         variant, (), lambda _, leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf
     )
+
+
+def has_rows(batch: Any, size: int) -> bool:
+    """Whether `batch` holds only plain tensors and lists, each with `size` rows."""
+    return all(
+        (isinstance(leaf, list | tuple) or _is_dense(leaf)) and len(leaf) == size
+        for leaf in Contents(batch).leaves.values()
+    )
+
+
+def take_rows(batch: Any, rows: Sequence[int]) -> Any:
+    """A new batch of the `rows` of one that `has_rows`."""
+    index = torch.from_numpy(np.array(rows))
+
+    def take(_: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return type(leaf)(leaf[row] for row in rows)
+        # Indexing is slower, but keeps a layout such as channels last.
+        return leaf.index_select(0, index) if leaf.is_cpu and leaf.is_contiguous() else leaf[index]
+
+    return _mapped(batch, (), take)
+
+
+def _is_dense(leaf: Any) -> bool:
+    is_plain = type(leaf) is Tensor and not (leaf.is_nested or leaf.requires_grad)
+    return is_plain and leaf.layout is torch.strided
 
 
 def _kind(leaf: Any) -> object:

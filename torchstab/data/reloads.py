@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from torchstab.data.digests import digest
+from torchstab.data.edits import Edit, Omitting, Replacing
 from torchstab.data.fetching import DataState
 from torchstab.data.survey import survey
 from torchstab.data.training import TrainingData
-from torchstab.swaps import Swap
+from torchstab.swaps import DataChange, Key, Swap
 
 MAX_SEARCHED = 100_000
 """A larger training set is searched for examples that moved only if it was surveyed anyway."""
@@ -20,19 +21,27 @@ MAX_SEARCHED = 100_000
 _SPOT_CHECKS = 8
 
 
-class Replacing(NamedTuple):
-    """A swap in one data set's own indices. It may have nothing left to replace."""
-
-    pairs: Mapping[Any, Any]
-    source: Any
-
-
-def in_indices_of(dataset: Any, swaps: Sequence[Swap], data: TrainingData) -> list[Replacing]:
-    """`swaps`, which were planned on `data`, as they apply to `dataset`."""
-    if dataset is data.dataset and len(dataset) == data.size:
-        return [Replacing(swap.pairs, swap.source) for swap in swaps]
+def edits_for(dataset: Any, changes: Sequence[DataChange], data: TrainingData) -> list[Edit]:
+    """`changes`, which were planned on `data`, as they apply to `dataset`."""
+    if data.is_stream or (dataset is data.dataset and len(dataset) == data.size):
+        weights = None if data.draws.weights is None else data.draws.weights.tolist()
+        return [
+            Replacing(change.pairs, change.source)
+            if isinstance(change, Swap)
+            else Omitting(frozenset(change.indices), data.candidates, weights)
+            for change in changes
+        ]
     places = _moved(dataset, data) or {key: [key] for key in range(len(dataset))}
-    return [_followed(swap, places, data) for swap in swaps]
+
+    def found(keys: Iterable[Key]) -> list[int]:
+        return [place for key in keys for place in places.get(key, ())]
+
+    return [
+        _followed(change, places, data)
+        if isinstance(change, Swap)
+        else Omitting(frozenset(found(change.indices)), found(data.candidates))
+        for change in changes
+    ]
 
 
 def _followed(swap: Swap, places: Mapping[Any, list[int]], data: TrainingData) -> Replacing:

@@ -7,28 +7,38 @@ training set.
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader
 
+from torchstab.data.edits import Demand, Replacing
 from torchstab.data.fetching import fetch
 from torchstab.data.loaders import has_stages, source_of, untapped_copy
-from torchstab.data.reloads import Replacing, in_indices_of
-from torchstab.data.rows import Rows
-from torchstab.data.streams import KeyOf, example_in, in_place_of
+from torchstab.data.reloads import edits_for
 from torchstab.data.tap import start_worker
 from torchstab.data.training import TrainingData
+from torchstab.data.variants import SwappingCollate, SwappingDataset
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.patches import Patches
-from torchstab.swaps import Swap
+from torchstab.swaps import DataChange, Swap
 
 
-def swap_loader(loader: Any, swap: Swap, data: TrainingData, patches: Patches) -> None:
-    """Make `loader` yield data with `swap`, until `patches` are undone."""
-    source = source_of(loader)
+def swap_loader(
+    loader: Any, change: DataChange, data: TrainingData, patches: Patches, keeps_size: bool = False
+) -> None:
+    """Make `loader` yield data with `change`, until `patches` are undone.
+
+    With `keeps_size`, a batch that lacks rows is filled up.
+    """
+    source, demand = source_of(loader), Demand(keeps_size)
+    batched = source.batch_sampler is not None
     if data.key_of is None:
-        (replacing,) = in_indices_of(source.dataset, [swap], data)
-        patches.set(source, "dataset", _Swapped(source.dataset, replacing))
+        if isinstance(change, Swap):
+            (replacing,) = edits_for(source.dataset, [change], data)
+            patches.set(source, "dataset", _Swapped(source.dataset, cast(Replacing, replacing)))
+        else:
+            patches.set(source, "dataset", SwappingDataset.of(source, [change], data, demand))
+            patches.set(source, "collate_fn", _shadows_batch)
         patches.set(source, "worker_init_fn", partial(start_worker, source.worker_init_fn))
     elif has_stages(data.outer_loader):
         raise UnsupportedSetupError(
@@ -36,18 +46,25 @@ def swap_loader(loader: Any, swap: Swap, data: TrainingData, patches: Patches) -
             f"its way to the step. Move its stages into the data set."
         )
     else:
-        examples = data.examples if swap.source is None else swap.source
-        new = {old: examples[key] for old, key in swap.pairs.items()}
-        batched = source.batch_sampler is not None
-        patches.wrap(source, "collate_fn", partial(_collate, new, data.key_of, batched, data.rows))
+        build = SwappingCollate(source.collate_fn, batched, [change], data, demand)
+        patches.set(source, "collate_fn", partial(_shadows_batch, build=build))
 
 
-def private_loader(loader: Any, swap: Swap | None, data: TrainingData) -> DataLoader[Any]:
-    """A copy of `loader`'s DataLoader with no tap and no lasting workers, and with any `swap`."""
+def private_loader(
+    loader: Any, change: DataChange | None, data: TrainingData, keeps_size: bool = False
+) -> DataLoader[Any]:
+    """A copy of `loader`'s DataLoader with no tap and no lasting workers, and with any `change`."""
     own = untapped_copy(source_of(loader))
-    if swap is not None:
-        swap_loader(own, swap, data, Patches())
+    if change is not None:
+        swap_loader(own, change, data, Patches(), keeps_size)
     return own
+
+
+def _shadows_batch(given: Any, build: SwappingCollate | None = None) -> Any:
+    batch, variants = given if build is None else build(given)
+    if variants and variants[0].fault is not None:
+        raise ValueError(f"A shadow's batch cannot be built ({variants[0].fault}).")
+    return variants[0].of(batch) if variants else batch
 
 
 class _Swapped:
@@ -72,11 +89,3 @@ class _Swapped:
         if isinstance(index, list):
             return [self._moved(one) for one in index]
         return self._swap.pairs.get(int(index), index)
-
-
-def _collate(
-    new: dict[Any, Any], key_of: KeyOf, batched: bool, rows: Rows | None, collate: Any, data: Any
-) -> Any:
-    items = rows.of(data) if rows else data if batched else [data]
-    items = [in_place_of(item, new.get(key_of(item), example_in(item))) for item in items]
-    return collate(rows(items) if rows else items if batched else items[0])

@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, get_worker_info
 
 from torchstab.data.batches import Contents, Path, repack
+from torchstab.data.edits import Demand
 from torchstab.data.hooks import Hook
 from torchstab.data.loaders import has_stages, is_untapped_copy, require_tappable, source_of
-from torchstab.data.reloads import in_indices_of
 from torchstab.data.samplers import index_sampler, layers_of
 from torchstab.data.threads import Gate
 from torchstab.data.training import TrainingData
-from torchstab.data.variants import Bundle, SwappingCollate, Variant, swapping_dataset
+from torchstab.data.variants import Bundle, SwappingCollate, SwappingDataset, Variant
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation import torch_internals
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.randomness import RandomStreams
-from torchstab.swaps import Swap
+from torchstab.swaps import DataChange
 
 __all__ = ["Tap", "require_tappable", "start_worker"]
 
@@ -54,14 +54,21 @@ class Tap:
         swaps: What to build variants for.
         data: The training set that the swaps were planned on.
         ahead: How many batches the trainer may fetch before their steps.
+        demand: Whether a batch that lacks rows is filled. By default it is not.
     """
 
     def __init__(
-        self, loader: Any, swaps: Sequence[Swap], data: TrainingData, ahead: int = 8
+        self,
+        loader: Any,
+        swaps: Sequence[DataChange],
+        data: TrainingData,
+        ahead: int = 8,
+        demand: Demand | None = None,
     ) -> None:
         self.loader = loader
         self._source = source_of(loader)
         self._swaps, self._data, self._ahead = swaps, data, ahead
+        self._demand = demand or Demand()
         self._passes: list[_Pass] = []  # The one that was used last comes first.
         self._taken: list[_Built] = []
         self._gate = Gate()
@@ -157,15 +164,14 @@ class Tap:
         return is_derived and not is_untapped_copy(loader)
 
     def _tap_source(self, loader: DataLoader[Any], make_iterator: Callable[[], Any]) -> Any:
-        patches, collate = Patches(), loader.collate_fn
-        is_batched = loader.batch_sampler is not None
+        patches, wanted = Patches(), (self._swaps, self._data, self._demand)
+        if loader.num_workers:
+            self._demand.share_with_workers()
         if self._data.is_stream:
-            stand_in = SwappingCollate.of(self._data, self._swaps, collate, is_batched)
+            stand_in = SwappingCollate(loader.collate_fn, loader.batch_sampler is not None, *wanted)
             patches.set(loader, "collate_fn", stand_in)
         else:
-            swaps = in_indices_of(loader.dataset, self._swaps, self._data)
-            dataset = swapping_dataset(loader.dataset, collate, swaps, is_batched)
-            patches.set(loader, "dataset", dataset)
+            patches.set(loader, "dataset", SwappingDataset.of(loader, *wanted))
             patches.set(loader, "collate_fn", _as_it_is)
             patches.set(loader, "worker_init_fn", partial(start_worker, loader.worker_init_fn))
         try:
@@ -185,7 +191,7 @@ class Tap:
             return self._gate.guarded(self._by_rows(iterator) if self._taps_output else iterator)
 
     def _by_rows(self, batches: Iterator[Any]) -> Iterator[Any]:
-        bundle = SwappingCollate.of(self._data, self._swaps, _as_it_is, batched=False)
+        bundle = SwappingCollate(_as_it_is, False, self._swaps, self._data, self._demand)
         own = self._new_pass(bundle)
         for batch in batches:
             yield self._unbundle(own, bundle(batch))
@@ -196,16 +202,18 @@ def _repacked(
 ) -> dict[int, Variant]:
     if not built.variants or built.contents.is_as(given, origins):
         return built.variants
-    variants = dict(built.variants)
-    for position, (hits, own, fault) in built.variants.items():
-        try:
-            if fault is None:
-                variants[position] = Variant(
-                    hits, repack(own, built.contents, batch, given, origins)
-                )
-        except Exception as error:
-            variants[position] = Variant(hits, fault=describe(error))
-    return variants
+    follow = partial(repack, built=built.contents, batch=batch, given=given, origins=origins)
+    return {position: _followed(variant, follow) for position, variant in built.variants.items()}
+
+
+def _followed(variant: Variant, follow: Callable[[Any], Any]) -> Variant:
+    if variant.batch is None:  # It failed, or takes its rows from the batch as it now is.
+        return variant
+    try:
+        filled = variant.filled and _followed(variant.filled, follow)
+        return variant._replace(batch=follow(variant.batch), filled=filled)
+    except Exception as error:
+        return Variant(variant.hits, fault=describe(error))
 
 
 @cache

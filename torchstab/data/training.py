@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.utils.data import (
 
 from torchstab.data.description import DataDescription
 from torchstab.data.digests import digest
-from torchstab.data.fetching import DataState, reads_in_batches
+from torchstab.data.fetching import DataState, fetch, reads_in_batches
 from torchstab.data.loaders import dataset_of, has_stages, source_of
 from torchstab.data.names import name_of
 from torchstab.data.rows import Rows
@@ -22,7 +23,8 @@ from torchstab.data.samplers import Draws, batch_size_of, draws_of, index_sample
 from torchstab.data.streams import STREAM_HEAD, STREAM_SEARCH, ExampleKey, KeyOf, StreamReader
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.copying import copy_batch
-from torchstab.swaps import Key, Swap
+from torchstab.isolation.equality import are_equal
+from torchstab.swaps import DataChange, Key, Swap
 
 __all__ = ["ExampleKey", "TrainingData", "dataset_of"]
 
@@ -159,6 +161,23 @@ class TrainingData:
         """The examples at `spread(count)`, each read with the same random draws."""
         return list(DataState(dataset).read_alike(dataset, self.spread(count)))
 
+    @cached_property
+    def reads_rows_alone(self) -> bool:
+        """Whether the examples that are read together are as they would be if read one by one.
+
+        A `__getitems__` may pad, mix or collate them instead.
+        """
+        if self.indexed_by_lists or not reads_in_batches(self.dataset):
+            return not self.indexed_by_lists
+        keys, state = self.spread(32), DataState(self.dataset)
+        try:
+            with state.preserved(seed=0):
+                together = fetch(self.dataset, keys)
+            with state.preserved(seed=0):
+                return are_equal(together, [fetch(self.dataset, [key])[0] for key in keys])
+        except Exception:  # It may need a worker's set-up.
+            return False
+
     def require_distinct(self) -> None:
         """Raise if the dataset ignores its index, so that any swap would read 0."""
         try:
@@ -172,9 +191,13 @@ class TrainingData:
                 "let the index choose the image or the position."
             )
 
-    def validate(self, swap: Swap) -> None:
+    def validate(self, swap: DataChange) -> None:
         """Raise if `swap` names an example that does not exist, or that cannot be put in."""
         self.require(swap.indices, f"{swap} takes out")
+        if not isinstance(swap, Swap):
+            if set(swap.indices).issuperset(self.candidates):
+                raise ValueError(f"{swap} leaves its shadow nothing to train on. Leave out less.")
+            return
         if swap.source is None:
             self.require(swap.replacements, f"{swap} puts in")
             return

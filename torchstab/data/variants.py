@@ -5,35 +5,54 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate, get_worker_info
 
+from torchstab.data.batches import has_rows, take_rows
+from torchstab.data.edits import Demand, Edit, Selection, trial_selections
 from torchstab.data.fetching import DataState, fetch, reads_in_batches
-from torchstab.data.reloads import Replacing
-from torchstab.data.rows import Rows
-from torchstab.data.stacking import StackedExamples, tensors_of
-from torchstab.data.streams import KeyOf, in_place_of
+from torchstab.data.reloads import edits_for
+from torchstab.data.stacking import tensors_of
+from torchstab.data.streams import in_place_of
 from torchstab.data.training import TrainingData
 from torchstab.errors import describe
 from torchstab.isolation.copying import copy_batch
-from torchstab.swaps import Key, Swap
+from torchstab.swaps import DataChange, Swap
 
-_Hits = dict[int, list[int]]
-"""For each swap that touches a batch, by its position, the places in the batch that it touches."""
+_Name = tuple[int, bool]
+"""A shadow's position, and whether this is the filled version of its batch."""
+_Selections = dict[_Name, Selection]
 
 
 class Variant(NamedTuple):
-    """One shadow's version of a batch, or why it could not be built."""
+    """One shadow's version of a batch.
+
+    Attributes:
+        hits: How many examples of the model's batch it lacks.
+        batch: None if it is no more than the `rows` of each tensor of the model's batch.
+        fault: Why it could not be built, if so.
+        rows: Where its examples were in the model's batch, before the collate function padded or
+            mixed them. None if it holds others, or was read on its own.
+        share: Its number of examples, as a share of the model's.
+        filled: The version of the model's size, while it is not known which the step needs.
+    """
 
     hits: int
     batch: Any = None
     fault: str | None = None
+    rows: Sequence[int] | None = None
+    share: float = 1.0
+    filled: Variant | None = None
+
+    def of(self, batch: Any) -> Any:
+        """The shadow's batch, given the model's."""
+        return take_rows(batch, self.rows) if self.batch is None and self.rows else self.batch
 
 
 class Bundle(NamedTuple):
-    """The user's batch, and the variants by the position of their swap.
+    """The user's batch, and the variants by the position of their shadow.
 
     Named tuples pass through the loader's pinning, which then reaches every batch inside.
     """
@@ -46,8 +65,9 @@ class Bundle(NamedTuple):
 class _Builder:
     dataset: Any
     collate: Callable[[Any], Any]
-    swaps: Sequence[Replacing]
-    batched: bool
+    is_batched: bool
+    edits: Sequence[Edit]
+    demand: Demand
 
     def __post_init__(self) -> None:
         self._state: tuple[Any, DataState] | None = None
@@ -60,188 +80,202 @@ class _Builder:
         # A worker_init_fn may have given the worker's dataset a generator of its own.
         worker = get_worker_info()
         if self._state is None or self._state[0] is not worker:
-            sources = [swap.source for swap in self.swaps]
+            sources = [edit.source for edit in self.edits]
             self._state = (worker, DataState(self.dataset, self.collate, *sources))
         return self._state[1]
 
-    def _hits(self, keys: Sequence[Key]) -> _Hits:
-        return {
-            position: [place for place, key in enumerate(keys) if key in pairs]
-            for position, (pairs, _) in enumerate(self.swaps)
-            if not pairs.keys().isdisjoint(keys)
-        }
+    def _select(self, keys: Sequence[Any]) -> _Selections:
+        keeps_size = self.demand.keeps_size
+        selections = {}
+        for position, edit in enumerate(self.edits):
+            if (own := edit.select(keys)) is None:
+                continue
+            is_short = not own.others
+            selections[position, False] = own.filled(len(keys)) if is_short and keeps_size else own
+            if is_short and keeps_size is None:
+                selections[position, True] = own.filled(len(keys))
+        if keeps_size is None:
+            selections |= {(at, False): own for at, own in trial_selections(len(keys)).items()}
+        return selections
 
-    def _variants(
-        self, hits: _Hits, swapped: Callable[[int], Any], collate: Any
-    ) -> dict[int, Variant]:
-        variants = {}
-        before = self.state.capture() if hits else None
-        for position, places in hits.items():
-            assert before is not None
-            try:
-                own = swapped(position)
-                # Other collate functions may pad or mix their items in place.
-                own = own if collate is default_collate else copy_batch(own)
-                variants[position] = Variant(len(places), collate(own))
-            except Exception as error:  # A bad replacement must not end the user's run.
-                variants[position] = Variant(len(places), fault=describe(error))
-            self.state.restore(before)
-        return variants
+    def _bundle(self, selections: _Selections, items: Any, read: Mapping[_Name, Any]) -> Bundle:
+        """Collate the model's `items`, and each selection: what was `read` for it, or its rows."""
+        # It only stacks, so its batch of some examples is those rows of its batch of all.
+        only_stacks = self.is_batched and self.collate is default_collate
+        batch = self._collate(items) if only_stacks else None
+        is_sliced = only_stacks and len(read) < len(selections) and has_rows(batch, len(items))
+        variants: dict[int, Variant] = {}
+        for name, selection in selections.items():
+            rows = None if name in read else selection.rows
+            variant = Variant(selection.hits, rows=rows, share=selection.share)
+            if name in read or not is_sliced:
+                own = read[name] if name in read else [items[row] for row in selection.rows]
+                own = self._attempt(self._collate_copy, own, selection)
+                is_failed = isinstance(own, _Failed)
+                variant = variant._replace(**{"fault": own.cause} if is_failed else {"batch": own})
+            position, is_filled = name
+            variants[position] = (
+                variants[position]._replace(filled=variant) if is_filled else variant
+            )
+        return Bundle(batch if only_stacks else self._collate(items), variants)
 
-    def _bundle(self, items: Any, hits: _Hits, swapped: Callable[[int], Any]) -> Bundle:
-        collate = self.collate if self.batched else lambda items: self.collate(items[0])
-        variants = self._variants(hits, swapped, collate)
-        return Bundle(collate(items), variants)
+    def _collate(self, items: Any) -> Any:
+        return self.collate(items if self.is_batched else items[0])
 
-    def _attempt(self, read: Callable[..., Any], *arguments: Any) -> Any:
-        """Read from the current state and leave it as it was."""
-        with self.state.preserved():
-            return _tried(read, *arguments)
+    def _collate_copy(self, items: Any, selection: Selection) -> Any:
+        if isinstance(items, _Failed):
+            return items
+        if selection.seed is not None and isinstance(items, list):
+            with suppress(Exception):
+                return self._collate(copy_batch(items))
+            # The sampler puts examples of one shape together, and those drawn have others.
+            kept = (item for place, item in enumerate(items) if place not in selection.others)
+            return self._collate([copy_batch(one) for one in [next(kept, items[0])] * len(items)])
+        if self.collate is default_collate:
+            return self._collate(items)
+        # Other collate functions may pad or mix their items in place, and a row may be repeated.
+        is_repeated = len(set(selection.rows)) < len(selection.rows) and isinstance(items, list)
+        return self._collate(list(map(copy_batch, items)) if is_repeated else copy_batch(items))
+
+    def _attempt(self, function: Callable[..., Any], *arguments: Any, seed: Any = None) -> Any:
+        """Call `function`, and leave the data's state as it was."""
+        with self.state.preserved(seed):
+            return _tried(function, *arguments)
 
 
 @dataclass
 class _Failed:
-    error: Exception
+    cause: str
 
 
-def _tried(read: Callable[..., Any], *arguments: Any) -> Any:
-    """What `read` returns. An error is kept, and raised when the variant is put together."""
+def _tried(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What `function` returns, or its error: a shadow's bad example must not end the user's run."""
     try:
-        return read(*arguments)
+        return function(*arguments)
     except Exception as error:
-        return _Failed(error)
+        return _Failed(describe(error))
 
 
-def _unwrap(value: Any) -> Any:
-    if isinstance(value, _Failed):
-        raise value.error
-    return value
-
-
-def _substitute(items: Any, replacements: Mapping[int, Any]) -> list[Any]:
+def _substituted(items: Any, others: Mapping[int, Any] | _Failed) -> list[Any] | _Failed:
+    if isinstance(others, _Failed):
+        return others
     if not isinstance(items, list):
-        raise TypeError("__getitems__ must return a list for a Swap with a source")
-    swapped = list(items)
-    for place, replacement in replacements.items():
-        swapped[place] = _unwrap(replacement)
-    return swapped
+        return _Failed("__getitems__ must return a list for a Swap with a source")
+    failures = (other for other in others.values() if isinstance(other, _Failed))
+    return next(failures, None) or [others.get(place, item) for place, item in enumerate(items)]
 
 
-def swapping_dataset(dataset: Any, *arguments: Any) -> SwappingDataset:
-    """The stand-in for `dataset`. The `arguments` are those of `SwappingDataset`."""
-    has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
-    return (_StatefulSwappingDataset if has_state else SwappingDataset)(dataset, *arguments)
+def _read_others(dataset: Any, selection: Selection) -> dict[int, Any]:
+    source = dataset if selection.source is None else selection.source
+    return {place: source[key] for place, key in selection.others.items()}
 
 
+@dataclass(eq=False)
 class SwappingDataset(_Builder):
     """Stands in for a map-style dataset and its collate function, and returns `Bundle`s."""
 
+    reads_rows_alone: bool
     _reading_draws: bool | None = None
     """Whether reading was ever seen to draw or to change something. None before the first try."""
-    _stacks = True
+
+    @staticmethod
+    def of(
+        loader: Any, changes: Sequence[DataChange], data: TrainingData, demand: Demand
+    ) -> SwappingDataset:
+        """The stand-in for the data set of `loader`, which may have been reloaded since `data`."""
+        dataset, is_batched = loader.dataset, loader.batch_sampler is not None
+        has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        cls = _StatefulSwappingDataset if has_state else SwappingDataset
+        edits = edits_for(dataset, changes, data)
+        is_alone = not all(isinstance(one, Swap) for one in changes) and data.reads_rows_alone
+        return cls(dataset, loader.collate_fn, is_batched, edits, demand, is_alone)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitems__(self, indices: Sequence[Any]) -> Bundle:
         keys = [index if type(index) is int else _plain(index) for index in indices]
-        hits = self._hits(keys)
-        if self.collate is default_collate and (bundle := self._index_tensors(keys, hits)):
+        selections = self._select(keys)
+        if self.collate is default_collate and (bundle := self._index_tensors(keys, selections)):
             return bundle
-        if not hits:
-            return Bundle(self.collate(fetch(self.dataset, indices)), {})
         if reads_in_batches(self.dataset):
-            return self._read_at_once(indices, hits, fetch)
-        return self._read_one_by_one(indices, hits)
+            return self._read_at_once(indices, selections, partial(fetch, self.dataset))
+        return self._read_one_by_one(indices, selections)
 
     def __getitem__(self, index: Any) -> Bundle:
         if isinstance(_plain(index), list):  # `batch_size=None`, with a sampler of batches.
-            hits = self._hits([_plain(one) for one in index])
-            return self._read_at_once(index, hits, lambda dataset, keys: [dataset[keys]])
-        return self._read_one_by_one([index], self._hits([_plain(index)]))
+            selections = self._select([_plain(one) for one in index])
+            return self._read_at_once(index, selections, lambda keys: (self.dataset[keys],))
+        return self._read_one_by_one([index], self._select([_plain(index)]))
 
-    def _index_tensors(self, keys: list[Any], hits: _Hits) -> Bundle | None:
+    def _index_tensors(self, keys: list[Any], selections: _Selections) -> Bundle | None:
         """A TensorDataset's batches are rows of its tensors, so nothing is read or collated."""
-        if any(self.swaps[position].source is not None for position in hits):
+        if any(own.source is not None for own in selections.values()):
             return None
         if (batch := tensors_of(self.dataset, keys)) is None:
             return None
-        variants = {}
-        for position, places in hits.items():
-            swapped = list(map(self.swaps[position].pairs.get, keys, keys))
-            variants[position] = Variant(len(places), tensors_of(self.dataset, swapped))
+        variants: dict[int, Variant] = {}
+        for (position, is_filled), own in selections.items():
+            variant = Variant(own.hits, rows=own.rows, share=own.share)
+            if own.others:
+                variant = Variant(own.hits, tensors_of(self.dataset, _keys_of(own, keys)))
+            variants[position] = (
+                variants[position]._replace(filled=variant) if is_filled else variant
+            )
         return Bundle(batch, variants)
 
-    def _replacement(self, position: int, index: Any) -> Any:
-        pairs, source = self.swaps[position]
-        return (self.dataset if source is None else source)[pairs[_plain(index)]]
-
-    def _read_one_by_one(self, indices: Sequence[Any], hits: _Hits) -> Bundle:
-        """Each replacement gets the draws that the example in its place gets."""
-        items, replacements = self._read_freely(indices, hits) or self._read_in_step(indices, hits)
-        if self.collate is default_collate and self.batched and self._stacks and len(hits) > 1:
-            with suppress(Exception):  # Collating one by one then shows whose fault it was.
-                if bundle := _collated_once(items, replacements):
-                    return bundle
-            self._stacks = False
-        return self._bundle(items, hits, lambda at: _substitute(items, replacements[at]))
-
-    def _read_freely(self, indices: Sequence[Any], hits: _Hits) -> Any:
-        """Read with no care for the state. None, with the state put back, if that moved it."""
-        if self._reading_draws is not False:
-            return None
-        before = self.state.capture()
-        items = [self.dataset[index] for index in indices]
-        replacements = {
-            position: {at: _tried(self._replacement, position, indices[at]) for at in places}
-            for position, places in hits.items()
+    def _read_one_by_one(self, indices: Sequence[Any], selections: _Selections) -> Bundle:
+        swaps = {name: own for name, own in selections.items() if own.others and own.seed is None}
+        others = {
+            name: self._attempt(_read_others, self.dataset, own, seed=own.seed)
+            for name, own in selections.items()
+            if own.seed is not None
         }
-        if self.state.is_at(before):
-            return items, replacements
+        items, fresh = self._read_freely(indices, swaps) or self._read_in_step(indices, swaps)
+        read = {name: _substituted(items, own) for name, own in (others | fresh).items()}
+        return self._bundle(selections, items, read)
+
+    def _read_freely(self, indices: Sequence[Any], swaps: _Selections) -> Any:
+        """Read with no care for the state. None, with the state put back, if that moved it."""
+        if swaps and self._reading_draws is not False:
+            return None
+        before = self.state.capture() if swaps else None
+        items = [self.dataset[index] for index in indices]
+        fresh = {name: _tried(_read_others, self.dataset, own) for name, own in swaps.items()}
+        if before is None or self.state.is_at(before):
+            return items, fresh
         self.state.restore(before)
         self._reading_draws = True
         return None
 
-    def _read_in_step(self, indices: Sequence[Any], hits: _Hits) -> Any:
+    def _read_in_step(self, indices: Sequence[Any], swaps: _Selections) -> Any:
+        """Give each replacement the draws that the example in its place gets."""
         before = self.state.capture() if self._reading_draws is None else None
         items = []
-        replacements: dict[int, dict[int, Any]] = {position: {} for position in hits}
+        fresh: dict[_Name, dict[int, Any]] = {name: {} for name in swaps}
         for place, index in enumerate(indices):
-            for position, own in replacements.items():
-                if _plain(index) in self.swaps[position].pairs:
-                    own[place] = self._attempt(self._replacement, position, index)
+            for name, own in swaps.items():
+                if place in own.others:
+                    source = self.dataset if own.source is None else own.source
+                    fresh[name][place] = self._attempt(source.__getitem__, own.others[place])
             items.append(self.dataset[index])
         if before is not None:
             self._reading_draws = not self.state.is_at(before)
-        return items, replacements
+        return items, fresh
 
-    def _read_at_once(self, indices: Any, hits: _Hits, read: Callable[[Any, Any], Any]) -> Bundle:
-        def read_swapped(position: int) -> Any:
-            pairs, source = self.swaps[position]
-            if source is None:
-                return read(self.dataset, [pairs.get(key, key) for key in map(_plain, indices)])
-            places = hits[position]
-            fresh = {at: self._attempt(self._replacement, position, indices[at]) for at in places}
-            return _substitute(read(self.dataset, indices), fresh)
+    def _read_at_once(self, indices: Any, selections: _Selections, read: Any) -> Bundle:
+        def read_own(own: Selection) -> Any:
+            if own.source is None:
+                return read(_keys_of(own, [_plain(index) for index in indices]))
+            others = self._attempt(_read_others, self.dataset, own)
+            return _substituted(read(indices), others)
 
-        swapped = {position: self._attempt(read_swapped, position) for position in hits}
-        return self._bundle(read(self.dataset, indices), hits, lambda at: _unwrap(swapped[at]))
-
-
-def _collated_once(
-    items: list[Any], replacements: Mapping[int, Mapping[int, Any]]
-) -> Bundle | None:
-    """Stack a batch's examples with all their replacements, and take each batch's rows of that."""
-    pool = StackedExamples.of(
-        [*items, *(new for own in replacements.values() for new in own.values())]
-    )
-    if pool is None:
-        return None
-    variants, fresh = {}, count(len(items))
-    for position, own in replacements.items():
-        rows = [next(fresh) if place in own else place for place in range(len(items))]
-        variants[position] = Variant(len(own), pool.batch(rows))
-    return Bundle(pool.batch(range(len(items))), variants)
+        own_reads = {
+            name: self._attempt(read_own, own, seed=own.seed)
+            for name, own in selections.items()
+            if own.others or not self.reads_rows_alone
+        }
+        return self._bundle(selections, read(indices), own_reads)
 
 
 class _StatefulSwappingDataset(SwappingDataset):
@@ -254,45 +288,60 @@ class _StatefulSwappingDataset(SwappingDataset):
         self.dataset.load_state_dict(state)
 
 
-@dataclass(eq=False)
 class SwappingCollate(_Builder):
     """Stands in for a stream's collate function, and returns `Bundle`s."""
 
-    key_of: KeyOf
-    known: Mapping[Key, Any]
-    rows: Rows | None
-
-    @classmethod
-    def of(
-        cls, data: TrainingData, swaps: Sequence[Swap], collate: Any, batched: bool
-    ) -> SwappingCollate:
-        """The stand-in for `collate`, with the examples of `data` that `swaps` put in."""
+    def __init__(
+        self,
+        collate: Any,
+        is_batched: bool,
+        changes: Sequence[DataChange],
+        data: TrainingData,
+        demand: Demand,
+    ) -> None:
         assert data.key_of is not None
-        own = [swap for swap in swaps if swap.source is None]
-        known = {key: data.examples[key] for swap in own for key in swap.replacements}
-        replacing = [Replacing(swap.pairs, swap.source) for swap in swaps]
-        return cls(data.dataset, collate, replacing, batched, data.key_of, known, data.rows)
+        edits = edits_for(data.dataset, changes, data)
+        super().__init__(data.dataset, collate, is_batched, edits, demand)
+        self._key_of, self._rows, self._known = data.key_of, data.rows, data.examples
+        swaps = [change for change in changes if isinstance(change, Swap)]
+        if len(swaps) == len(changes):  # Spawned workers get a copy, so keep it small.
+            needed = (key for swap in swaps if swap.source is None for key in swap.replacements)
+            self._known = {key: data.examples[key] for key in needed}
 
-    def __call__(self, data: Any) -> Bundle:
-        items = self.rows.of(data) if self.rows else data if self.batched else [data]
-        keys = list(map(self.key_of, items))
-        hits = self._hits(keys)
+    def __call__(self, given: Any) -> Bundle:
+        items = (
+            _Finished(self._rows.of(given)) if self._rows else given if self.is_batched else [given]
+        )
+        if isinstance(items, _Finished):
+            items.batch = given
+        keys = list(map(self._key_of, items))
 
-        def swapped(position: int) -> list[Any]:
-            pairs, source = self.swaps[position]
-            olds = {place: keys[place] for place in hits[position]}
-            if source is None:
-                new = {at: self.known[pairs[old]] for at, old in olds.items() if pairs[old] != old}
-            else:
-                new = {
-                    at: self._attempt(source.__getitem__, pairs[old]) for at, old in olds.items()
-                }
-            return _substitute(items, {at: in_place_of(items[at], _unwrap(new[at])) for at in new})
+        def read_own(own: Selection) -> Any:
+            others = _read_others(self._known, own)
+            # A null swap keeps this reading of the example, whose draws may differ from the first.
+            new = [at for at in others if own.source is not None or own.others[at] != keys[at]]
+            return _substituted(items, {at: in_place_of(items[at], others[at]) for at in new})
 
-        if (rows := self.rows) is None:
-            return self._bundle(items, hits, swapped)
-        variants = self._variants(hits, swapped, lambda own: self.collate(rows(own)))
-        return Bundle(self.collate(data), variants)
+        selections = self._select(keys)
+        read = {
+            name: self._attempt(read_own, own) for name, own in selections.items() if own.others
+        }
+        return self._bundle(selections, items, read)
+
+    def _collate(self, items: Any) -> Any:
+        if self._rows is None:
+            return super()._collate(items)
+        return self.collate(items.batch if isinstance(items, _Finished) else self._rows(items))
+
+
+class _Finished(list[Any]):
+    """The rows of a batch that the stream made itself, which the model must get as it is."""
+
+    batch: Any
+
+
+def _keys_of(selection: Selection, keys: Sequence[Any]) -> list[Any]:
+    return [selection.others.get(place, keys[row]) for place, row in enumerate(selection.rows)]
 
 
 def _plain(index: Any) -> Any:

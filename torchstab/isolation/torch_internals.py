@@ -1,11 +1,13 @@
 """The private names of torch, and of torchdata's loaders, that the project needs."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
@@ -129,3 +131,16 @@ def has_stateful_sampler(iterator: Any) -> bool:
 def wrapped_sampler(sampler: Any) -> Any:
     """The user's sampler in Lightning's `DistributedSamplerWrapper`."""
     return sampler.dataset._sampler
+
+
+class ExchangeRecorder(TorchDispatchMode):
+    """While it is entered, notes the shapes of what this process gathers from the others."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes: list[torch.Size] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if re.search("c10d.*(gather|all_?to_?all)", str(func)):
+            self.shapes += [one.shape for one in tree_leaves(args) if isinstance(one, torch.Tensor)]
+        return func(*args, **kwargs or {})

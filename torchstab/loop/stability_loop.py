@@ -193,7 +193,12 @@ class StabilityLoop:
     def _step(self, function: Callable[..., T], batch: Any, variants: Mapping[int, Variant]) -> T:
         session, counts = self._running(), self._counts
         self._notice_outside_changes()
-        versions = session.lockstep.meet(batch, variants)
+        session.lockstep.original.surroundings.include(function)
+
+        def train(shadow: Shadow, own: Any) -> None:
+            function(*_objects_of(shadow).items, own)
+
+        versions = session.lockstep.meet(batch, variants, train)
         counts.batches += 1
         counts.batches_in_epoch += 1
         is_last = counts.batches_in_epoch == self._batches_per_epoch()

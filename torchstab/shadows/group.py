@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchstab.shadows.checksum import Checksum
 from torchstab.shadows.original import Original, State
 from torchstab.shadows.shadow import Shadow
-from torchstab.swaps import Swap
+from torchstab.swaps import DataChange
 
 STORED = ("swaps", "shadows", "checksum")
 
@@ -31,7 +31,7 @@ class ShadowGroup:
         return len(self._shadows)
 
     @property
-    def swaps(self) -> list[Swap]:
+    def swaps(self) -> list[DataChange]:
         """The swaps."""
         return [shadow.swap for shadow in self if shadow.swap is not None]
 

@@ -22,8 +22,9 @@ from torchstab.isolation.weights import can_be_nudged, nudge, share_frozen
 from torchstab.shadows.control import Agreement, Control
 from torchstab.shadows.original import Original
 from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.sizing import Sizing, Step, Trial
 from torchstab.shadows.versions import Versions
-from torchstab.swaps import Swap
+from torchstab.swaps import DataChange, LeaveOut
 
 TRIAL_STEPS = 3
 """For this many steps a control trains on the unswapped data, to show that a copy agrees."""
@@ -41,6 +42,7 @@ class Lockstep:
     Attributes:
         dataset: The data set that swaps apply to, which a reloaded loader may replace.
         steps: The optimizer steps since `start`.
+        sizing: Whether a batch that lacks rows is filled up.
     """
 
     def __init__(self, original: Original, who: str) -> None:
@@ -48,6 +50,7 @@ class Lockstep:
         self.shadows: list[Shadow] = []
         self.dataset: object = None
         self.steps = 0
+        self.sizing = Sizing()
         self._who = who
         self._data: TrainingData | None = None
         self._control = Control()
@@ -59,7 +62,7 @@ class Lockstep:
         self._trouble: str | None = None
 
     @property
-    def swaps(self) -> list[Swap]:
+    def swaps(self) -> list[DataChange]:
         """The swaps, in the order in which `meet` numbers them."""
         return [shadow.swap for shadow in self.shadows if shadow.swap is not None]
 
@@ -82,6 +85,8 @@ class Lockstep:
         """Take on the shadows of all the studies."""
         self.shadows = sorted([*shadows, self._control], key=lambda shadow: shadow.swap is None)
         self._data = data
+        if any(isinstance(swap, LeaveOut) for swap in self.swaps):
+            self.sizing.demand.keeps_size = None
 
     def start(self, measures_noise: bool) -> None:
         """Wake the first shadows. With `measures_noise`, a control that drifts stays to the end."""
@@ -97,13 +102,24 @@ class Lockstep:
         else:
             self._control.wake()
 
-    def meet(self, batch: Any, variants: Mapping[int, Variant]) -> Versions:
-        """The model is about to get `batch`. Wake the shadows that it parts from the model."""
+    def meet(self, batch: Any, variants: Mapping[int, Variant], step: Step) -> Versions:
+        """The model is about to get `batch`. Wake each shadow whose own batch first differs here.
+
+        Args:
+            batch: The model's batch.
+            variants: The shadows' batches, by their position.
+            step: Trains a throw-away shadow on a batch, to find out if it may be a short one.
+        """
+        sizing, processes = self.sizing, self.original.processes
+        sizing.decide(batch, variants, Trial(self._rehearse, step), processes)
         swapped = {}
         for position, variant in variants.items():
+            if position < 0:  # It is for the trial.
+                continue
+            variant = (sizing.obstacle and variant.filled) or variant
             self._hits[position] += variant.hits
             if variant.fault is None:
-                swapped[self.shadows[position]] = variant.batch
+                swapped[self.shadows[position]] = variant
             else:
                 self._faults.setdefault(position, variant.fault)
         # With several processes no shadow sleeps, so the news can wait for the next reading.
@@ -112,7 +128,8 @@ class Lockstep:
         for shadow in self.shadows:
             if not (shadow.is_awake or shadow.has_ended):
                 self._wake_if_needed(shadow)
-        return Versions(batch, swapped, self.awake)
+        weights = {self.shadows[at]: w for at, w in sizing.weights(variants, processes).items()}
+        return Versions(batch, swapped, [s for s in self.shadows if not s.has_ended], weights)
 
     def mark(self) -> Mark | None:
         """The model's turn is about to begin. The shadows' turns will start from the same state."""
@@ -129,6 +146,7 @@ class Lockstep:
         Args:
             start: From `mark`; or from `follow`, for the rest of a turn that was cut in two.
             work: Does for one shadow what the model has done since `start`.
+        sizing: Whether a batch that lacks rows is filled up.
             shadows: By default, all that are awake.
         """
         shadows = self.awake if shadows is None else shadows
@@ -150,7 +168,8 @@ class Lockstep:
         """What `shadow`'s own code, or a copy of the model's, gets when it iterates `loader`."""
         assert self._data is not None
         is_swapped = shadow is not None and loader.dataset is self.dataset
-        return private_loader(loader, shadow.swap if shadow and is_swapped else None, self._data)
+        change = shadow.swap if shadow and is_swapped else None
+        return private_loader(loader, change, self._data, bool(self.sizing.demand.keeps_size))
 
     def agree(self) -> None:
         """Pool what each process has seen, and act on it as one. All must call it together."""
@@ -162,7 +181,7 @@ class Lockstep:
             for position, count in hits.items():
                 self.shadows[position].hits += count * (not self.shadows[position].has_ended)
             for position, fault in faults.items():
-                cause = f"got a replacement that cannot be read or collated ({fault})."
+                cause = f"got a batch that cannot be read or collated ({fault})."
                 self.shadows[position].fail(cause)
 
     def check_control(self, step: int) -> float:
@@ -240,6 +259,15 @@ class Lockstep:
     def close(self) -> None:
         """Training is over."""
         self._control.end()
+
+    def _rehearse(self, work: Callable[[Shadow], object]) -> None:
+        copy = Control()
+        copy.follow(self.original)
+        copy.wake()
+        try:
+            self.follow(self.original.surroundings.mark(), work, [copy])
+        finally:
+            copy.end()
 
     def _wake_if_needed(self, shadow: Shadow) -> None:
         with self.guard(shadow):

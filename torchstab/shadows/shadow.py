@@ -15,7 +15,7 @@ from torchstab.isolation.copying import Forker
 from torchstab.isolation.surroundings import Sandbox
 from torchstab.isolation.weights import load_weights, same_memory
 from torchstab.shadows.original import Original, Replica, State
-from torchstab.swaps import Swap
+from torchstab.swaps import DataChange
 
 
 class Shadow:
@@ -32,7 +32,7 @@ class Shadow:
         was_stacked: Whether it trained in a stack to the end.
     """
 
-    def __init__(self, swap: Swap | None, may_stack: bool = False) -> None:
+    def __init__(self, swap: DataChange | None, may_stack: bool = False) -> None:
         self.swap = swap
         self.may_stack = may_stack
         self.hits = 0

@@ -1,10 +1,13 @@
 """One batch, as each shadow should get it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+from torchstab.data.variants import Variant
 from torchstab.isolation.copying import copy_batch
 from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.sizing import scaled_gradients
 
 
 class Versions:
@@ -12,24 +15,40 @@ class Versions:
 
     Args:
         batch: The model's batch.
-        swapped: The batches of the shadows whose swap it meets.
-        shadows: All that will ask for their version.
+        variants: Of the shadows that lack some of its examples.
+        shadows: All that may ask for their version.
+        weights: Under DDP, what each one's gradient counts for in this process, if not 1.
     """
 
     def __init__(
-        self, batch: Any, swapped: Mapping[Shadow, Any], shadows: Sequence[Shadow]
+        self,
+        batch: Any,
+        variants: Mapping[Shadow, Variant],
+        shadows: Collection[Shadow],
+        weights: Mapping[Shadow, float],
     ) -> None:
-        self._swapped = swapped
-        self._waiting = sum(shadow not in swapped for shadow in shadows)
-        self._unswapped = copy_batch(batch) if self._waiting else None
+        self._variants, self._weights = variants, weights
+        is_needed = any(one not in variants or variants[one].batch is None for one in shadows)
+        self._batch = copy_batch(batch) if is_needed else None
 
     def take(self, shadow: Shadow) -> Any:
         """`shadow`'s batch, which is then its own to change. Each shadow takes it once."""
-        if shadow in self._swapped:
-            return self._swapped[shadow]
-        self._waiting -= 1
-        return copy_batch(self._unswapped) if self._waiting else self._unswapped
+        return self.peek(shadow) if shadow in self._variants else copy_batch(self._batch)
+
+    def weighted(self, shadow: Shadow) -> AbstractContextManager[None]:
+        """`shadow` must train on its batch inside this."""
+        return scaled_gradients(shadow.model, self._weights.get(shadow, 1))
 
     def peek(self, shadow: Shadow) -> Any:
         """`shadow`'s batch, to read only, before it is taken."""
-        return self._swapped.get(shadow, self._unswapped)
+        variant = self._variants.get(shadow)
+        return self._batch if variant is None else variant.of(self._batch)
+
+    def rows(self, shadow: Shadow) -> Sequence[int] | None:
+        """The places in the model's batch of `shadow`'s examples. One may be there twice.
+
+        None if it gets the model's whole batch, or examples that are not in it. A collate function
+        may have padded or mixed the examples since.
+        """
+        variant = self._variants.get(shadow)
+        return None if variant is None else variant.rows

@@ -72,7 +72,7 @@ class Session:
         if self._data is None:
             self._data = self._plan(loader, description, batches)
         self.lockstep.dataset = dataset_of(loader)
-        return Tap(loader, self.lockstep.swaps, self._data, ahead)
+        return Tap(loader, self.lockstep.swaps, self._data, ahead, self.lockstep.sizing.demand)
 
     def start(self, progress: Progress) -> None:
         """Prepare the studies and wake the first shadows, before any step."""

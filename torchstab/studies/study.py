@@ -21,7 +21,7 @@ from torchstab.shadows.group import STORED, ShadowGroup
 from torchstab.shadows.original import State
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.run import Progress, Run, Stage
-from torchstab.swaps import Key, Swap
+from torchstab.swaps import DataChange, Key, Swap
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,7 +72,7 @@ class Study:
         self._last_check = (0, 0)  # Batches and updates.
 
     @property
-    def swaps(self) -> list[Swap]:
+    def swaps(self) -> list[DataChange]:
         """The swaps, once training has started."""
         return self.group.swaps
 
@@ -288,7 +288,7 @@ class Study:
     def _stored_swaps(self, source: Any) -> list[Swap]:
         """The swaps of a loaded state, for `plan` to adopt. `source` holds fresh replacements."""
         records = filter(None, self._saved_group.get("swaps", ()))
-        return [Swap(old, new, source if is_fresh else None) for old, new, is_fresh in records]
+        return [Swap(old, new, source if fresh else None) for old, new, fresh in records if new]
 
     def _restart_note(self) -> str:
         return (
