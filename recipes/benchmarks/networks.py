@@ -63,3 +63,22 @@ class CharacterModel(nn.Module):
         embedded = nn.functional.pad(self.embedding(characters), (0, 0, 3, 0))
         logits: Tensor = self.head(embedded.unfold(1, 4, 1).flatten(2))
         return logits.transpose(1, 2)
+
+
+class Tagger(nn.Module):
+    """Gives each item of a run its own logits, from that item alone."""
+
+    def __init__(self, inputs: Tensor, outputs: int) -> None:
+        super().__init__()
+        self.layers = mlp(inputs[:, 0], outputs)[1:]
+
+    def forward(self, runs: Tensor) -> Tensor:
+        logits: Tensor = self.layers(runs)
+        return logits.transpose(1, 2)
+
+
+class SetTagger(Tagger):
+    """Gives each label its greatest logit over the items of a run."""
+
+    def forward(self, runs: Tensor) -> Tensor:
+        return super().forward(runs).amax(2)

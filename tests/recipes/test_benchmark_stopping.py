@@ -1,5 +1,3 @@
-import dataclasses
-import gzip
 import json
 from itertools import combinations
 
@@ -13,22 +11,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from torchstab.callbacks import StabilityEarlyStopping
-from torchstab.recipes.benchmarks.data import Examples, Folders, Images, Series, Table, Text
-from torchstab.recipes.benchmarks.stopping import command, stopping
+from tests.callbacks.projects import Net, Points, shuffled
+from tests.recipes.running import run
+from torchstab import Stopping
+from torchstab.recipes.benchmarks import suites
+from torchstab.recipes.benchmarks.sources import Examples, Folders, Table
+from torchstab.recipes.benchmarks.stopping import stopping
 from torchstab.recipes.benchmarks.stopping.baselines import (
     best_temperature,
     early_stopping,
+    example_losses,
     fifth_rise,
     gradient_disparity,
-    smoothed,
     split,
     within_noise,
 )
-from torchstab.recipes.benchmarks.stopping.summary import mean
-from torchstab.recipes.benchmarks.stopping.tasks import DEVELOPMENT, EVALUATION, Task
-from torchstab.recipes.benchmarks.stopping.training import Learner, example_losses, fit
-from torchstab.recipes.benchmarks.stopping.trial import run_trial
+from torchstab.recipes.benchmarks.stopping.report import mean_and_interval
+from torchstab.recipes.benchmarks.tasks import Task
+from torchstab.recipes.benchmarks.training import fit, predict
 
 TINY = Task("tiny", Table("vehicle"), 90, 45, 26, "Adam", 0.04)
 
@@ -37,7 +37,7 @@ TINY = Task("tiny", Table("vehicle"), 90, 45, 26, "Adam", 0.04)
 def finished(tmp_path_factory):
     logdir = tmp_path_factory.mktemp("runs")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(command, "QUICK", (TINY,))
+        patch.setitem(suites.STOPPING, "quick", (TINY,))
         stopping(logdir, quick=True)
     return logdir / "benchmark-stopping" / "quick"
 
@@ -47,81 +47,56 @@ def saved_trials(folder):
 
 
 def test_the_command_writes_tables_and_a_plot(finished):
-    trials = saved_trials(finished)
-    excess = np.mean([t["results"]["default"]["loss"] / t["best_loss"] - 1 for t in trials])
-    accuracy = np.mean([t["results"]["default"]["accuracy"] for t in trials])
-    row = f"| default | {100 * accuracy:.1f} | {100 * excess:.1f} |"
+    own = pd.DataFrame([trial["default"] for trial in saved_trials(finished)]).mean()
+    row = f"| default | {own['accuracy %']:.1f} | {own['excess %']:.1f} |"
     assert row in (finished / "results.md").read_text()
     assert (finished / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
-def scores(learner, draw, temperature=1.0):
-    with torch.no_grad():
-        logits = learner.eval().network(draw.test.inputs)
-    accuracy = (logits.argmax(1) == draw.test.targets).float().mean().item()
-    return pytest.approx(
-        (F.cross_entropy(logits / temperature, draw.test.targets).item(), accuracy)
-    )
-
-
-@pytest.mark.slow
-def test_a_resumed_run_repeats_only_the_missing_trial(finished, monkeypatch):
-    before, ran = saved_trials(finished), []
-    next(finished.glob("trials-*/tiny-1.json")).unlink()
-    monkeypatch.setattr(
-        command, "run_trial", lambda *a, **k: ran.append(a[1]) or run_trial(*a, **k)
-    )
-    assert command.run_trials([TINY], range(2), Folders(), finished, jobs=1) == before
-    assert ran == [1]
-
-
 @pytest.mark.parametrize(("method", "options"), [("default", {}), ("blocks=3", {"blocks": 3})])
-def test_the_shared_fit_reports_what_a_fit_with_that_callback_alone_gives(
-    finished, method, options
-):
-    draw, stopper = TINY.draw(0, Folders()), StabilityEarlyStopping(**options)
-    learner = fit(TINY, draw.train, draw.outputs, 0, [stopper])
-    result = saved_trials(finished)[0]["results"][method]
-    assert stopper.stopped_epoch < TINY.epochs - 1
-    assert (result["loss"], result["accuracy"]) == scores(learner, draw, stopper.temperature)
+def test_the_shared_fit_reports_what_a_fit_with_that_rule_alone_gives(finished, method, options):
+    draw, rule, plain_losses = TINY.draw(0, Folders()), Stopping(**options), []
+    inputs, targets = draw.test
+
+    def note_loss(model, step, steps_in_epoch):
+        plain_losses.append(F.cross_entropy(predict(model, inputs), targets).item())
+
+    last = predict(fit(TINY, draw.train, draw.outputs, 0, after_step=note_loss), inputs)
+    kept = predict(fit(TINY, draw.train, draw.outputs, 0, [rule]), inputs) / rule.temperature
+    assert rule.stopped_epoch < TINY.epochs - 1
+    figures = saved_trials(finished)[0]
+    for name, logits in {method: kept, "never stop": last}.items():
+        excess = F.cross_entropy(logits, targets).item() / min(plain_losses[1::2]) - 1
+        accuracy = (logits.argmax(1) == targets).float().mean().item()
+        found = figures[name]["excess %"], figures[name]["accuracy %"]
+        assert found == pytest.approx((100 * excess, 100 * accuracy), rel=1e-4)
+    assert figures["never stop"]["compute"] == 1
 
 
-def test_never_stopping_is_a_plain_fit(finished):
-    draw, result = TINY.draw(0, Folders()), saved_trials(finished)[0]["results"]["never stop"]
-    learner = fit(TINY, draw.train, draw.outputs, 0, [])
-    assert (result["loss"], result["accuracy"]) == scores(learner, draw)
-    assert result["compute"] == 1
-
-
-def test_the_split_stops_where_lightnings_own_callback_does():
+def test_the_split_stops_where_lightnings_own_callback_does(tmp_path):
     losses = [3, 1] + [2] * 9 + [0.5] + [0.5] * 15
 
     class Replay(L.Callback):
         def on_train_epoch_end(self, trainer, module):
-            module.log("loss", float(losses[trainer.current_epoch]))
+            module.log("replayed", float(losses[trainer.current_epoch]))
 
-    draw, theirs = TINY.draw(0, Folders()), L.pytorch.callbacks.EarlyStopping("loss", patience=10)
-    fit(TINY, draw.train, draw.outputs, 0, [Replay(), theirs])
+    theirs = L.pytorch.callbacks.EarlyStopping("replayed", patience=10)
+    trainer = L.Trainer(max_epochs=26, callbacks=[Replay(), theirs], default_root_dir=tmp_path)
+    trainer.fit(Net(), shuffled(Points(range(4)), batch_size=4))
     assert early_stopping(losses) == (11, theirs.stopped_epoch)
 
 
 def test_the_splits_rule_is_the_default_rule():
-    draw, stopper, losses = TINY.draw(0, Folders()), StabilityEarlyStopping(), []
+    draw, rule, losses = TINY.draw(0, Folders()), Stopping(), []
 
-    class Scores(L.Callback):
-        @torch.no_grad()
-        def on_train_epoch_start(self, trainer, module):
-            if trainer.current_epoch:
-                self.on_fit_end(trainer, module)
-
-        @torch.no_grad()
-        def on_fit_end(self, trainer, module):
-            inputs, targets = draw.train.take(torch.tensor(stopper.swaps[0].indices))
-            logits = stopper.shadows[0].network(inputs)
+    def score_the_block(model, step, steps_in_epoch):
+        if (step + 1) % steps_in_epoch == 0:
+            inputs, targets = draw.train.take(torch.tensor(rule.swaps[0].indices))
+            logits = rule.shadows[0](inputs).detach()
             losses.append(example_losses(logits / best_temperature(logits, targets), targets))
 
-    fit(TINY, draw.train, draw.outputs, 0, [stopper, Scores()])
-    assert within_noise(losses, None, to_end=False) == (stopper.best_epoch, stopper.stopped_epoch)
+    fit(TINY, draw.train, draw.outputs, 0, [rule], after_step=score_the_block)
+    assert within_noise(losses, None, to_end=False) == (rule.best_epoch, rule.stopped_epoch)
 
 
 def test_noisy_test_loss_is_the_mean_over_redrawn_labels():
@@ -134,61 +109,16 @@ def test_noisy_test_loss_is_the_mean_over_redrawn_labels():
     torch.testing.assert_close(example_losses(logits, labels, noise=0.3), expected)
 
 
-@pytest.mark.parametrize("options", [{"seeds": 1}, {"jobs": 0}])
-def test_bad_counts_are_refused(tmp_path, options):
-    with pytest.raises(ValueError, match="must be at least"):
-        stopping(tmp_path, **options)
+@pytest.mark.parametrize("option", [("--seeds", 1), ("--jobs", 0)])
+def test_bad_counts_are_refused(option, capsys):
+    assert run("benchmark", "stopping", *option) == 2
+    assert "not in the range" in capsys.readouterr().err
 
 
 def test_missing_images_are_named_before_any_trial(tmp_path):
     with pytest.raises(ValueError, match="does not hold Fashion-MNIST"):
         stopping(tmp_path, data=tmp_path)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("subfolder", [".", "FashionMNIST/raw"])
-def test_the_suites_take_different_halves_of_the_images_in_either_layout(tmp_path, subfolder):
-    folder = tmp_path / subfolder
-    folder.mkdir(parents=True, exist_ok=True)
-    labels = np.repeat(np.uint8([0, 1]), 10)
-    for prefix in ("train", "t10k"):
-        images = gzip.compress(bytes(16 + 20 * 28 * 28))
-        (folder / f"{prefix}-images-idx3-ubyte.gz").write_bytes(images)
-        (folder / f"{prefix}-labels-idx1-ubyte.gz").write_bytes(
-            gzip.compress(bytes(8) + labels.data)
-        )
-    for half in (0, 1):
-        draw = Images(half).draw(6, torch.Generator(), Folders(tmp_path))
-        assert draw.train.inputs.shape == (6, 1, 14, 14)
-        assert torch.cat([part.targets for part in draw[:3]]).unique().tolist() == [half]
-
-
-def test_the_suites_share_no_source():
-    def sources(tasks):
-        return {next(iter(vars(task.source).values())) for task in tasks}
-
-    assert not sources(DEVELOPMENT) & sources(EVALUATION)
-
-
-@pytest.mark.parametrize(
-    "task",
-    [task for task in DEVELOPMENT + EVALUATION if isinstance(task.source, Table | Series | Text)],
-    ids=lambda task: task.name,
-)
-def test_each_embedded_task_gives_its_network_a_finite_loss(tmp_path, task):
-    draw = task.draw(0, Folders())
-    assert len(draw.train.inputs) == task.size
-    assert len(draw.test.inputs) >= 300
-    assert 0 < Learner(task, draw.train.inputs, draw.outputs).training_step(draw.test) < 5
-
-
-def test_no_test_window_overlaps_a_training_window(tmp_path, monkeypatch):
-    module = "torchstab.recipes.benchmarks.data"
-    monkeypatch.setattr(f"{module}.load_sequence", lambda name: torch.arange(400))
-    draw = Text("positions").draw(30, torch.Generator().manual_seed(0), tmp_path)
-    train, test, spare = (set(torch.cat(part).flatten().tolist()) for part in draw[:3])
-    assert not train & (test | spare)
-    assert Series("any", past=5, future=2).gap == 6
 
 
 @given(st.integers(0, 1000), st.sampled_from([0.1, 0.2]))
@@ -207,19 +137,15 @@ def test_a_split_of_windows_leaves_a_gap(seed, gap):
 
 
 def test_baselines_stop_where_their_definitions_say():
-    values = [3, 1] + [2] * 15 + [0]
-    assert smoothed(values, [0] * 18, to_end=False) == (1, 11)
-    assert smoothed(values, [0] * 18, to_end=True) == (17, 17)
     assert fifth_rise([0, 1] * 8) == (9, 9)
     assert fifth_rise([3, 2, 1]) == (2, 2)
 
 
 def test_gradient_disparity_matches_finite_differences():
-    task = Task("line", TINY.source, 0, 0, 0, "SGD", 0, network=lambda *_: nn.Linear(1, 1, False))
     torch.manual_seed(0)
     batches = [Examples(*torch.randn(2, 8, 1, dtype=torch.float64)) for _ in range(3)]
-    learner = Learner(task, batches[0].inputs, 1).double()
-    weight = learner.network.weight.item()
+    model = nn.Linear(1, 1, False).double()
+    weight = model.weight.item()
 
     def scaled_loss(w, batch):
         losses = (w * batch.inputs.numpy() - batch.targets.numpy()) ** 2
@@ -229,28 +155,20 @@ def test_gradient_disparity_matches_finite_differences():
         (scaled_loss(weight + 1e-6, b) - scaled_loss(weight - 1e-6, b)) / 2e-6 for b in batches
     ]
     expected = np.mean([abs(a - b) for a, b in combinations(slopes, 2)])
-    assert gradient_disparity(learner, batches) == pytest.approx(expected, rel=1e-5)
+    assert gradient_disparity(model, batches) == pytest.approx(expected, rel=1e-5)
 
 
 def test_intervals_leave_out_the_spread_between_tasks_and_every_task_counts_the_same():
     noise = np.random.default_rng(0).normal(size=(12, 10))
     values = pd.Series((noise + 100 * np.arange(12)[:, None]).ravel(), np.arange(12).repeat(10))
     error = np.sqrt(noise.var(1, ddof=1).mean() / noise.size)
-    found = mean(values)
-    assert found.high - found.low == pytest.approx(2 * 1.96 * error, rel=0.03)
-    assert mean(pd.Series([0.0, 0.0, 0.0, 4.0], list("aaab"))).value == 2
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("task", [task for task in DEVELOPMENT if task.schedule == "linear"])
-def test_a_pretrained_top_learns_from_its_frozen_part(task):
-    draw, task = task.draw(0, Folders()), dataclasses.replace(task, epochs=2)
-    untrained = Learner(task, draw.train.inputs, draw.outputs).eval().training_step(draw.test)
-    assert fit(task, draw.train, draw.outputs, 0, []).eval().training_step(draw.test) < untrained
+    _, low, high = mean_and_interval(values)
+    assert high - low == pytest.approx(2 * 1.96 * error, rel=0.03)
+    assert mean_and_interval(pd.Series([0.0, 0.0, 0.0, 4.0], list("aaab")))[0] == 2
 
 
 @pytest.mark.parametrize(("gap", "most"), [(None, 30), (12, 45)])
 def test_the_default_block_is_a_third_and_leaves_room_for_its_gaps(tmp_path, gap, most):
-    draw, stopper = TINY.draw(0, Folders()), StabilityEarlyStopping(gap=gap)
+    draw, stopper = TINY.draw(0, Folders()), Stopping(gap=gap)
     fit(TINY, draw.train, draw.outputs, 0, [stopper])
     assert 30 <= len(stopper.swaps[0].indices) <= most

@@ -1,4 +1,4 @@
-"""The audit against cleanlab, the area under the margin, and a validation split."""
+"""The audit against cleanlab, MAPIE, the area under the margin, and a validation split."""
 
 from torchstab.recipes.benchmarks.audit.command import audit
 

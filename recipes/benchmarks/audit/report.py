@@ -1,123 +1,91 @@
-"""The benchmark's tables, in Markdown, and its plot. Every mean gives each task the same weight."""
-
-from collections.abc import Sequence
-from statistics import fmean
+"""The audit benchmark's tables and plot. Every mean over tasks gives each the same weight."""
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from torchstab.recipes.benchmarks.audit.trial import (
-    AUM,
-    CLEANLAB,
-    CLEANLAB_BEST,
-    OURS,
-    Guess,
-    Trial,
-)
-from torchstab.recipes.benchmarks.running import markdown_table
+from torchstab.recipes.benchmarks.audit.audited import AUDIT, STOPPED
+from torchstab.recipes.benchmarks.audit.by_hand import AUM, CLEANLAB, CLEANLAB_BEST, MAPIE, SPLIT
+from torchstab.recipes.benchmarks.audit.truth import COVERAGES
+from torchstab.recipes.benchmarks.harness import markdown_tables
 
+MEASURES = ("loss", "accuracy", "AUROC", "F1", "recall")
+LABEL_FIGURES = ("average precision", "F1 of the flags", "clean labels flagged")
+_BINARY_FIGURES = ["risk minus prevalence", "sensitivity", "rare class held"]
 _STYLES = {
-    OURS: ("#0072B2", "o"),
+    AUDIT: ("#0072B2", "o"),
     CLEANLAB: ("#D55E00", "s"),
     CLEANLAB_BEST: ("#E69F00", "D"),
     AUM: ("#009E73", "^"),
 }
 
 
-def labels(trials: Sequence[Trial], field: str) -> pd.DataFrame:
-    """Tasks x methods: the mean of "precision", "f1" or "flagged"."""
-    own = [(f"{t['data']}, {t['noise']}", dict(t)[field]) for t in trials if field in t]
-    tasks, rows = zip(*own, strict=True)
-    return pd.DataFrame(rows, tasks).groupby(level=0, sort=False).mean()
+def estimates(results: pd.DataFrame, measure: str) -> pd.DataFrame:
+    """By task: the estimate's error and its interval, beside a 20% split's.
+
+    An interval of 1.96 errors to each side is what a split would need to cover 95%.
+    """
+    misses = results[f"{measure} estimate"] - results[f"{measure} test"]
+    error = _by_task(misses**2)[AUDIT] ** 0.5
+    split_error = _by_task(results[f"{measure} squared error"])[SPLIT] ** 0.5
+    covered, width = (_by_task(results[f"{measure} {name}"]) for name in ("covered", "width"))
+    columns = {
+        "bias": _by_task(misses)[AUDIT],
+        "error": error,
+        "error over a split's": error / split_error,
+        "width over a split's": width[AUDIT] / (2 * 1.96 * split_error),
+        "covered": covered[AUDIT],
+        "after a stop": covered[STOPPED],
+    }
+    return pd.DataFrame(columns)
 
 
-def estimates(trials: Sequence[Trial]) -> pd.DataFrame:
-    """By measure and task: root mean square errors, and shares of the trials."""
-    rows = []
-    for trial in trials:
-        for measure, guess in trial.get("stopped", {}).items():
-            rows.append({"measure": measure, "task": trial["data"], "after a stop": _covers(guess)})
-        for measure, guess in trial.get("last", {}).items():
-            truth, splits = guess["truth"], trial["splits"][measure]
-            rows.append(
-                {
-                    "measure": measure,
-                    "task": trial["data"],
-                    "bias": guess["value"] - truth,
-                    "error": (guess["value"] - truth) ** 2,
-                    "split": fmean((value - truth) ** 2 for value, _ in splits),
-                    "own split": fmean((value - own) ** 2 for value, own in splits),
-                    "width": guess["high"] - guess["low"],
-                    "covered": _covers(guess),
-                }
-            )
-    table = pd.DataFrame(rows).groupby(["measure", "task"], sort=False).mean()
-    table[["error", "split", "own split"]] **= 0.5
-    return table
+def prediction_sets(results: pd.DataFrame, coverage: float) -> pd.DataFrame:
+    """By task: how often sets or intervals hold the truth, and their size beside the peers'."""
+    held, size = (results[f"{coverage:.0%} {name}"] for name in ("held", "size"))
+    spread, held, size = _by_task(held, "std"), _by_task(held), _by_task(size)
+    columns = {
+        "held": held.get(AUDIT),
+        "after a stop": held.get(STOPPED),
+        "split held": held[SPLIT],
+        "MAPIE held": held[MAPIE],
+        "spread over the split's": spread[AUDIT] / spread[SPLIT],
+        "size over the split's": size[AUDIT] / size[SPLIT],
+        "size over MAPIE's": size[AUDIT] / size[MAPIE],
+    }
+    return pd.DataFrame(columns)
 
 
-def false_differences(trials: Sequence[Trial]) -> pd.DataFrame:
-    """Tasks x measures: how often `compare` told two seeds of one set-up apart."""
-    own = [trial for trial in trials if "differs" in trial]
-    found = pd.DataFrame([t["differs"] for t in own], [t["data"] for t in own], dtype=float)
-    return found.groupby(level=0, sort=False).mean()
-
-
-def overview(trials: Sequence[Trial]) -> str:
-    """Three short tables: labels, estimates and `compare`."""
-    methods = pd.DataFrame(
-        {
-            "average precision": labels(trials, "precision").mean(),
-            "F1": labels(trials, "f1").mean(),
-            "clean labels flagged": labels(trials, "flagged").mean(),
-        }
-    ).reindex(labels(trials, "precision").columns)
-    found = estimates(trials)
-    shares = found[["covered", "after a stop"]].groupby("measure")
-    measures = pd.DataFrame(
-        {
-            "error over a split's": (found["error"] / found["split"]).groupby("measure").mean(),
-            "over its own model's": (found["error"] / found["own split"]).groupby("measure").mean(),
-            "covered": shares.mean()["covered"],
-            "after a stop": shares.mean()["after a stop"],
-            "least covered task": shares.min().min(axis=1),
-        }
+def tables(results: pd.DataFrame) -> tuple[str, str]:
+    """The means over tasks, and each task's own figures."""
+    labels = {name: _by_task(results[name]) for name in LABEL_FIGURES if name in results}
+    measures = {name: estimates(results, name) for name in MEASURES if f"{name} test" in results}
+    sets = {f"{coverage:.0%} sets": prediction_sets(results, coverage) for coverage in COVERAGES}
+    ours = results.xs(AUDIT, level="method")
+    main = {
+        "method": _means(labels).T,
+        "estimate": _means(measures).drop(columns=["bias", "error"]),
+        "calibration": _means(sets),
+        "two seeds": ours.filter(like="told apart").agg(["sum", "count"]).T,
+    }
+    binary = (
+        ours.reindex(columns=_BINARY_FIGURES).groupby("task", sort=False).mean().dropna(how="all")
     )
-    seeds = false_differences(trials).mean().to_frame("two seeds told apart")
-    parts = {"method": methods, "estimate": measures, "compare by": seeds}
-    return "\n\n".join(_markdown(name, table) for name, table in parts.items())
+    details = {**labels, **measures, **sets, "a rare class": binary}
+    return markdown_tables(main), markdown_tables(details)
 
 
-def by_task(trials: Sequence[Trial]) -> str:
-    """The same figures for each task."""
-    found = estimates(trials)
-    parts = {
-        "average precision": labels(trials, "precision"),
-        "F1": labels(trials, "f1"),
-        "clean labels flagged": labels(trials, "flagged"),
-        **{str(name): own.droplevel(0) for name, own in found.groupby("measure")},
-        "two seeds told apart": false_differences(trials),
-    }
-    return "\n\n".join(_markdown(name, table) for name, table in parts.items())
-
-
-def plot(trials: Sequence[Trial]) -> Figure:
+def plot(results: pd.DataFrame) -> Figure:
     """Precision and F1 for each task with wrong labels, and the flags on each clean one."""
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
-    titles = {
-        "precision": "Wrong labels: average precision",
-        "f1": "Wrong labels: F1 of the flags",
-        "flagged": "Clean labels: share flagged",
-    }
+    figure = Figure(figsize=(12, 6), layout="constrained")
     panels = figure.subplots(1, 3)
-    for panel, (field, title) in zip(panels, titles.items(), strict=True):
-        table = labels(trials, field)
+    for panel, name in zip(panels, LABEL_FIGURES, strict=True):
+        table = _by_task(results[name])
         for method in [method for method in _STYLES if method in table]:
             colour, marker = _STYLES[method]
-            style = {"color": colour, "zorder": 3 if method == OURS else 2, "label": method}
-            panel.plot(table[method], table.index.str.removesuffix(", clean"), marker, **style)
-        panel.set_title(title, fontsize="medium")
-        panel.set_xlim(0, None if field == "flagged" else 1)
+            style = {"color": colour, "zorder": 3 if method == AUDIT else 2, "label": method}
+            panel.plot(table[method], table.index, marker, **style)
+        panel.set_title(name, fontsize="medium")
+        panel.set_xlim(0, None if name == LABEL_FIGURES[-1] else 1)
         panel.invert_yaxis()
         panel.grid(color="0.92")
     panels[1].tick_params(labelleft=False)
@@ -126,10 +94,12 @@ def plot(trials: Sequence[Trial]) -> Figure:
     return figure
 
 
-def _covers(guess: Guess) -> float:
-    return float(guess["low"] <= guess["truth"] <= guess["high"])
+def _by_task(values: pd.Series, statistic: str = "mean") -> pd.DataFrame:
+    """Tasks x methods, over the seeds, in the order in which the tasks ran."""
+    values = values.dropna()
+    table: pd.DataFrame = values.groupby(["task", "method"]).agg(statistic).unstack()
+    return table.loc[values.index.unique("task"), values.index.unique("method")]
 
 
-def _markdown(name: str, table: pd.DataFrame) -> str:
-    cells = table.map(lambda value: "" if pd.isna(value) else f"{value:.3f}")
-    return markdown_table([name, *cells], ([str(key), *row] for key, row in cells.iterrows()))
+def _means(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    return pd.DataFrame({name: table.mean() for name, table in tables.items()}).T

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 from scipy.optimize import minimize_scalar
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from torchstab.recipes.benchmarks.data import Examples
-from torchstab.recipes.benchmarks.stopping.training import Learner, example_losses
-from torchstab.rules import NOISE_ERRORS, MinimumRule, WithinNoiseRule
+from torchstab.recipes.benchmarks.sources import Examples
+from torchstab.rules import NOISE_ERRORS, WithinNoiseRule
 
 DISPARITY_BATCHES = 5
 PATIENCE = 10
@@ -21,6 +21,15 @@ class Choice(NamedTuple):
 
     best: int
     last: int
+
+
+def example_losses(outputs: Tensor, targets: Tensor, noise: float = 0.0) -> Tensor:
+    """Each example's loss. With `noise`, its expectation once that share of labels is redrawn."""
+    if targets.is_floating_point():
+        losses = F.mse_loss(outputs, targets, reduction="none")
+    else:
+        losses = F.cross_entropy(outputs, targets, reduction="none", label_smoothing=noise)
+    return losses.reshape(len(targets), -1).mean(1)
 
 
 def early_stopping(losses: Sequence[float]) -> Choice:
@@ -43,16 +52,6 @@ def within_noise(losses: Sequence[Tensor], gap: int | None, *, to_end: bool) -> 
         parts = units.bincount(rise - rise.mean()) / len(rise)
         error = math.sqrt(float(parts.square().sum()) * count / max(count - 1, 1))
         rule.update(float(own.mean()), NOISE_ERRORS * error)
-        if rule.should_stop and not to_end:
-            break
-    return Choice(rule.best_check - 1, rule.checks - 1)
-
-
-def smoothed(losses: Sequence[float], stabilities: Sequence[float], *, to_end: bool) -> Choice:
-    """`MinimumRule`, on a shadow's readings."""
-    rule = MinimumRule()
-    for pair in zip(losses, stabilities, strict=True):
-        rule.update(*pair)
         if rule.should_stop and not to_end:
             break
     return Choice(rule.best_check - 1, rule.checks - 1)
@@ -94,7 +93,7 @@ def split(
     return rows[~torch.isin(rows, heldout)], heldout
 
 
-def gradient_disparity(learner: Learner, batches: Sequence[Examples]) -> float:
+def gradient_disparity(model: nn.Module, batches: Sequence[Examples]) -> float:
     """The mean distance between the gradients of each pair of batches.
 
     As in Forouzesh and Thiran's "Disparity Between Batches as a Signal for Early Stopping" (2021),
@@ -102,7 +101,7 @@ def gradient_disparity(learner: Learner, batches: Sequence[Examples]) -> float:
     """
     gradients = []
     for batch in batches:
-        losses = example_losses(learner.network(batch.inputs), batch.targets)
-        parts = torch.autograd.grad(losses.mean() / losses.std(), list(learner.parameters()))
+        losses = example_losses(model(batch.inputs), batch.targets)
+        parts = torch.autograd.grad(losses.mean() / losses.std(), list(model.parameters()))
         gradients.append(torch.cat([part.flatten() for part in parts]))
     return float(torch.pdist(torch.stack(gradients)).mean())

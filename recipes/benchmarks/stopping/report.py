@@ -1,78 +1,86 @@
-"""The benchmark's tables, in Markdown, and its plot."""
+"""The stopping benchmark's tables and plot.
 
+Every task counts the same in a mean, however many seeds it has. Intervals come from a bootstrap of
+the seeds within each task: they say what other seeds would give, not what other tasks would.
+"""
+
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from torchstab.recipes.benchmarks.running import markdown_table
-from torchstab.recipes.benchmarks.stopping.summary import Summary, by_task, mean
+from torchstab.recipes.benchmarks.harness import markdown_tables
 from torchstab.recipes.benchmarks.stopping.trial import DEFAULT, NEVER, REFIT, SAME_RULE, SPLIT
 
-
-def methods_table(summary: Summary) -> str:
-    """One row for each method."""
-    measures = summary.accuracy, summary.excess, summary.plain_excess, summary.compute
-    rows = [
-        [method, *(f"{by_task(m[method]).mean():.1f}" for m in measures)]
-        for method in summary.methods
-    ]
-    return markdown_table(["method", "accuracy %", "excess %", "plain excess %", "compute"], rows)
+RESAMPLES = 10_000
+MAIN_METHODS = [NEVER, SPLIT, REFIT, SAME_RULE, DEFAULT]
 
 
-def differences_table(summary: Summary) -> str:
-    """The default's figure minus each other method's, with a paired interval."""
-
-    def difference(measure: pd.DataFrame, method: str) -> str:
-        found = mean(measure[DEFAULT] - measure[method])
-        return f"{found.value:+.1f} ({found.low:+.1f} to {found.high:+.1f})"
-
-    rows = [
-        [method, difference(summary.accuracy, method), difference(summary.excess, method)]
-        for method in summary.methods
-        if method != DEFAULT
-    ]
-    return markdown_table([f"{DEFAULT} minus", "accuracy", "excess"], rows)
+def mean_and_interval(values: pd.Series) -> tuple[float, float, float]:
+    """The mean of the tasks' means, and its 95% interval. A difference gives a paired one."""
+    rng, tasks = np.random.default_rng(0), values.dropna().groupby(level=0)
+    # One seed fewer undoes the bootstrap's underestimate of the variance in small samples.
+    means = [rng.choice(own, (RESAMPLES, max(len(own) - 1, 1))).mean(1) for _, own in tasks]
+    low, high = np.quantile(np.mean(means, 0), [0.025, 0.975])
+    return float(tasks.mean().mean()), float(low), float(high)
 
 
-def tasks_table(summary: Summary) -> str:
-    """By task: accuracy over never stopping, and excess, of the default and the usual split."""
-    gains = [by_task(summary.accuracy[m] - summary.accuracy[NEVER]) for m in (DEFAULT, SPLIT)]
-    excesses = [by_task(summary.excess[method]) for method in (DEFAULT, SPLIT, NEVER)]
-    rows = [
-        [
-            task,
-            *(f"{gain[task]:+.1f}" if task in gain else "" for gain in gains),
-            *(f"{excess[task]:.1f}" for excess in excesses),
+def tables(results: pd.DataFrame) -> tuple[str, str]:
+    """The main tables, and those of each task and of the other rules."""
+    gain, excess = _gain(results), results["excess %"].unstack()
+    differences = {
+        method: [
+            "{:+.1f} ({:+.1f} to {:+.1f})".format(*mean_and_interval(own[DEFAULT] - own[method]))
+            for own in (gain, excess)
         ]
-        for task in summary.tasks
-    ]
-    header = ["task", "gain", "split's gain", "excess %", "split's excess", "last epoch's excess"]
-    return markdown_table(header, rows)
+        for method in MAIN_METHODS[:-1]
+    }
+    by_task = {
+        "gain": gain[DEFAULT],
+        "split's gain": gain[SPLIT],
+        "excess %": excess[DEFAULT],
+        "split's excess": excess[SPLIT],
+        "last epoch's excess": excess[NEVER],
+    }
+    has_every_rule = results.index.droplevel("method").isin(excess.dropna().index)
+    main = {
+        "method": _by_method(results).loc[MAIN_METHODS],
+        f"{DEFAULT} minus": pd.DataFrame(differences, ["accuracy", "excess"]).T,
+    }
+    details = {
+        "task": pd.DataFrame(by_task).groupby("task").mean().loc[results.index.unique("task")],
+        "trials with every rule": _by_method(results[has_every_rule]),
+    }
+    return markdown_tables(main, ".1f"), markdown_tables(details, ".1f")
 
 
-def plot(summary: Summary) -> Figure:
+def plot(results: pd.DataFrame) -> Figure:
     """Accuracy, excess and compute side by side, with one row for each method."""
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    measures = {
+        "accuracy over never stopping,\npercentage points": _gain(results),
+        "excess test loss, %\n(lower is better)": results["excess %"].unstack(),
+        "compute,\nin plain fits": results["compute"].unstack(),
+    }
     panels = figure.subplots(1, 3, sharey=True, width_ratios=[3, 3, 2])
-    for row, method in enumerate(summary.methods):
-        is_ours = method not in (NEVER, SPLIT, REFIT, SAME_RULE)
-        colour, marker = ("#0072B2", "o") if is_ours else ("#D55E00", "s")
-        gain = summary.accuracy[method] - summary.accuracy[NEVER]
-        measures = gain, summary.excess[method], summary.compute[method]
-        for panel, found in zip(panels, map(mean, measures), strict=True):
-            panel.hlines(row, found.low, found.high, color=colour)
-            panel.plot(found.value, row, color=colour, marker=marker)
-    labels = (
-        "accuracy over never stopping,\npercentage points",
-        "excess test loss, %\n(lower is better)",
-        "compute,\nin plain fits",
-    )
-    for panel, label in zip(panels, labels, strict=True):
+    for panel, (label, measure) in zip(panels, measures.items(), strict=True):
+        for method in MAIN_METHODS:
+            value, low, high = mean_and_interval(measure[method])
+            colour, marker = ("#0072B2", "o") if method == DEFAULT else ("#D55E00", "s")
+            panel.plot([low, high], [method, method], color=colour)
+            panel.plot(value, method, color=colour, marker=marker)
         panel.axvline(0, color="0.4", linestyle=":", zorder=0)
         panel.set_xlabel(label)
         panel.grid(color="0.92")
-    panels[0].set_yticks(range(len(summary.methods)), summary.methods)
     panels[0].invert_yaxis()
-    figure.suptitle(
-        f"{len(summary.tasks)} tasks, 95% intervals. Circles use a shadow.", fontsize="medium"
-    )
+    figure.suptitle(f"{len(results.index.unique('task'))} tasks, 95% intervals", fontsize="medium")
     return figure
+
+
+def _gain(results: pd.DataFrame) -> pd.DataFrame:
+    accuracy = results["accuracy %"].unstack()
+    return accuracy.sub(accuracy[NEVER], axis=0)
+
+
+def _by_method(results: pd.DataFrame) -> pd.DataFrame:
+    by_task = results.groupby(["method", "task"], sort=False).mean()
+    return by_task.groupby("method", sort=False).mean()
