@@ -170,7 +170,7 @@ _AUDIT_DEVELOPMENT = (
         _balanced("letters", Table("letters", 0), 1000, 125, 30, "SGD", 0.2, "cosine"), 0.1, 0.2
     ),
     *_with_noise(_balanced("text", Definitions(0), 400, 50, 20, "Adam", 3e-3), 0.2, 0.2),
-    _balanced("biomass", Table("biomass"), 200, 50, 50, "Adam", 5e-3),
+    _balanced("biomass", Table("biomass"), 150, 50, 50, "Adam", 5e-3),
     _balanced("emma", Text("emma", 13), 400, 50, 20, "Adam", 7e-3, network=CharacterModel),
     Task("heavy tails", Table("sacramento"), 300, 75, 12, "Adam", 4e-3),
     Task("windows", Series("co2", 52, 8), 600, 120, 12, "Adam", 4e-3),

@@ -1,7 +1,8 @@
-"""Fashion-MNIST, and a training step that suits every optimizer."""
+"""Fashion-MNIST, the optimizers that are compared on it, and a step that suits them all."""
 
 from collections.abc import Callable
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,18 @@ from torch.optim import Optimizer
 from torch.utils.data import TensorDataset
 
 from torchstab.recipes.datasets.fashion_mnist import load_fashion_mnist
+from torchstab.recipes.optimizers import OPTIMIZERS
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "SGLD": {"temperature": 1e-5, "seed": 0},
+    "ProximalPoint": {"max_iter": 3},
+}
+
+
+def optimizer_builder(title: str, lr: float) -> Callable[..., Optimizer]:
+    """A function from a model's parameters to the optimizer of that title."""
+    (build,) = (choice.build for choice in OPTIMIZERS.values() if choice.title == title)
+    return partial(build, lr=lr, **_OPTIONS.get(title, {}))
 
 
 def images(split: Literal["train", "test"], count: int) -> TensorDataset:

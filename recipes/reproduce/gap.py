@@ -1,7 +1,6 @@
 """The papers' question, put to a network: is the faster optimizer the less stable?"""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import chain, islice, repeat
 
 import numpy as np
@@ -13,20 +12,19 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchstab import Audit, StabilityLoop, compare, tags
-from torchstab.optim import NAG, SGLD, HeavyBall, ProximalPoint
-from torchstab.recipes.reproduce.fashion import example_losses, images, seeded, step
+from torchstab.recipes.reproduce.fashion import (
+    example_losses,
+    images,
+    optimizer_builder,
+    seeded,
+    step,
+)
 from torchstab.recipes.reproduce.plotting import panels, series
 from torchstab.recipes.reproduce.report import Report
 
 # One step size, as in the papers, so that momentum is faster. Large steps are the proximal
 # method's purpose.
-OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
-    "SGD": partial(torch.optim.SGD, lr=0.04),
-    "NAG": partial(NAG, lr=0.04),
-    "HeavyBall": partial(HeavyBall, lr=0.04),
-    "SGLD": partial(SGLD, lr=0.04, temperature=1e-5, seed=0),
-    "ProximalPoint": partial(ProximalPoint, lr=0.4, max_iter=3),
-}
+RATES = {"SGD": 0.04, "NAG": 0.04, "HeavyBall": 0.04, "SGLD": 0.04, "ProximalPoint": 0.4}
 BATCH = 200
 MAX_STEPS = 1500
 LOOK_EVERY = 2
@@ -38,9 +36,9 @@ def run(report: Report, seed: int, quick: bool) -> None:
     """Train with each optimizer until the training loss is the same."""
     examples, folds, goal = (BATCH, 2, 1.0) if quick else (1000, 5, 0.15)
     data = images("train", examples)
-    audits = {name: Audit(folds, every_n_steps=10, seed=seed) for name in OPTIMIZERS}
-    for name in report.track(list(OPTIMIZERS), "Training"):
-        _train(OPTIMIZERS[name], audits[name], data, goal, seed)
+    audits = {name: Audit(folds, every_n_steps=10, seed=seed) for name in RATES}
+    for name in report.track(list(RATES), "Training"):
+        _train(optimizer_builder(name, RATES[name]), audits[name], data, goal, seed)
         for tag, points in audits[name].history.items():
             report.curve(name, tag, *zip(*points, strict=True))
     _judge(report, audits)

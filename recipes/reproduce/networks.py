@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,19 +12,24 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchstab import Monitor, StabilityLoop
-from torchstab.optim import NAG, SGLD, HeavyBall, ProximalPoint
-from torchstab.recipes.reproduce.fashion import example_losses, images, seeded, step
+from torchstab.recipes.reproduce.fashion import (
+    example_losses,
+    images,
+    optimizer_builder,
+    seeded,
+    step,
+)
 from torchstab.recipes.reproduce.plotting import COLOURS, panels, series
 from torchstab.recipes.reproduce.report import Report
 
 # The momentum methods take a tenth of SGD's step size, which they then multiply by about ten.
-OPTIMIZERS: dict[str, tuple[Callable[..., Optimizer], float]] = {
-    "SGD": (torch.optim.SGD, 0.1),
-    "NAG": (NAG, 0.01),
-    "HeavyBall": (HeavyBall, 0.01),
-    "SGLD": (partial(SGLD, temperature=1e-5, seed=0), 0.1),
-    "ProximalPoint": (partial(ProximalPoint, max_iter=3), 0.1),
-    "Adam": (torch.optim.Adam, 0.002),
+RATES = {
+    "SGD": 0.1,
+    "NAG": 0.01,
+    "HeavyBall": 0.01,
+    "SGLD": 0.1,
+    "ProximalPoint": 0.1,
+    "Adam": 2e-3,
 }
 LAYERS = ("conv1", "conv2", "hidden", "output")
 BATCH = 32
@@ -41,15 +45,14 @@ def run(report: Report, seed: int, quick: bool) -> None:
     train, probe = images("train", examples), images("test", min(examples, 128))
     full: dict[str, Curves] = {}
     halved: dict[str, Curves] = {}
-    cases = [(name, share) for name in OPTIMIZERS for share in (1, 0.5)]
+    cases = [(name, share) for name in RATES for share in (1, 0.5)]
     for name, share in report.track(cases, "Training"):
-        optimizer, lr = OPTIMIZERS[name]
         monitor = Monitor(swaps, probe=probe, chaos_floor=share == 1, seed=seed)
-        curves = _train(partial(optimizer, lr=lr * share), monitor, train, epochs, seed)
+        curves = _train(optimizer_builder(name, RATES[name] * share), monitor, train, epochs, seed)
         (full if share == 1 else halved)[name] = curves
         steps = np.arange(1, epochs + 1) * examples // BATCH
         for tag, values in curves.items():
-            report.curve(f"{name}, lr {lr * share:g}", tag, steps, values)
+            report.curve(f"{name}, lr {RATES[name] * share:g}", tag, steps, values)
     _judge(report, full, halved)
     title = f"A small CNN on {examples:,} Fashion-MNIST images, {swaps} swaps"
     report.figure("networks_overview", _overview(title, full, halved))

@@ -112,7 +112,7 @@ def test_noisy_test_loss_is_the_mean_over_redrawn_labels():
 @pytest.mark.parametrize("option", [("--seeds", 1), ("--jobs", 0)])
 def test_bad_counts_are_refused(option, capsys):
     assert run("benchmark", "stopping", *option) == 2
-    assert "not in the range" in capsys.readouterr().err
+    assert option[0] in capsys.readouterr().err
 
 
 def test_missing_images_are_named_before_any_trial(tmp_path):

@@ -67,7 +67,7 @@ def plot(results: pd.DataFrame) -> Figure:
             value, low, high = mean_and_interval(measure[method])
             colour, marker = ("#0072B2", "o") if method == DEFAULT else ("#D55E00", "s")
             panel.plot([low, high], [method, method], color=colour)
-            panel.plot(value, method, color=colour, marker=marker)
+            panel.plot([value], [method], color=colour, marker=marker)
         panel.axvline(0, color="0.4", linestyle=":", zorder=0)
         panel.set_xlabel(label)
         panel.grid(color="0.92")
