@@ -161,7 +161,7 @@ class Engine:
         ValidationMirror(run, self._lockstep, self._in_validation).follow(patches)
         self._fit = _Fit.STARTED
         self._session.start(run.progress(Stage.STEP, is_counted=True))
-        self._stacking = Stacking(run, self._lockstep)
+        self._stacking = Stacking()
         self._start_checksum = Checksum.of(run.model)
 
     @contextmanager
@@ -215,9 +215,8 @@ class Engine:
 
     def _batch(self, advance: Method, fetcher: Any) -> None:
         def work(shadow: Shadow, trainer: ShadowTrainer) -> None:
-            own = Fetcher(lambda: ((phase.versions.take(shadow), 0, 0), fetcher.done))
             with phase.versions.weighted(shadow):
-                trainer.internals.do(Part.BATCH, own)
+                self._stacking.train(shadow, phase.versions.take(shadow), fetcher.done)
 
         def fetch() -> tuple[Any, bool]:
             fetched = next(fetcher)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from enum import Enum
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -121,29 +122,58 @@ class Internals:
         """Whether the loader has nothing after the present batch."""
         return self._epoch_loop.batch_progress.is_last_batch
 
-    def count_batch(self, has_stepped: bool, is_last: bool) -> None:
-        """Count a batch that was trained on outside this trainer's loop, and step schedulers."""
-        loop, accumulated = self._epoch_loop, self.trainer.accumulate_grad_batches
-        batches, optimizer = (
-            loop.batch_progress,
-            loop.automatic_optimization.optim_progress.optimizer,
-        )
-        if batches.current.ready % accumulated == 0:
+    # A batch that is trained on outside the loop.
+
+    @property
+    def has_usual_loop(self) -> bool:
+        """False for a loop of the user's own, and while SWA skips the backward pass."""
+        optimization = self._epoch_loop.automatic_optimization
+        homes = (type(loop).__module__ for loop in (self._epoch_loop, optimization))
+        is_lightnings = all(home.startswith(("lightning.", "pytorch_lightning.")) for home in homes)
+        return is_lightnings and not optimization._skip_backward
+
+    def start_batch(self, batch: Any, is_last: bool) -> int:
+        """Do what the loop does before `training_step`, and return the batch's index."""
+        loop = self._epoch_loop
+        self._val_loop.restarting = False
+        loop.batch_progress.is_last_batch = is_last
+        loop.batch_progress.increment_ready()
+        loop.batch_progress.increment_started()
+        self.trainer._logger_connector.on_batch_start(batch)
+        return loop.batch_idx
+
+    @contextmanager
+    def logging_from(self, hook: str) -> Iterator[None]:
+        """Let the module call `self.log`, as it can inside `hook`."""
+        attributes = vars(self.trainer.lightning_module)
+        outer, attributes["_current_fx_name"] = attributes["_current_fx_name"], hook
+        try:
+            yield
+        finally:
+            attributes["_current_fx_name"] = outer
+
+    def end_batch(self, outputs: Any, batch: Any, has_zeroed: bool, has_stepped: bool) -> None:
+        """Do what the loop does after the optimizer: counters, schedulers, hooks and metrics."""
+        trainer, loop, module = self.trainer, self._epoch_loop, self.trainer.lightning_module
+        optimizer = loop.automatic_optimization.optim_progress.optimizer
+        if has_zeroed:
             optimizer.zero_grad.increment_ready()
             optimizer.zero_grad.increment_started()
             optimizer.zero_grad.increment_completed()
         if has_stepped:
             optimizer.step.increment_ready()
             optimizer.step.increment_completed()
-        batches.is_last_batch = is_last
-        batches.increment_ready()
-        batches.increment_started()
-        batches.increment_processed()
-        if self.trainer.lr_scheduler_configs:
+        loop.batch_progress.increment_processed()
+        if trainer.lr_scheduler_configs:
             loop.update_lr_schedulers("step", update_plateau_schedulers=False)
             if loop._num_ready_batches_reached():
                 loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
-        batches.increment_completed()
+        with self.logging_from("on_train_batch_end"):
+            for callback in callbacks_of(trainer):
+                callback.on_train_batch_end(trainer, module, outputs, batch, loop.batch_idx)
+            module.on_train_batch_end(outputs, batch, loop.batch_idx)
+        trainer._logger_connector.on_batch_end()
+        loop.batch_progress.increment_completed()
 
     # Data.
 
@@ -259,14 +289,6 @@ class Internals:
         vars(connector.strategy).update(vars(strategy))
         connector.strategy._reset_optimizers_and_schedulers()
         return view
-
-    def hide_own_state(self, hidden: Callable[[str], object]) -> None:
-        """In a `view`: put `hidden(name)` in the place of what each shadow has its own of."""
-        vars(self.trainer).update(
-            callbacks=hidden("the callbacks"),
-            datamodule=hidden("the data module"),
-            _logger_connector=hidden("logged metrics"),
-        )
 
     # Validation, in a shadow.
 

@@ -105,8 +105,8 @@ class StepPhase(Phase):
             if ShadowTrainer.of(shadow).step_asked_rank:
                 asked.append(streams.capture())
 
-        with self._stacking.batch(self._start, self.versions) as unstacked:
-            self._start = self._lockstep.follow(self._start, noted, unstacked)
+        self._start = self._lockstep.follow(self._start, noted)
+        self._stacking.finish()
         if not all(map(streams.is_at, asked)):
             self._lockstep.report_trouble(
                 "A training step draws random numbers only if trainer.is_global_zero, which is "

@@ -53,8 +53,6 @@ class ShadowTrainer:
         reads_metrics: bool,
     ) -> None:
         self._users = users
-        self.before_use: Callable[[], None] = lambda: None
-        """Set by a stack that holds this trainer's state, and must hand it back."""
         self._pause = _Pause()
         self._paused: greenlet | None = None
         self._weakly_held = forker.weakly_held
@@ -95,7 +93,6 @@ class ShadowTrainer:
         The rest of the phase can change the model (the module's `on_train_batch_end`, a plateau
         scheduler), and a checkpoint must hold the shadow as it holds the model: before that.
         """
-        self.before_use()
         self.internals.take_decisions(self._users)
         self.trainer.asked_rank = self._pause.step_asked_rank = False
         if self.trainer.lr_scheduler_configs:  # A plateau scheduler may follow a reading.
@@ -120,7 +117,6 @@ class ShadowTrainer:
 
     def state_dict(self) -> State:
         """The checkpoint that a run of its own would save."""
-        self.before_use()
         with off_rank_zero():
             checkpoint = self.internals.dump_checkpoint()
         if "state_dict" not in checkpoint:  # A hook took it out, having saved it some other way.
@@ -134,7 +130,6 @@ class ShadowTrainer:
 
     def release(self) -> None:
         """Free all but the model at once: a trainer's cycles would wait for the collector."""
-        self.before_use()
         if self._paused is not None:
             self._paused.throw()
             self._paused = None

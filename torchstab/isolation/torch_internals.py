@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
@@ -90,11 +91,19 @@ def tensor_hooks(tensor: Tensor) -> Iterator[tuple[Callable[..., object], Callab
         yield Tensor.register_post_accumulate_grad_hook, hook
 
 
-def has_hooks(item: Tensor | Optimizer) -> bool:
-    """Whether a tensor has gradient hooks, or an optimizer has step hooks."""
-    if isinstance(item, Tensor):
-        return bool(item._backward_hooks or item._post_accumulate_grad_hooks)
-    return bool(item._optimizer_step_pre_hooks or item._optimizer_step_post_hooks)
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether `optimizer.step` runs other code than its class's, but for a scheduler's counter."""
+    hooks = (
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        _global_optimizer_pre_hooks,
+        _global_optimizer_post_hooks,
+    )
+    step: Any = vars(optimizer).get("step")
+    is_replaced = step is not None and not (
+        hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step
+    )
+    return is_replaced or any(hooks)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -64,8 +64,9 @@ class ShadowGroup:
                 notes.append(shadow.failure)
             elif shadow.swap is not None and not shadow.hits:
                 notes.append(f"Training never met {shadow.swap}, so it has no readings.")
-        ways = [shadow.stacking or "one by one" for shadow in self if shadow.may_stack]
-        return notes + [f"The {len(ways)} folds trained {way}." for way in ways[1:2]]
+        if len(folds := [shadow for shadow in self if shadow.may_stack]) > 1:
+            notes.append(f"The {len(folds)} folds trained {_way_of_training(folds)}.")
+        return notes
 
     def follow(self, original: Original, saved: Mapping[str, Any]) -> str | None:
         """Start beside `original`, from the `saved` shadows. Return why not, if they don't fit."""
@@ -124,3 +125,14 @@ class ShadowGroup:
         if not Checksum(*saved["checksum"]).fits(model):
             return "the model's weights were changed or restored since its shadows last trained"
         return None
+
+
+def _way_of_training(folds: list[Shadow]) -> str:
+    obstacle = next(filter(None, (fold.stack_obstacle for fold in folds)), None)
+    if not any(fold.has_stacked for fold in folds):
+        return f"one by one, because {obstacle}" if obstacle else "one by one"
+    return (
+        f"partly as one stack, and partly one by one, because {obstacle}"
+        if obstacle
+        else "as one stack"
+    )

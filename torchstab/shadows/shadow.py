@@ -23,13 +23,13 @@ class Shadow:
 
     Args:
         swap: What its data lacks. None is the chaos floor's shadow, which has the same data.
-        may_stack: Whether it may train in one stack with others, and so differ by rounding.
+        may_stack: Whether it may share computation, and so differ from a separate run by rounding.
 
     Attributes:
         hits: How many times training has met an example of the swap.
         failure: Why it has no more readings, if so.
-        stacking: How it was trained, as a clause, where a stack was asked for.
-        was_stacked: Whether it trained in a stack to the end.
+        has_stacked: Whether it has taken a step in a stack.
+        stack_obstacle: Why it has taken a step outside one, as a clause.
     """
 
     def __init__(self, swap: DataChange | None, may_stack: bool = False) -> None:
@@ -38,8 +38,8 @@ class Shadow:
         self.hits = 0
         self.failure: str | None = None
         self.has_ended = False
-        self.stacking: str | None = None
-        self.was_stacked = False
+        self.has_stacked = False
+        self.stack_obstacle: str | None = None
         self.sandbox: Sandbox | None = None
         self._replica: Replica | None = None
         self._original: Original | None = None
@@ -74,6 +74,16 @@ class Shadow:
         if self._original is None:
             raise RuntimeError(f"{self} has no model: it has not been trained here.")
         return self._original.copy_model(Forker(self._original.surroundings.shared))
+
+    @property
+    def was_stacked(self) -> bool:
+        """Whether it trained in a stack throughout."""
+        return self.has_stacked and self.stack_obstacle is None
+
+    def note_stacking(self, obstacle: str | None) -> None:
+        """It takes a step in a stack, or by itself because of `obstacle`."""
+        self.has_stacked |= obstacle is None
+        self.stack_obstacle = self.stack_obstacle or obstacle
 
     def follow(self, original: Original) -> None:
         """Start out asleep beside `original`."""

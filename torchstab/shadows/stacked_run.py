@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from torch.utils.data import TensorDataset
 
 from torchstab.optim import SGLD, ProximalPoint
-from torchstab.shadows.stack import ELEMENTWISE, Stack
+from torchstab.shadows.stack import ELEMENTWISE
+from torchstab.shadows.stacked_models import StackedModels
 from torchstab.swaps import Swap
 
 BatchFunction = Callable[[Any, tuple[Tensor, ...]], Tensor]
@@ -68,7 +69,7 @@ class StackedRun:
         self._template = copy.deepcopy(model)
         self._template.zero_grad()
         self._loss = loss
-        self._stack = Stack([self._template] * (len(self.swaps) + 1), self._template)
+        self._stack = StackedModels(self._template, len(self.swaps) + 1)
         self._parameters = self._stack.parameters
         with torch.random.fork_rng(devices=[]):  # SGLD draws a seed, and is built again below.
             self.optimizer = optimizer(list(self._parameters.values()))
@@ -151,7 +152,6 @@ class StackedRun:
         """A copy of one of the stack: 0 is the model, and 1 the first swap's shadow."""
         model = copy.deepcopy(self._template)
         self._stack.write(lane, model)
-        model.zero_grad()
         return model
 
     @torch.no_grad()
