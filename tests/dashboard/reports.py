@@ -1,6 +1,5 @@
 """Reports written by hand, so that what they should say is known."""
 
-from collections import namedtuple
 from itertools import count
 
 import numpy as np
@@ -9,6 +8,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchstab import tags
+from torchstab.answers.estimates import Estimate
+from torchstab.answers.skill import Skill
+from torchstab.answers.task import Task
 from torchstab.dashboard.gallery import Gallery
 from torchstab.dashboard.report import (
     AuditFindings,
@@ -18,9 +20,9 @@ from torchstab.dashboard.report import (
     Report,
     StopFindings,
 )
+from torchstab.data.description import DataDescription
 from torchstab.data.training import TrainingData
 
-Estimate = namedtuple("Estimate", "value low high")
 MARKUP = "<b>$x_1$*[y](z)</b></script><script>document.title='ran'</script>{{7*7}}"
 STEPS = (9, 19, 29, 39, 49)
 
@@ -41,8 +43,8 @@ class Files(Dataset):
         return f"text number {index}, {MARKUP}" if self.is_text else pixels, 0
 
 
-def gallery_of(dataset):
-    return Gallery(TrainingData(DataLoader(dataset, 4)))
+def gallery_of(dataset, show=None):
+    return Gallery(TrainingData(DataLoader(dataset, 4), description=DataDescription(show=show)))
 
 
 def curve(*values):
@@ -105,14 +107,32 @@ def audited(size=200, gap=0.1, reach=0.05, dataset=None, **fields):
     estimates = {
         "loss": Estimate(1.0, 0.9, 1.1),
         "gap": Estimate(gap, gap - reach, gap + reach),
-        "accuracy": Estimate(0.8, 0.75, 0.85),
+        "accuracy": Estimate(0.8, 0.75, 0.85, baseline=1 / 3),
     }
     history = {tags.AUDIT_TRAIN_LOSS: curve(*(1 - gap) * np.linspace(2, 1, 5))}
     for name, estimate in estimates.items():
         scale = np.linspace(2 if name == "loss" else 0.5, 1, 5)
         ends = (tags.AUDIT + name, *tags.interval(tags.AUDIT + name))
-        history |= {tag: curve(*value * scale) for tag, value in zip(ends, estimate, strict=True)}
+        values = (estimate.value, estimate.low, estimate.high)
+        history |= {tag: curve(*value * scale) for tag, value in zip(ends, values, strict=True)}
     gallery = gallery_of(Files(size) if dataset is None else dataset)
     audit = AuditFindings(5, estimates, table, gallery, ["cat", "dog", MARKUP], size // 10)
+    audit.task = Task.MULTI_CLASS
     defaults = {"initial_loss": 2.3, "final_loss": 1 - gap, "ending": Ending.FINISHED}
     return Report(history, audit=audit, **defaults | fields)
+
+
+def skilled(heldout=0.6, trained=0.63, reach=0.05, recalls=(0.9, 0.8, 0.7), **fields):
+    """An audit that knows its baseline."""
+    report = audited(**fields)
+    report.audit.skill = Skill(
+        "log loss", Estimate(heldout, heldout - reach, heldout + reach), trained
+    )
+    columns = {"examples": [67, 67, 66], "predicted": [66, 67, 67]}
+    for name in ("recall", "precision"):
+        columns |= {
+            name + end: np.array(recalls) + shift
+            for end, shift in (("", 0), ("_low", 0), ("_high", 0.05))
+        }
+    report.audit.by_class = pd.DataFrame(columns, index=report.audit.class_names)
+    return report

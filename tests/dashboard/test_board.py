@@ -12,9 +12,10 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 from tensorboard.util.tensor_util import make_ndarray
+from torch.utils.data import DataLoader, TensorDataset
 
 from tests.callbacks.projects import Linear, Points, Project, X, Y, fit, shuffled
-from torchstab import StabilityLoop, StabilityWarning, Swap, tags
+from torchstab import Audit, Monitor, StabilityLoop, StabilityWarning, Stopping, Swap, tags
 from torchstab.callbacks import StabilityMonitor
 from torchstab.dashboard import board
 
@@ -144,3 +145,31 @@ def test_a_report_that_cannot_be_written_costs_only_a_warning(tmp_path):
     with pytest.warns(StabilityWarning, match="could not be written"):
         fit(StabilityMonitor(), module=Linear, logger=CSVLogger(tmp_path, "", ""))
     assert (tmp_path / "torchstab").read_text() == "the user's"
+
+
+@pytest.mark.filterwarnings("ignore::torchstab.StabilityWarning")
+@pytest.mark.parametrize("kind", [Monitor, Stopping, Audit])
+@pytest.mark.parametrize("rate", [1e-7, 0.3])
+def test_a_constant_in_the_loss_changes_no_verdict(kind, rate):
+    def verdict(constant):
+        def loss(model, batch):
+            return F.cross_entropy(model(batch[0]), batch[1], reduction="none") + constant
+
+        def step(model, optimizer, batch):
+            optimizer.zero_grad()
+            loss(model, batch).mean().backward()
+            optimizer.step()
+
+        torch.manual_seed(0)
+        inputs, model, study = torch.randn(120, 6), torch.nn.Linear(6, 3), kind()
+        loader = DataLoader(TensorDataset(inputs, inputs[:, :3].argmax(1)), 40)
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        with StabilityLoop(model, optimizer, loader=loader, loss=loss, studies=[study]) as run:
+            for _ in range(4):
+                for batch in loader:
+                    run.step(step, batch)
+                run.end_epoch()
+        return study.to_dict()["verdict"]
+
+    assert verdict(-5) == verdict(0) == verdict(50)
+    assert (verdict(50) == "did not learn") == (rate < 1e-3)

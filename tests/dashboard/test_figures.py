@@ -58,3 +58,12 @@ def test_the_users_style_neither_changes_our_figures_nor_is_changed():
     with matplotlib.rc_context({"text.usetex": True, "font.size": 30, "axes.facecolor": "red"}):
         assert pictures(report, with_examples=False) == ours
         assert matplotlib.rcParams["font.size"] == 30
+
+
+def test_one_layer_gets_no_figure_and_one_check_gets_a_visible_one():
+    report = monitored()
+    report.history = {tag: points[:1] for tag, points in report.history.items()}
+    edges = figures(report)["layers"].axes[0].collections[0].get_coordinates()[0, :, 0]
+    assert edges.tolist() == [-1, 9]
+    del report.history[f"{tags.LAYERS}first"]
+    assert "layers" not in figures(report)

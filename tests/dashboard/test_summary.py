@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.dashboard.reports import audited, curve, monitored, stopped
+from tests.dashboard.reports import audited, curve, monitored, skilled, stopped
 from torchstab import tags
 from torchstab.dashboard.report import Ending, Report
 from torchstab.dashboard.results import final_readings
@@ -26,6 +26,50 @@ def test_the_summary_opens_with_a_verdict_and_both_losses(gap, reach, verdict):
     first = summary_text(audited(gap=gap, reach=reach)).splitlines()[0]
     assert first.startswith(f"{verdict}: ")
     assert first.endswith(f"1.00 held out and {1 - gap:.3f} in training.")
+
+
+@pytest.mark.parametrize(
+    ("heldout", "trained", "opening", "verdict"),
+    [
+        (0.6, 0.63, "Beats the baseline: 60% less", "stable"),
+        (0.6, 0.8, "Beats the baseline: 60% less", "fairly stable"),
+        (0.3, 0.9, "Beats the baseline: 30% less", "not stable"),
+        (
+            0.02,
+            0.02,
+            "Not clearly better than the baseline: 2% less",
+            "no better than the baseline",
+        ),
+        (-0.1, 0.9, "No better than the baseline: 10% more", "no better than the baseline"),
+    ],
+)
+def test_the_verdict_leads_with_the_baseline(heldout, trained, opening, verdict):
+    found = as_dict(skilled(heldout, trained))
+    first = found["summary"].splitlines()[0]
+    assert first.startswith(f"{opening} log loss, and accuracy 80.0% against 33.3%.")
+    assert found["verdict"] == verdict
+    assert (f". {verdict.capitalize()}: " in first) == opening.startswith("Beats")
+
+
+def test_the_verdict_names_a_class_that_is_never_found_and_each_figure():
+    report = skilled(recalls=(0.9, 0, 0.7))
+    report.audit.titles = {"accuracy": "share of tokens right"}
+    first, second = summary_text(report).splitlines()[:2]
+    assert "It finds no example of class dog." in first
+    assert "share of tokens right 80.0% (75.0% to 85.0%; baseline 33.3%)" in second
+
+
+def test_a_negative_gap_is_not_called_a_gain():
+    assert "does not lower its loss on average" in summary_text(audited(gap=0.0))
+
+
+def test_a_layer_reads_as_it_does_in_tensorboard():
+    assert "first (0.0500)" in summary_text(monitored())
+
+
+def test_a_program_can_put_the_advice_in_its_own_words():
+    report = monitored(wording={"chaos_floor=True": "--chaos-floor"})
+    assert "more than noise, pass --chaos-floor." in summary_text(report)
 
 
 def test_every_figure_is_of_the_kept_step():

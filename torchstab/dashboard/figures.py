@@ -14,13 +14,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from torchstab import tags
+from torchstab.answers.task import Task
 from torchstab.dashboard import canvas
 from torchstab.dashboard.canvas import BLUE, GREEN, GREY, ORANGE, PIXELS, RED, add_legend, new_axes
+from torchstab.dashboard.gallery import shortened
 from torchstab.dashboard.report import Report
 from torchstab.dashboard.shown import PER_ROW, Shown, audit_examples, monitor_examples
 from torchstab.measures.distances import late_growth
 
-_MAX_POINTS = 400
+_MAX_POINTS, _MAX_DOTS = 400, 5000
 _MAX_LABEL = 24
 _MAX_CAPTION = 14
 _TILE = 84
@@ -30,6 +32,7 @@ def figures(report: Report, with_examples: bool = True) -> dict[str, Figure]:
     """The figures that `report` has readings for, by name."""
     drawers: dict[str, Callable[[Report], Figure | None]] = {
         "estimates": _estimates,
+        "predictions": _predictions,
         "gap": _gap,
         "memorization": _memorization,
         "tradeoff": _tradeoff,
@@ -85,11 +88,34 @@ def _estimates(report: Report) -> Figure | None:
     if tag is None:
         return None
     name = tag.removeprefix(tags.AUDIT)
-    axes = new_axes(f"{name.capitalize()} on new data", "step", name, left=0.16)
+    name = report.audit.titles.get(name, name) if report.audit else name
+    axes = new_axes(f"{name[0].upper()}{name[1:]} on new data", "step", name, left=0.16)
     _curve(axes, report, tag, "out of fold, with its 95% interval", GREEN)
     if tag == tags.AUDIT_ACCURACY:
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:.4g}%"))
     _mark_kept(axes, report)
+    return add_legend(axes)
+
+
+def _predictions(report: Report) -> Figure | None:
+    audit = report.audit
+    if not (
+        audit and audit.task is Task.REGRESSION and report.show_data and "label" in audit.examples
+    ):
+        return None
+    table = audit.examples.dropna(subset=["label", "predicted"])
+    is_flagged = table.get("is_label_issue", table["fold"] < 0).to_numpy(bool)
+    axes = new_axes("Out-of-fold predictions against targets", "target", "predicted", left=0.18)
+    for rows, color, label in (
+        (table[~is_flagged], BLUE, "examples"),
+        (table[is_flagged], ORANGE, "flagged"),
+    ):
+        if len(rows := rows.iloc[:: len(rows) // _MAX_DOTS + 1]):
+            x, y = (np.ravel(rows[column].tolist()) for column in ("label", "predicted"))
+            axes.plot(x, y, ".", color=color, alpha=0.5 if color == BLUE else 1, label=label)
+    (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+    ends = max(left, bottom), min(right, top)
+    axes.plot(ends, ends, "--", color=GREY, lw=1, label="exactly right")
     return add_legend(axes)
 
 
@@ -196,23 +222,23 @@ def _growth(report: Report) -> Figure | None:
 
 
 def _layers(report: Report) -> Figure | None:
-    if not (layers := report.layers):
+    if len(layers := report.layers) < 2:
         return None
     steps = np.array(sorted({step for points in layers.values() for step, _ in points}))
     steps = steps[:: -math.ceil(len(steps) / _MAX_POINTS)][::-1]
-    table = [100 * math.sqrt(2) * _series(report, tags.LAYERS + name, steps)[1] for name in layers]
-    labels = [_shortened(name, _MAX_LABEL) for name in layers]
+    table = [_series(report, tags.LAYERS + name, steps)[1] for name in layers]
+    labels = [_ending(name, _MAX_LABEL) for name in layers]
     left = 0.05 + 0.0125 * max(map(len, labels))
-    axes = new_axes("Distance by layer, as a share of its norm", "step", "", left, right=0.84)
+    axes = new_axes("Normalized distance by layer", "step", "", left, right=0.84)
     axes.set_position((left, 0.125, 0.84 - left, 0.76))
-    mesh = axes.pcolormesh(steps, range(len(layers)), table, shading="nearest", vmin=0)
+    # Each reading covers the steps since the one before.
+    mesh = axes.pcolormesh([-1, *steps], np.arange(len(layers) + 1) - 0.5, table, vmin=0)
     axes.set_yticks(range(len(layers)), labels, fontsize=8)
     axes.invert_yaxis()
     figure = axes.figure
     assert isinstance(figure, Figure)
-    percent = FuncFormatter(lambda value, _: f"{value:.3g}%")
     bar = figure.add_axes((0.855, 0.125, 0.025, 0.76))
-    figure.colorbar(mesh, bar, ticks=MaxNLocator(3), format=percent).ax.tick_params(labelsize=8)
+    figure.colorbar(mesh, bar, ticks=MaxNLocator(3), format="%.2g").ax.tick_params(labelsize=8)
     return figure
 
 
@@ -227,11 +253,11 @@ def _examples(groups: Mapping[str, Sequence[Shown]]) -> Figure | None:
         top += 40
         for place, each in enumerate(group):
             x, y = 10 + 98 * (place % PER_ROW), top + 170 * (place // PER_ROW)
-            if (image := each.preview.image()) is not None:
+            if (image := each.preview.picture) is not None:
                 tile = PIL.ImageOps.contain(image, (_TILE, _TILE), PIL.Image.Resampling.NEAREST)
                 sheet.paste(tile, (x + (_TILE - tile.width) // 2, y + (_TILE - tile.height) // 2))
-            lines = [_shortened(PurePath(each.caption).name, _MAX_CAPTION)]
-            lines += [_shortened(line, _MAX_CAPTION, False) for line in each.finding.split("\n")]
+            lines = [_ending(PurePath(each.caption).name, _MAX_CAPTION)]
+            lines += [shortened(line, _MAX_CAPTION) for line in each.finding.split("\n")]
             where = ((x + _TILE / 2) / width, 1 - (y + _TILE + 6) / height)
             figure.text(*where, "\n".join(lines), ha="center", va="top", size=7.5)
         top += 160
@@ -239,7 +265,5 @@ def _examples(groups: Mapping[str, Sequence[Shown]]) -> Figure | None:
     return figure
 
 
-def _shortened(text: str, length: int, keep_end: bool = True) -> str:
-    if len(text) <= length:
-        return text
-    return f"…{text[1 - length :]}" if keep_end else f"{text[: length - 1]}…"
+def _ending(text: str, length: int) -> str:
+    return text if len(text) <= length else f"…{text[1 - length :]}"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,98 +16,160 @@ from torch import Tensor
 
 from torchstab.data.samples import Sample
 from torchstab.data.training import TrainingData
+from torchstab.errors import describe
 from torchstab.swaps import Key
 
-THUMBNAIL = 96
-MAX_TEXT = 300
-_SMALLEST_PICTURE = 8
-_SHOWN_NUMBERS = 8
+MAX_PIXELS, MAX_TEXT = 224, 10_000
+"""The longest side of a preview's picture, and the most characters of its text."""
+_BRIEF_PIXELS, _BRIEF_TEXT = 96, 300
+_SMALLEST_PICTURE = _SHOWN_NUMBERS = _TRIED_EXAMPLES = 8
+_SMOOTH = 0.35
+"""The least correlation of neighbouring pixels in a picture, both across and down."""
 
 
 @dataclass(frozen=True)
 class Preview:
-    """What can be shown of one example. `picture` is a PNG in base64."""
+    """What can be shown of one example.
+
+    Attributes:
+        is_raw: Whether `text` is only the example's first numbers, whose meaning is unknown.
+        failure: Why the example could not be read.
+    """
 
     name: str | None = None
-    picture: str | None = None
+    picture: PIL.Image.Image | None = None
     text: str | None = None
+    is_raw: bool = False
+    failure: str | None = None
 
-    def image(self) -> PIL.Image.Image | None:
-        """The picture, decoded."""
+    def brief(self) -> Preview:
+        """As much as goes into logs, which get shared."""
+        picture = self.picture and _shrunk(self.picture, _BRIEF_PIXELS)
+        return replace(self, picture=picture, text=self.text and shortened(self.text, _BRIEF_TEXT))
+
+    @property
+    def url(self) -> str | None:
+        """The picture as a data URL."""
         if self.picture is None:
             return None
-        return PIL.Image.open(io.BytesIO(base64.b64decode(self.picture)))
+        kind = "jpeg" if max(self.picture.size) > _BRIEF_PIXELS else "png"
+        self.picture.save(file := io.BytesIO(), kind)
+        return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 class Gallery:
-    """Previews by key, read when first asked for. A copy or a pickle keeps only those read.
+    """Previews by key, read when asked for. A copy or a pickle has only those that were kept.
 
     Args:
         data: The run's data. Without it the gallery is empty.
-        dataset: The training examples in another form, such as without augmentation.
-        probe: Other examples for the keys to index.
+        probe: Other examples than the training set's, for the keys to index.
     """
 
-    def __init__(
-        self, data: TrainingData | None = None, dataset: Any = None, probe: Any = None
-    ) -> None:
-        self._data, self._is_probe = data, probe is not None
-        self._dataset = probe if self._is_probe else dataset
+    def __init__(self, data: TrainingData | None = None, probe: Any = None) -> None:
+        self._data, self._probe = data, probe
         self._kept: dict[Key, Preview] = {}
+        if data and self._show and (failure := self[key := data.spread(1)[0]].failure):
+            raise ValueError(
+                f"show= failed on example {key!r} ({failure}). It must take an example's index, "
+                f"and return a picture, text, a dict of values, or a tuple of these."
+            )
 
     def __getitem__(self, key: Key) -> Preview:
-        return self._kept.get(key) or self._read(key)
+        if key in self._kept or self._data is None:
+            return self._kept.get(key, Preview(failure="the data set is no longer held"))
+        try:
+            example, name = self._example(key), self.name(key)
+            if self._show is not None:
+                return preview_of_choice(example, name)
+            tokenizer = getattr(self._data.loader.collate_fn, "tokenizer", None)
+            return preview(example, name, tokenizer, lambda: self._are_grids_pictures)
+        except Exception as error:  # Its file may be closed or gone once training is over.
+            return Preview(self.name(key), failure=describe(error))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_data": None, "_dataset": None}
+        return vars(self) | {"_data": None, "_probe": None}
 
     def keep(self, keys: Iterable[Key]) -> None:
-        """Read these examples now, so that they can be shown without the dataset."""
+        """Read these examples now, so that they can be shown without the data set."""
         self._kept = {key: self[key] for key in keys}
 
     def release(self) -> None:
-        """Let go of the dataset."""
-        self._data = self._dataset = None
+        """Let go of the data set."""
+        self._data = self._probe = None
 
     def name(self, key: Key) -> str | None:
         """An example's name, which takes no reading."""
-        if key in self._kept:
-            return self._kept[key].name
-        if self._data is None:
-            return None
-        return self._data.name_of(key, self._dataset if self._is_probe else None)
+        if key in self._kept or self._data is None:
+            return self._kept.get(key, Preview()).name
+        return self._data.name_of(key, self._probe)
 
-    def state_dict(self) -> dict[Key, dict[str, str | None]]:
-        """The kept previews, as plain values."""
-        return {key: asdict(preview) for key, preview in self._kept.items()}
+    @property
+    def _show(self) -> Callable[[Any], Any] | None:
+        return self._data.description.show if self._data and self._probe is None else None
 
-    def load_state_dict(self, state: Mapping[Key, Mapping[str, str | None]]) -> None:
-        """Take up previews that were kept elsewhere."""
-        self._kept = {key: Preview(**fields) for key, fields in state.items()}
+    def _example(self, key: Key) -> Any:
+        assert self._data is not None
+        source = self._data.scored if self._probe is None else self._probe
+        return Sample(self._data, _Lookup(self._show) if self._show else source, [key]).example(0)
 
-    def _read(self, key: Key) -> Preview:
-        if (data := self._data) is not None:
-            dataset = data.examples if self._dataset is None else self._dataset
-            with suppress(Exception):  # Its file may be closed or gone once training is over.
-                example = Sample(data, dataset, [key]).example(0)
-                tokenizer = getattr(data.loader.collate_fn, "tokenizer", None)
-                return preview(example, self.name(key), tokenizer)
-        return Preview(self.name(key))
+    @cached_property
+    def _are_grids_pictures(self) -> bool:
+        """A 2-D array may be a grey picture, or a window of a series. Only a picture is smooth."""
+        assert self._data is not None
+        probed = None if self._probe is None else range(min(len(self._probe), _TRIED_EXAMPLES))
+        keys = probed or self._data.spread(_TRIED_EXAMPLES)
+        grids = [
+            part.float() for key in keys for part in _parts(self._example(key)) if _is_grid(part)
+        ]
+        spread = sum(grid.var() for grid in grids)
+        jumps = (sum(grid.diff(dim=dim).square().mean() for grid in grids) for dim in (0, 1))
+        return all(jump < 2 * (1 - _SMOOTH) * spread for jump in jumps)
 
 
-def preview(example: Any, name: str | None = None, tokenizer: Any = None) -> Preview:
-    """An example's first image; or else its strings, its decoded tokens or its first numbers."""
+@dataclass
+class _Lookup:
+    function: Callable[[Any], Any]
+
+    def __getitem__(self, key: Key) -> Any:
+        return self.function(key)
+
+
+def preview(
+    example: Any,
+    name: str | None = None,
+    tokenizer: Any = None,
+    are_grids_pictures: Callable[[], bool] = lambda: True,
+) -> Preview:
+    """An example's first picture; or else its decoded tokens, its strings or its first numbers."""
     parts = list(_parts(example))
-    image = next(filter(None, map(_as_image, parts)), None)
-    if image is not None:
-        image.thumbnail((THUMBNAIL, THUMBNAIL))
-        image.save(file := io.BytesIO(), "png")
-        return Preview(name, picture=base64.b64encode(file.getvalue()).decode())
+    pictures = (_as_picture(part) for part in parts if not _is_grid(part) or are_grids_pictures())
+    if picture := next(filter(None, pictures), None):
+        return Preview(name, picture)
     text = " | ".join(part for part in parts if isinstance(part, str) and part != name)
     if tokenizer is not None and isinstance(example, Mapping) and "input_ids" in example:
         text = tokenizer.decode(example["input_ids"], skip_special_tokens=True)
-    text = text or _first_numbers(parts)
-    return Preview(name, text=(text[: MAX_TEXT - 1] + "…" if text[MAX_TEXT:] else text) or None)
+    if text:
+        return Preview(name, text=shortened(text, MAX_TEXT))
+    numbers = next((part for part in parts if isinstance(part, Tensor) and part.ndim), parts)
+    return Preview(name, text=_first_numbers(numbers), is_raw=True)
+
+
+def preview_of_choice(chosen: Any, name: str | None = None) -> Preview:
+    """All that the user's `show=` returned: its first picture, and the rest as text."""
+    picture, texts = None, []
+    for part in chosen if isinstance(chosen, tuple) else [chosen]:
+        for title, value in part.items() if hasattr(part, "items") else [(None, part)]:
+            if picture is None and (picture := _as_picture(_as_tensor(value))):
+                continue
+            value = value.tolist() if hasattr(value, "tolist") else value
+            text = f"{value:.6g}" if isinstance(value, float) else str(value)
+            texts.append(text if title is None else f"{title}: {text}")
+    return Preview(name, picture, shortened(" | ".join(texts), MAX_TEXT) or None)
+
+
+def shortened(text: str, length: int) -> str:
+    """`text`, cut to `length` characters if it is longer."""
+    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def _parts(item: Any) -> Iterator[Any]:
@@ -116,34 +178,44 @@ def _parts(item: Any) -> Iterator[Any]:
             yield from _parts(part)
     elif hasattr(item, "__dataclass_fields__"):
         yield from _parts(vars(item))
-    elif isinstance(item, np.ndarray) and item.dtype.kind in "buif":
-        yield torch.from_numpy(item.astype(np.float32))
     else:
-        yield item
+        yield _as_tensor(item)
 
 
-def _as_image(part: Any) -> PIL.Image.Image | None:
+def _as_tensor(part: Any) -> Any:
+    is_numeric = isinstance(part, np.ndarray) and part.dtype.kind in "buif"
+    return torch.from_numpy(part.astype(np.float64)) if is_numeric else part
+
+
+def _is_grid(part: Any) -> bool:
+    is_dense = isinstance(part, Tensor) and not part.is_sparse
+    return is_dense and part.ndim == 2 and min(part.shape) >= _SMALLEST_PICTURE
+
+
+def _as_picture(part: Any) -> PIL.Image.Image | None:
     if isinstance(part, PIL.Image.Image):
-        return part.convert("RGB")
+        return _shrunk(part.convert("RGB"), MAX_PIXELS)
     if not isinstance(part, Tensor) or part.ndim not in (2, 3) or part.is_sparse:
         return None
-    pixels = part.detach().cpu().float()
+    pixels = part.detach().cpu().float().nan_to_num(0, 0, 0)
     if pixels.ndim == 3 and len(pixels) in (1, 3):
         pixels = pixels.permute(1, 2, 0)
     pixels = pixels.squeeze(-1)
-    if pixels.shape[2:] not in ((), (3,)) or pixels.ndim < 2:
+    if not _is_grid(pixels[..., 0] if pixels.shape[2:] == (3,) else pixels):
         return None
-    if min(pixels.shape[:2]) < _SMALLEST_PICTURE:
-        return None
-    pixels = pixels.nan_to_num(0, 0, 0)
     pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-12)
-    return PIL.Image.fromarray((255 * pixels).round().byte().numpy())
+    return _shrunk(PIL.Image.fromarray((255 * pixels).round().byte().numpy()), MAX_PIXELS)
 
 
-def _first_numbers(parts: list[Any]) -> str:
-    row = next((part for part in parts if isinstance(part, Tensor) and part.ndim), None)
-    if row is None:
-        return ""
-    numbers = row.flatten()[:_SHOWN_NUMBERS].tolist()
-    shown = [f"{number:.3g}" if number % 1 else f"{number:.0f}" for number in numbers]
-    return ", ".join(shown + ["…"] * (row.numel() > _SHOWN_NUMBERS))
+def _shrunk(picture: PIL.Image.Image, side: int) -> PIL.Image.Image:
+    (picture := picture.copy()).thumbnail((side, side))
+    return picture
+
+
+def _first_numbers(found: Any) -> str | None:
+    if not isinstance(found, Tensor):
+        found = torch.tensor([part for part in found if isinstance(part, int | float)])
+    values = found.to_dense().flatten()
+    shown = [f"{x:.3g}" if x % 1 else f"{x:.0f}" for x in values[:_SHOWN_NUMBERS].tolist()]
+    more = f", … ({' x '.join(map(str, found.shape))} numbers)" * (len(values) > len(shown))
+    return ", ".join(shown) + more or None

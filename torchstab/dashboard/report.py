@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -32,17 +33,6 @@ class Ending(Enum):
     FINISHED = "finished"
     INTERRUPTED = "interrupted"
     FAILED = "failed"
-
-
-class Interval(Protocol):
-    """An estimate and the ends of its 95% interval."""
-
-    @property
-    def value(self) -> float: ...
-    @property
-    def low(self) -> float: ...
-    @property
-    def high(self) -> float: ...
 
 
 @dataclass
@@ -94,6 +84,7 @@ class StopFindings:
         higher_is_better: Whether the best score is the greatest.
         best_score: The score at the kept check.
         margin: The noise margin at the kept check.
+        skill: How the shadows compare with the baseline on their blocks, if that is known.
     """
 
     reason: str
@@ -108,6 +99,7 @@ class StopFindings:
     margin: float | None = None
     temperature: float = 1.0
     best_model_path: str | None = None
+    skill: Skill | None = None
 
 
 @dataclass
@@ -144,6 +136,14 @@ class AuditFindings:
     caveats: Sequence[str] = ()
     conflicts: Sequence[Sequence[Key]] = ()
 
+    @cached_property
+    def related(self) -> list[list[Key]]:
+        """Each set of examples that were kept together, the largest first."""
+        if (numbers := self.examples.get("related")) is None:
+            return []
+        shared = numbers[numbers.duplicated(keep=False)]
+        return sorted(map(list, shared.groupby(shared).groups.values()), key=len, reverse=True)
+
     def most_suspect(self, count: int = SHOWN_EXAMPLES) -> pd.DataFrame:
         """The flagged rows, then those of least `label_score`; or else the most memorized."""
         table = self.examples
@@ -167,8 +167,11 @@ class Report:
         kept_step: The step whose weights the user ends with. None means the last.
         initial_loss: The mean loss of some training examples before the first step.
         final_loss: Theirs under the weights that the user ends with; NaN if those are not finite.
+        least_loss: The least loss that any one example has had. It stands for the loss's zero, so
+            that a constant in the loss changes no verdict.
         error: What broke training off, on one line.
         show_data: Whether examples' pictures, text and names may be shown.
+        wording: Phrases, and what to say in their place. See `Study.wording`.
     """
 
     history: History = field(default_factory=dict)
@@ -184,10 +187,14 @@ class Report:
     audit: AuditFindings | None = None
     observations: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
+    least_loss: float | None = None
+    wording: dict[str, str] = field(default_factory=dict)
 
-    def last(self, tag: str) -> float | None:
-        """The latest reading of `tag`, if it has one."""
-        return self.history[tag][-1][1] if self.history.get(tag) else None
+    def reworded(self, text: str) -> str:
+        """`text` in the words of the program that runs the studies."""
+        for phrase, replacement in self.wording.items():
+            text = text.replace(phrase, replacement)
+        return text
 
     def at(self, tag: str, step: int | None) -> float | None:
         """The reading of `tag` at exactly `step`, if it has one."""

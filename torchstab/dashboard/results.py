@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
 
 from torchstab import tags
-from torchstab.dashboard.report import SHOWN_EXAMPLES, Ending, LossChanges, Report
+from torchstab.answers.skill import Skill
+from torchstab.dashboard.report import Ending, LossChanges, Report
 from torchstab.swaps import Key
 
 CLEAR_OF_FLOOR = 3.0
 """A change must be this many times a floor to count as more than noise."""
 LEAST_FALL = 0.05
 """A training loss that fell by less than this share shows a model that has not learnt."""
-SMALL_GAP, LARGE_GAP = 0.2, 0.5
-"""The limits of "stable" and of "fairly stable", as shares of the held-out loss."""
+LOST_GAIN_LIMITS = (0.1, 0.4)
+"""Of "stable" and "fairly stable": the share of the gain on the baseline that new data loses."""
+GAP_LIMITS = (0.2, 0.5)
+"""The same where no baseline is known: the gap, as a share of the held-out loss."""
 Z_95 = 1.96
 
 
@@ -27,6 +29,7 @@ class Verdict(Enum):
     FAIRLY_STABLE = "fairly stable"
     NOT_STABLE = "not stable"
     UNCLEAR = "unclear"
+    NO_SKILL = "no better than the baseline"
     NAN = "went NaN"
     EXPLODED = "exploded"
     NOT_LEARNT = "did not learn"
@@ -58,14 +61,13 @@ class SwapEffect:
 
     Attributes:
         is_current: Whether they describe the weights that the user ends with.
-        share_of_norm: The distance over the root mean square of the two models' norms.
-        layers: That share for each layer, greatest first.
+        layers: The normalized distance of each layer, greatest first.
     """
 
     step: int
     is_current: bool
     distance: float
-    share_of_norm: float
+    normalized_distance: float
     growth_exponent: float | None
     chaos_floor: float | None
     noise_floor: float | None
@@ -110,7 +112,7 @@ def swap_effect(report: Report) -> SwapEffect | None:
         return None
     monitor = report.monitor
     layers = {name: report.at(tags.LAYERS + name, step) for name in report.layers}
-    shares = {name: math.sqrt(2) * value for name, value in layers.items() if value is not None}
+    known = {name: value for name, value in layers.items() if value is not None}
     # A run that broke off, or still goes on, is described as of its last check.
     is_last = report.ending is not Ending.FINISHED or step == report.latest_step(tags.DISTANCE)
     is_last &= not (monitor and monitor.is_lost)
@@ -118,13 +120,13 @@ def swap_effect(report: Report) -> SwapEffect | None:
         step=step,
         is_current=is_last if report.kept_step is None else step == report.kept_step,
         distance=distance,
-        share_of_norm=math.sqrt(2) * (report.at(tags.NORMALIZED_DISTANCE, step) or 0.0),
+        normalized_distance=report.at(tags.NORMALIZED_DISTANCE, step) or 0.0,
         growth_exponent=report.at(tags.GROWTH_EXPONENT, step),
         chaos_floor=report.at(tags.CHAOS_FLOOR, step),
         noise_floor=report.at(tags.NOISE_FLOOR, step),
         max_loss_change=report.at(tags.MAX_LOSS_CHANGE, step),
         probe_loss=report.at(tags.PROBE_LOSS, step),
-        layers=dict(sorted(shares.items(), key=lambda layer: -layer[1])),
+        layers=dict(sorted(known.items(), key=lambda layer: -layer[1])),
         changes=(monitor and monitor.changes.get(step)) or LossChanges(),
     )
 
@@ -161,35 +163,66 @@ def training_loss(report: Report) -> float | None:
     return effect.probe_loss if effect and is_known else None
 
 
+def skill(report: Report) -> Skill | None:
+    """How the model compares with the baseline, by the audit or else by the stopping rule."""
+    findings = report.audit or report.stop
+    found = None if findings is None else findings.skill
+    return found if found is not None and math.isfinite(found.heldout.value) else None
+
+
+def missed_classes(report: Report) -> list[str]:
+    """The classes of which the folds found no example."""
+    if report.audit is None or (table := report.audit.by_class) is None:
+        return []
+    names = table.index if report.show_data else range(len(table))
+    return [str(name) for name, recall in zip(names, table["recall"], strict=True) if recall == 0]
+
+
 def verdict(report: Report) -> Verdict:
-    """Judge the training first, then the gap, and failing that the monitor's swaps."""
-    first, last = report.initial_loss, training_loss(report)
+    """Judge the training, then the baseline, then the gap, or failing that the monitor's swaps.
+
+    Losses count from `Report.least_loss`, so a constant in the loss changes nothing.
+    """
+    first, last, zero = report.initial_loss, training_loss(report), report.least_loss or 0.0
     if last is not None and not math.isfinite(last):
         return Verdict.NAN
-    if first is not None and last is not None:
-        if last - first > abs(first):
+    found = skill(report)
+    has_skill = found is not None and found.beats_baseline
+    if found is not None and has_skill and math.isfinite(found.trained):
+        gain = max(found.trained, found.heldout.value)
+        low, high = gain - found.heldout.high, gain - found.heldout.low
+        return _stability(gain - found.heldout.value, low, high, gain, LOST_GAIN_LIMITS)
+    if first is not None and last is not None and not has_skill:
+        if last - first > abs(first - zero):
             return Verdict.EXPLODED
-        if first - last < LEAST_FALL * abs(first):
+        if first - last <= LEAST_FALL * abs(first - zero):
             return Verdict.NOT_LEARNT
+    if found is not None and not has_skill:
+        return Verdict.NO_SKILL
     if (gap := generalization_gap(report)) is not None:
-        return _by_gap(gap)
+        return _stability(gap.value, gap.low, gap.high, gap.heldout_loss - zero, GAP_LIMITS)
     effect = swap_effect(report)
     if effect is None or not effect.is_current or effect.largest_change is None:
         return Verdict.UNCLEAR
-    if effect.probe_loss is None or not effect.probe_loss >= 0:
+    if effect.probe_loss is None or not effect.probe_loss >= zero:
         return Verdict.UNCLEAR
-    return Verdict.STABLE if effect.largest_change <= effect.probe_loss else Verdict.NOT_STABLE
+    return (
+        Verdict.STABLE if effect.largest_change <= effect.probe_loss - zero else Verdict.NOT_STABLE
+    )
 
 
-def _by_gap(gap: Gap) -> Verdict:
-    if not gap.train_loss >= 0:  # A share of a loss that has no zero means nothing.
+def _stability(
+    gap: float, low: float, high: float, whole: float, limits: tuple[float, float]
+) -> Verdict:
+    """Judge a gap, which has an interval, as a share of `whole`."""
+    small, large = (limit * whole for limit in limits)
+    if not whole >= max(gap, 0):
         return Verdict.UNCLEAR
-    if gap.value <= SMALL_GAP * gap.heldout_loss:
-        return Verdict.UNCLEAR if gap.high > LARGE_GAP * gap.heldout_loss else Verdict.STABLE
-    if gap.low <= 0:
+    if gap <= small:
+        return Verdict.UNCLEAR if high > large else Verdict.STABLE
+    if low <= 0:
         return Verdict.UNCLEAR
-    is_large = gap.value > LARGE_GAP * gap.heldout_loss
-    return Verdict.NOT_STABLE if is_large else Verdict.FAIRLY_STABLE
+    return Verdict.NOT_STABLE if gap > large else Verdict.FAIRLY_STABLE
 
 
 FINAL_READINGS = (
@@ -224,33 +257,3 @@ def final_readings(report: Report) -> dict[str, float]:
             for name in FINAL_READINGS:
                 found.setdefault(name, report.at(tags.MONITOR + name, effect.step))
     return {tags.FINAL + name: value for name, value in found.items() if value is not None}
-
-
-def example_rows(report: Report, count: int = SHOWN_EXAMPLES) -> list[dict[str, Any]]:
-    """The audit's most suspect examples as plain values, with classes by name."""
-    if (audit := report.audit) is None:
-        return []
-    table = audit.most_suspect(count)
-    if not report.show_data:
-        table = table.drop(columns=["label", "predicted"], errors="ignore")
-
-    def named(label: Any) -> Any:
-        if hasattr(label, "tolist"):
-            label = label.tolist()
-        if isinstance(label, list | tuple):
-            return [named(each) for each in label]
-        names = () if audit.class_names is None else audit.class_names
-        return str(names[label]) if type(label) is int and 0 <= label < len(names) else label
-
-    rows = []
-    for key, row in zip(table.index.tolist(), table.to_dict("records"), strict=True):
-        labels = {column: named(row[column]) for column in ("label", "predicted") if column in row}
-        name = audit.gallery.name(key) if report.show_data else None
-        values = {str(column): value for column, value in row.items()}
-        rows.append({"key": shown_key(report, key), "name": name} | values | labels)
-    return rows
-
-
-def shown_key(report: Report, key: Key) -> Key | None:
-    """A key that is text may be the user's data itself."""
-    return key if report.show_data or not isinstance(key, str) else None

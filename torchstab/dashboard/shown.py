@@ -1,17 +1,18 @@
-"""The few examples that the dashboard shows."""
+"""Single examples and numbers, as the summary, the page and TensorBoard show them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
+from torchstab.answers.task import Task
 from torchstab.dashboard import results
 from torchstab.dashboard.gallery import Gallery, Preview
-from torchstab.dashboard.report import Report
-from torchstab.dashboard.summary import caption, number
+from torchstab.dashboard.report import SHOWN_EXAMPLES, Report
 from torchstab.swaps import Key
 
 PER_ROW = 6
+SWAPPED_OUT, MOST_AFFECTED = "Swapped out", "Most affected"
 
 
 @dataclass(frozen=True)
@@ -22,23 +23,68 @@ class Shown:
     finding: str
     preview: Preview
 
-    @property
-    def text(self) -> str | None:
-        """The example itself, if it is no picture."""
-        return self.preview.text
+
+def number(value: float | None) -> str:
+    """Three digits, with no exponent for the sizes that people read without one."""
+    if value is None:
+        return "unknown"
+    return f"{value:,.0f}" if 99.9 < abs(value) < 1e7 else f"{value:#.3g}"
 
 
-def shown_examples(report: Report) -> dict[str, list[Shown]]:
-    """The audit's examples and then the monitor's, under their titles."""
-    return audit_examples(report) | monitor_examples(report)
+def label_text(label: Any) -> str:
+    """A class, a value, or several of either."""
+    if isinstance(label, list):
+        return ", ".join(map(label_text, label)) or "nothing"
+    return number(label) if isinstance(label, float) else str(label)
+
+
+def shown_key(report: Report, key: Key) -> Key | None:
+    """A key that is text may be the user's data itself."""
+    return key if report.show_data or not isinstance(key, str) else None
+
+
+def caption(key: Key | None, name: str | None = None) -> str:
+    """What an example is called."""
+    return name or ("an example" if key is None else key if isinstance(key, str) else f"#{key}")
+
+
+def named(report: Report, label: Any) -> Any:
+    """A label as plain values, with classes by name."""
+    label = label.tolist() if hasattr(label, "tolist") else label
+    if isinstance(label, list | tuple):
+        return [named(report, each) for each in label]
+    audit = report.audit
+    names = audit.class_names if audit and audit.class_names and report.show_data else ()
+    return str(names[label]) if type(label) is int and 0 <= label < len(names) else label
+
+
+def example_rows(report: Report, count: int = SHOWN_EXAMPLES) -> list[dict[str, Any]]:
+    """The audit's most suspect examples, as plain values."""
+    if (audit := report.audit) is None:
+        return []
+    table = audit.most_suspect(count)
+    if not report.show_data:
+        table = table.drop(columns=["label", "predicted", "worst_part"], errors="ignore")
+    rows = []
+    for key, values in zip(table.index.tolist(), table.to_dict("records"), strict=True):
+        row: dict[str, Any] = {"key": shown_key(report, key)}
+        row["name"] = audit.gallery.name(key) if report.show_data else None
+        row |= {str(column): value for column, value in values.items()}
+        row |= {name: named(report, row[name]) for name in ("label", "predicted") if name in row}
+        if (part := row.get("worst_part")) is not None:
+            is_class = audit.task is Task.MULTI_LABEL
+            row["worst_part"] = None if part < 0 else named(report, part) if is_class else part
+        rows.append(row)
+    return rows
 
 
 def audit_examples(report: Report) -> dict[str, list[Shown]]:
     """The most suspect examples, or the most memorized where labels were not judged."""
     if (audit := report.audit) is None or results.verdict(report).is_broken:
         return {}
-    rows = results.example_rows(report)
-    found = [_show(report, audit.gallery, row["key"], _finding(row)) for row in rows]
+    found = [
+        _show(report, audit.gallery, row["key"], _finding(row)) for row in example_rows(report)
+    ]
     titles = {None: "Most memorized examples", 0: "Least certain labels (none looks wrong)"}
     return {titles.get(audit.flagged, "Most suspect labels"): found} if found else {}
 
@@ -50,7 +96,7 @@ def monitor_examples(report: Report) -> dict[str, list[Shown]]:
         return {}
     swapped = [
         _show(
-            report, monitor.gallery, key, f"loss {rise:+.2g}" + "\n(no finding)" * (rise <= noise)
+            report, monitor.gallery, key, f"loss {rise:+.2g}" + "\n(only noise)" * (rise <= noise)
         )
         for key, rise, noise in effect.changes.shown(PER_ROW)
     ]
@@ -58,24 +104,21 @@ def monitor_examples(report: Report) -> dict[str, list[Shown]]:
         _show(report, monitor.probe_gallery, key, f"loss ±{change:.2g}")
         for key, change in effect.most_affected[:PER_ROW]
     ]
-    groups = {"Swapped out": swapped, "Most affected": affected}
+    groups = {SWAPPED_OUT: swapped, MOST_AFFECTED: affected}
     return {title: found for title, found in groups.items() if found}
 
 
 def _show(report: Report, gallery: Gallery, key: Key, finding: str) -> Shown:
-    preview = gallery[key] if report.show_data else Preview()
-    return Shown(caption(results.shown_key(report, key), preview.name), finding, preview)
+    preview = gallery[key].brief() if report.show_data else Preview()
+    return Shown(caption(shown_key(report, key), preview.name), finding, preview)
 
 
 def _finding(row: dict[str, Any]) -> str:
-    label, predicted = (
-        number(value) if isinstance(value, float) else value
-        for value in (row.get("label"), row.get("predicted"))
-    )
     if "label_score" not in row:
         return f"loss {row['memorization']:+.2g}"
-    if label is None:
+    if "label" not in row:
         return f"score {row['label_score']:.2f}"
+    label, predicted = label_text(row["label"]), label_text(row["predicted"])
     if not row.get("is_label_issue"):
         return f"{label}\n(not flagged)"
-    return f"{label}" if predicted in (None, label) else f"{label}\n→ {predicted}?"
+    return label if predicted == label else f"{label}\n→ {predicted}?"

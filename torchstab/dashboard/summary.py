@@ -5,20 +5,40 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
+from torchstab.answers.estimates import Estimate
+from torchstab.answers.task import Task
 from torchstab.dashboard import results
-from torchstab.dashboard.report import Ending, Interval, Report
+from torchstab.dashboard.report import Ending, Report
 from torchstab.dashboard.results import Gap, SwapEffect, Verdict
+from torchstab.dashboard.shown import caption, example_rows, label_text, number, shown_key
 from torchstab.errors import plain
-from torchstab.swaps import Key
 
-_AN_AUDIT = "an audit (StabilityAudit, or Audit)"
-_BY_GAP = {
+_NAMED = 3
+"""A sentence names at most this many classes or layers."""
+_STABILITY = {
     Verdict.STABLE: "Stable: the model does about as well on new examples.",
     Verdict.FAIRLY_STABLE: "Fairly stable: the model does somewhat worse on new examples.",
     Verdict.NOT_STABLE: "Not stable: the model does far worse on new examples.",
+    Verdict.UNCLEAR: "No clear verdict: its gap to new examples cannot be called small or large.",
 }
+
+
+class EstimateRow(NamedTuple):
+    """An estimate as text. What is unknown is empty."""
+
+    name: str
+    title: str
+    value: str
+    interval: str
+    baseline: str
+
+    def __str__(self) -> str:
+        notes = "; ".join(
+            filter(None, [self.interval, self.baseline and f"baseline {self.baseline}"])
+        )
+        return f"{self.value} ({notes})" if notes else self.value
 
 
 def summary_text(report: Report) -> str:
@@ -27,21 +47,23 @@ def summary_text(report: Report) -> str:
 
 
 def headline(report: Report) -> str:
-    """The verdict in plain words, and its basis."""
+    """Whether the model beats the baseline and by how much, and then how stable it is."""
     verdict, gap = results.verdict(report), results.generalization_gap(report)
     if verdict is Verdict.NAN:
         return "Training failed: the model went NaN or infinite, so it has no stability to judge."
     if verdict.is_broken:
         what = "failed: the loss exploded" if verdict is Verdict.EXPLODED else "barely helped"
-        return (
+        training = (
             f"Training {what}. The training loss went from {number(report.initial_loss)} to "
             f"{number(results.training_loss(report))}, so small differences are no sign of "
             f"stability."
         )
+        return " ".join([*_against_baseline(report), training])
+    if results.skill(report) is not None:
+        return " ".join([*_against_baseline(report), _STABILITY.get(verdict, "")]).strip()
     if gap is not None:
-        words = _BY_GAP.get(verdict, "No clear verdict: the gap cannot be called small or large.")
         return (
-            f"{words} Its loss is {number(gap.heldout_loss)} held out and "
+            f"{_STABILITY[verdict]} Its loss is {number(gap.heldout_loss)} held out and "
             f"{number(gap.train_loss)} in training."
         )
     effect = results.swap_effect(report)
@@ -52,7 +74,39 @@ def headline(report: Report) -> str:
     change, loss = number(effect.largest_change), number(effect.probe_loss)
     if verdict is Verdict.STABLE:
         return f"Stable under {swaps}: no loss changed by more than {change}, at a loss of {loss}."
-    return f"Not stable under {swaps}: a loss changed by {change}, above the mean loss of {loss}."
+    return f"Not stable under {swaps}: a loss changed by {change}, at a mean loss of {loss}."
+
+
+def estimate_rows(report: Report) -> list[EstimateRow]:
+    """The metrics, then the share of the baseline's error that is removed, the loss and the gap."""
+    if results.verdict(report) is Verdict.NAN:
+        return []
+    found, titles = _estimates(report), {"gap": "gap (held-out minus training loss)"}
+    if not found and (gap := results.generalization_gap(report)) is not None:
+        ends = (gap.value, gap.low, gap.high)
+        found = {"loss": Estimate(*(gap.train_loss + end for end in ends)), "gap": Estimate(*ends)}
+    if (skill := results.skill(report)) is not None:
+        found["skill"], titles["skill"] = skill.heldout, f"baseline's {skill.measure} removed"
+    titles |= report.audit.titles if report.audit else {}
+    last = {"skill": 1, "loss": 2, "gap": 3}
+    names = sorted(found, key=lambda name: last.get(name, 0))
+    return [_as_row(name, titles.get(name, name), found[name]) for name in names]
+
+
+def basis(report: Report) -> Iterator[str]:
+    """What the estimates rest on."""
+    if (audit := report.audit) is None:
+        yield (
+            "These are 95% intervals, of a shadow on examples that it never saw. Those also chose "
+            "the stop, so this is no test result."
+        )
+    else:
+        count = int((audit.examples["fold"] >= 0).sum())
+        yield f"These are 95% intervals, from {count:,} examples in {audit.folds} folds."
+    if (skill := results.skill(report)) is not None:
+        how = ", and log loss is compared after calibration" * (skill.measure == "log loss")
+        yield f"The baseline gives every example the same output{how}."
+    yield from audit.caveats if audit else ()
 
 
 def sections(report: Report) -> list[tuple[str, str]]:
@@ -61,7 +115,7 @@ def sections(report: Report) -> list[tuple[str, str]]:
     if results.verdict(report) is Verdict.NAN:
         gap = effect = None
     paragraphs = {
-        "On new data": _on_new_data(report, gap),
+        "On new data": _on_new_data(report),
         "Single examples": _single_examples(report, gap, effect),
         "Parameters": _parameters(report, effect),
         "Labels": _labels(report),
@@ -70,17 +124,16 @@ def sections(report: Report) -> list[tuple[str, str]]:
         "Next": _next(report, gap, effect),
         "Notes": iter(dict.fromkeys(report.notes)),
     }
-    found = [(title, " ".join(sentences)) for title, sentences in paragraphs.items()]
+    found = [
+        (title, report.reworded(" ".join(sentences))) for title, sentences in paragraphs.items()
+    ]
     return [(title, text) for title, text in found if text]
 
 
 def as_dict(report: Report) -> dict[str, Any]:
     """The findings as plain JSON values. A number that is not finite is None."""
-    effect, gap, audit = (
-        results.swap_effect(report),
-        results.generalization_gap(report),
-        report.audit,
-    )
+    effect, gap = results.swap_effect(report), results.generalization_gap(report)
+    audit, skill = report.audit, results.skill(report)
     found = {
         "format_version": 1,
         "verdict": results.verdict(report).value,
@@ -91,6 +144,7 @@ def as_dict(report: Report) -> dict[str, Any]:
         "kept_step": report.kept_step,
         "initial_loss": report.initial_loss,
         "final_loss": report.final_loss,
+        "skill": skill and asdict(skill) | {"beats_baseline": skill.beats_baseline},
         "gap": gap and asdict(gap) | {"train_loss": gap.train_loss},
         "monitor": effect and _effect_values(report, effect),
         "stop": report.stop and asdict(report.stop),
@@ -100,11 +154,14 @@ def as_dict(report: Report) -> dict[str, Any]:
             "examples": len(audit.examples),
             "stacked": audit.stacked,
             "estimates": {
-                name: {"value": estimate.value, "low": estimate.low, "high": estimate.high}
-                for name, estimate in audit.estimates.items()
+                name: {
+                    part: getattr(estimate, part) for part in ("value", "low", "high", "baseline")
+                }
+                for name, estimate in _estimates(report).items()
             },
+            "caveats": audit.caveats,
             "flagged": audit.flagged,
-            "most_suspect": results.example_rows(report),
+            "most_suspect": example_rows(report),
         },
         "observations": list(dict.fromkeys(report.observations)),
         "notes": list(dict.fromkeys(report.notes)),
@@ -124,27 +181,55 @@ def json_value(value: Any) -> Any:
     return value if isinstance(value, str | int | None) else str(value)
 
 
-def number(value: float | None) -> str:
-    """Three digits, with no exponent for the sizes that people read without one."""
-    if value is None:
-        return "unknown"
-    return f"{value:,.0f}" if 99.9 < abs(value) < 1e7 else f"{value:#.3g}"
+def percent(share: float) -> str:
+    """To a tenth of a point, or a dash if it is unknown."""
+    return f"{share:z,.1%}" if math.isfinite(share) else "-"
 
 
-def caption(key: Key | None, name: str | None) -> str:
-    """What an example is called."""
-    return name or ("an example" if key is None else key if isinstance(key, str) else f"#{key}")
+def _estimates(report: Report) -> dict[str, Estimate]:
+    """The audit's. One that is of a single class holds the name of that class."""
+    found = report.audit.estimates if report.audit else {}
+    return {name: each for name, each in found.items() if report.show_data or "/" not in name}
+
+
+def _as_row(name: str, title: str, estimate: Estimate) -> EstimateRow:
+    text = percent if name in ("accuracy", "skill") else number
+    low, high, baseline = estimate.low, estimate.high, estimate.baseline
+    interval = f"{text(low)} to {text(high)}" if math.isfinite(high - low) else ""
+    has_baseline = math.isfinite(baseline) and name not in ("skill", "gap")
+    return EstimateRow(name, title, text(estimate.value), interval, text(baseline) * has_baseline)
+
+
+def _against_baseline(report: Report) -> Iterator[str]:
+    if (skill := results.skill(report)) is None:
+        return
+    share = skill.heldout.value
+    figures = [f"{abs(share):,.0%} {'less' if share >= 0 else 'more'} {skill.measure}"]
+    metrics = [row for row in estimate_rows(report) if row.baseline and row.name != "loss"]
+    figures += [f"{row.title} {row.value} against {row.baseline}" for row in metrics[:1]]
+    better = (
+        "Beats"
+        if skill.beats_baseline
+        else "Not clearly better than"
+        if share > 0
+        else "No better than"
+    )
+    yield f"{better} the baseline: {', and '.join(figures)}."
+    if missed := results.missed_classes(report):
+        more = f" or {len(missed) - _NAMED:,} more" * (len(missed) > _NAMED)
+        yield f"It finds no example of class {', '.join(missed[:_NAMED])}{more}."
 
 
 def _effect_values(report: Report, effect: SwapEffect) -> dict[str, Any]:
     values = {name: value for name, value in vars(effect).items() if name != "changes"}
     return values | {
+        "share_of_norm": math.sqrt(2) * effect.normalized_distance,
         "swapped": [
-            {"key": results.shown_key(report, key), "loss_change": change, "noise": noise}
+            {"key": shown_key(report, key), "loss_change": change, "noise": noise}
             for key, change, noise in effect.changes.swapped
         ],
         "most_affected": [
-            {"key": results.shown_key(report, key), "loss_change": change}
+            {"key": shown_key(report, key), "loss_change": change}
             for key, change in effect.most_affected
         ],
     }
@@ -154,43 +239,20 @@ def _swaps(report: Report) -> int:
     return 1 if report.monitor is None else report.monitor.swaps
 
 
-def _with_interval(estimate: Interval, is_share: bool = False) -> str:
-    value, low, high = (
-        f"{each:.1%}" if is_share else number(each)
-        for each in (estimate.value, estimate.low, estimate.high)
-    )
-    return f"{value} ({low} to {high})" if math.isfinite(estimate.high - estimate.low) else value
-
-
-def _on_new_data(report: Report, gap: Gap | None) -> Iterator[str]:
-    if gap is None:
-        return
-    if (audit := report.audit) is None:
-        yield (
-            f"Expect a loss near {_with_interval(_heldout(gap))}. That is a shadow's, on examples "
-            f"that it never saw; they also chose the stop, so it is no test loss."
-        )
-        return
-    wording = {"accuracy": "an accuracy", "metric": "a metric", "loss": "a loss"}
-    expected = [
-        f"{words} of {_with_interval(audit.estimates[name], name == 'accuracy')}"
-        for name, words in wording.items()
-        if name in audit.estimates
-    ]
-    yield (
-        f"Expect {' and '.join(expected)}. These are 95% intervals, from {len(audit.examples):,} "
-        f"examples in {audit.folds} folds."
-    )
-    yield from audit.caveats
-
-
-def _heldout(gap: Gap) -> Gap:
-    return Gap(gap.heldout_loss, *(gap.train_loss + x for x in (gap.value, gap.low, gap.high)))
+def _on_new_data(report: Report) -> Iterator[str]:
+    rows = [row for row in estimate_rows(report) if row.name not in ("skill", "gap")]
+    if rows := [row for row in rows if "/" not in row.name]:
+        yield f"Expect {', '.join(f'{row.title} {row}' for row in rows)}."
+        yield from basis(report)
 
 
 def _single_examples(report: Report, gap: Gap | None, effect: SwapEffect | None) -> Iterator[str]:
     if gap is not None:
-        yield f"Training on an example lowers its loss by {_with_interval(gap)} on average."
+        size = _as_row("gap", "", Estimate(gap.value, gap.low, gap.high))
+        if gap.value > 0:
+            yield f"Training on an example lowers its loss by {size} on average."
+        else:
+            yield f"Training on an example does not lower its loss on average: the gap is {size}."
     if gap is not None and report.audit and gap.low > 0 and "memorization" in report.audit.examples:
         values = report.audit.examples["memorization"].dropna()
         share = values.nlargest(len(values) // 10).sum() / values.clip(lower=0).sum()
@@ -198,24 +260,21 @@ def _single_examples(report: Report, gap: Gap | None, effect: SwapEffect | None)
             yield f"The most memorized tenth of the examples get {share:.0%} of the gains."
     if effect is None or effect.max_loss_change is None:
         return
+    when = "No" if effect.is_current else f"At step {effect.step}, no"
     yield (
-        f"{_when(effect)}o probe example's loss changed by more than "
+        f"{when} probe example's loss changed by more than "
         f"{number(effect.max_loss_change)}; their mean loss is {number(effect.probe_loss)}."
     )
     for key, change, _ in effect.leaned_on[:1]:
         name = report.monitor.gallery.name(key) if report.monitor and report.show_data else None
         yield (
-            f"The model leans on {caption(results.shown_key(report, key), name)}: with its swap "
+            f"The model leans on {caption(shown_key(report, key), name)}: with its swap "
             f"the loss there is {number(change)} higher, which stands out from the probe's changes."
         )
     if len(effect.leaned_on) > 1:
         yield f"So it is with {len(effect.leaned_on)} of the {_swaps(report)} swaps."
     elif effect.changes.swapped and not effect.leaned_on:
         yield "What was swapped out does not stand out from these untouched examples."
-
-
-def _when(effect: SwapEffect) -> str:
-    return "N" if effect.is_current else f"At step {effect.step}, n"
 
 
 def _parameters(report: Report, effect: SwapEffect | None) -> Iterator[str]:
@@ -226,8 +285,8 @@ def _parameters(report: Report, effect: SwapEffect | None) -> Iterator[str]:
     growth = effect.growth_exponent
     yield (
         f"{'The' if _swaps(report) == 1 else 'On average a'} swap moved the parameters by "
-        f"{number(effect.distance)}, which is {100 * effect.share_of_norm:.3g}% of their norm"
-        + ("." if growth is None else f", and grows like step^{growth:.2f}.")
+        f"{number(effect.distance)}, a normalized distance of {number(effect.normalized_distance)}"
+        + ("." if growth is None else f", which grows like step^{growth:.2f}.")
     )
     if effect.noise_floor is not None:
         yield f"Kernel noise alone moved them by {number(effect.noise_floor)}."
@@ -239,24 +298,30 @@ def _parameters(report: Report, effect: SwapEffect | None) -> Iterator[str]:
             f"That may be only noise: a rounding error at the start moved them by {floor} (the "
             f"chaos floor), so the distance says little about the example."
         )
-    moved = [f"{name} ({100 * share:.3g}%)" for name, share in effect.layers.items() if share > 0]
+    moved = [f"{name} ({number(value)})" for name, value in effect.layers.items() if value > 0]
     if len(effect.layers) > 1 and moved:
-        yield f"The layers that moved most: {', '.join(moved[:3])}."
+        yield f"The layers that moved most: {', '.join(moved[:_NAMED])}."
 
 
 def _labels(report: Report) -> Iterator[str]:
-    if (audit := report.audit) is None or audit.flagged is None:
+    if (audit := report.audit) is None:
         return
-    if not audit.flagged:
+    if audit.flagged == 0:
         yield "None looks wrong."
-        return
-    yield f"{audit.flagged:,} of {len(audit.examples):,} look{'s' * (audit.flagged == 1)} wrong."
-    row = results.example_rows(report, 1)[0]
-    if row.get("label") != row.get("predicted"):
-        yield (
-            f"The most suspect is {caption(row['key'], row['name'])}, labelled {row.get('label')}, "
-            f"where the folds say {row.get('predicted')}."
-        )
+    elif audit.flagged:
+        verb = "looks" if audit.flagged == 1 else "look"
+        yield f"{audit.flagged:,} of {len(audit.examples):,} {verb} wrong."
+        row = example_rows(report, 1)[0]
+        is_position = audit.task is Task.TOKENS and row.get("worst_part") is not None
+        where = f" at position {row['worst_part']}" if is_position else ""
+        if row.get("label") != row.get("predicted"):
+            yield (
+                f"The most suspect is {caption(row['key'], row['name'])}, labelled "
+                f"{label_text(row['label'])}{where}, where the folds say "
+                f"{label_text(row['predicted'])}."
+            )
+    if count := sum(map(len, audit.conflicts)):
+        yield f"{count:,} examples are copies of one another whose labels disagree."
 
 
 def _stop(report: Report) -> Iterator[str]:
@@ -274,10 +339,10 @@ def _stop(report: Report) -> Iterator[str]:
     yield stop.reason
     if report.kept_step is not None:
         yield "Every figure here describes the kept weights."
-    if abs(stop.temperature - 1) >= 0.005:
-        yield f"Divide the logits by {number(stop.temperature)} to calibrate them."
-    if stop.best_model_path:
-        yield f"The checkpoint is {stop.best_model_path}"
+    if path := stop.best_model_path:
+        if report.kept_step is not None and f"step={report.kept_step + 1}" in path:
+            yield f"They took {report.kept_step + 1} steps, which the logs number from 0."
+        yield f"The checkpoint is {path}"
 
 
 def _next(report: Report, gap: Gap | None, effect: SwapEffect | None) -> Iterator[str]:
@@ -288,14 +353,17 @@ def _next(report: Report, gap: Gap | None, effect: SwapEffect | None) -> Iterato
         yield "Lower the learning rate or clip the gradients, and check the data for NaN."
     if verdict.is_broken or not report.history:
         return
+    if verdict is Verdict.NO_SKILL:
+        yield "Check that the inputs say something about the labels, and try more data."
     if audit is not None and audit.flagged:
-        yield "Check the flagged examples, in the report page or in examples()."
+        yield "Check the flagged examples in the report page or in examples()."
+        yield "Correct those that are wrong: dropping them makes the next estimate too good."
     if verdict in (Verdict.NOT_STABLE, Verdict.FAIRLY_STABLE) and gap is not None:
         sooner = "early stopping, " * (report.stop is None)
         yield f"To narrow the gap, try {sooner}more data, augmentation or weight decay."
     if audit is None:
-        yield f"Add {_AN_AUDIT} to estimate from every example, and to find wrong labels."
-    elif not audit.flagged:
-        yield "Look at the most memorized examples, in the report page or in examples()."
+        yield "Add an audit (StabilityAudit, or Audit) for a baseline, estimates and wrong labels."
+    if "calibration.json" in report.files and verdict is not Verdict.NO_SKILL:
+        yield "To say how sure each prediction is, use calibration()."
     if effect is not None and effect.chaos_floor is None:
         yield "To learn whether the distance is more than noise, pass chaos_floor=True."

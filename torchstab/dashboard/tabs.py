@@ -19,7 +19,7 @@ from torchstab.dashboard.events import find_events
 from torchstab.dashboard.folders import Destination, join
 from torchstab.dashboard.report import History, Report
 from torchstab.dashboard.results import final_readings
-from torchstab.dashboard.shown import shown_examples
+from torchstab.dashboard.shown import audit_examples, monitor_examples
 from torchstab.dashboard.summary import headline, sections
 from torchstab.isolation.patches import Patches
 
@@ -107,11 +107,9 @@ def _files(writer: SummaryWriter) -> Any:
 def _markdown(report: Report) -> str:
     paragraphs = [f"**{_as_text(headline(report))}**"]
     paragraphs += [f"**{title}.** {_as_text(text)}" for title, text in sections(report)]
-    for title, examples in shown_examples(report).items():
-        rows = [
-            f"| {_as_text(each.caption)} | {_as_text(each.finding)} | {_as_text(each.text or '')} |"
-            for each in examples
-        ]
+    for title, examples in (audit_examples(report) | monitor_examples(report)).items():
+        cells = [(each.caption, each.finding, each.preview.text or "") for each in examples]
+        rows = [f"| {' | '.join(map(_as_text, row))} |" for row in cells]
         paragraphs.append("\n".join([f"| {title} | | |", "|---|---|---|", *rows]))
     return "\n\n".join(paragraphs)
 

@@ -15,6 +15,9 @@ Column = Sequence[Hashable] | Mapping[Any, Hashable]
 Predict = Callable[[Any, Any], Any]
 """Takes a model and a batch, and returns the model's outputs."""
 
+Show = Callable[[Any], Any]
+"""Takes an example's index, and returns a picture, text, a dict of values, or a tuple of these."""
+
 
 @dataclass(eq=False)
 class DataDescription:
@@ -27,6 +30,7 @@ class DataDescription:
     eval_dataset: Any = None
     example_key: ExampleKey | None = None
     predict: Predict | None = None
+    show: Show | None = None
 
     def __post_init__(self) -> None:
         if self.gap is not None:
@@ -36,8 +40,8 @@ class DataDescription:
         if self.deduplicate is not None:
             self.deduplicate = bool(self.deduplicate)
         require_examples("eval_dataset", self.eval_dataset)
-        for name, function in ("example_key", self.example_key), ("predict", self.predict):
-            if function is not None and not callable(function):
+        for name in ("example_key", "predict", "show"):
+            if (function := getattr(self, name)) is not None and not callable(function):
                 raise TypeError(f"{name}= must be a function; got {function!r}.")
 
     @classmethod

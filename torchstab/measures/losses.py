@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -50,12 +51,14 @@ class LossMeter:
     Attributes:
         method: How the loss is taken.
         problem: Why there is no loss at all, if so, as the end of a sentence.
+        least_loss: The least loss of a single example that it has met.
     """
 
     def __init__(self, scorer: Scorers) -> None:
         self._scorer = scorer
         self.method = LossMethod()
         self.problem: str | None = None
+        self.least_loss = math.inf
 
     @property
     def per_example_problem(self) -> str | None:
@@ -126,7 +129,11 @@ class LossMeter:
         ):
             loss = scorer.loss if self.problem is None else None
             start = partial(Pass, scorer.model, scorer.prepare, loss, self.method)
-            return [start(s, detail, max(among, len(s)), bar.update).table() for s in samples]
+            tables = [start(s, detail, max(among, len(s)), bar.update).table() for s in samples]
+        for table in tables:
+            if table.batches is None and len(losses := table.losses[table.losses.isfinite()]):
+                self.least_loss = min(self.least_loss, float(losses.min()))
+        return tables
 
     def differentiable(
         self, model: nn.Module, sample: Sample

@@ -15,7 +15,7 @@ from torchstab import tags
 from torchstab.bounds.live import LiveBound
 from torchstab.dashboard.gallery import Gallery
 from torchstab.dashboard.report import LossChanges, MonitorFindings, Report
-from torchstab.data.description import DataDescription, require_examples
+from torchstab.data.description import DataDescription, Show, require_examples
 from torchstab.data.samples import Sample
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import describe, require_count, warn
@@ -47,6 +47,8 @@ class Monitor(Study):
         lipschitz: The loss's Lipschitz constant, or `"estimate"`. Adds the theory's bound.
         smoothness: The Lipschitz constant of the loss's gradient, for the bound.
         convex: Whether the loss is convex in the parameters. By default it is examined.
+        show: Takes an example's index, and returns what the report shows of it: a picture, text,
+            a dict of values, or a tuple of these. Needed where the data set gives only numbers.
         show_data: False keeps examples' pictures, text and names out of dashboard and report.
     """
 
@@ -70,9 +72,11 @@ class Monitor(Study):
         lipschitz: float | Literal["estimate"] | None = None,
         smoothness: float | None = None,
         convex: bool | None = None,
+        show: Show | None = None,
         show_data: bool = True,
     ) -> None:
-        super().__init__(every_n_steps, seed, DataDescription(example_key=example_key), show_data)
+        description = DataDescription(example_key=example_key, show=show)
+        super().__init__(every_n_steps, seed, description, show_data)
         require_examples("probe", probe)
         require_examples("replacements", replacements)
         self.replacements = replacements

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import uuid
 import weakref
@@ -31,7 +32,7 @@ FORMAT_VERSION = 3
 Readings = dict[str, float]
 # Not on the study itself, which must pickle.
 _followed: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
-_RESULT = ("kept_step", "kept_path", "error", "initial_loss", "final_loss")
+_RESULT = ("kept_step", "kept_path", "error", "initial_loss", "final_loss", "least_loss")
 
 
 class Study:
@@ -41,6 +42,8 @@ class Study:
         description: What its own arguments say about the data. The run's is `data.description`.
         history: Every reading, as `{tag: [(step, value), ...]}`.
         kept_step: The step whose weights were restored at the end. None means the last.
+        wording: For a program whose users write no Python: phrases of the summary and the page,
+            such as "chaos_floor=True", and what to say in their place.
     """
 
     prefixes: ClassVar[tuple[str, ...]]
@@ -66,6 +69,8 @@ class Study:
         self.error: str | None = None
         self.initial_loss: float | None = None
         self.final_loss: float | None = None
+        self.least_loss: float | None = None
+        self.wording: dict[str, str] = {}
         self._run: Run | None = None
         self._saved_group: State = {}
         self._model_key = ""
@@ -111,9 +116,11 @@ class Study:
         """All that this run's studies have found so far."""
         report = Report(kept_step=self.kept_step, ending=self.ending, error=self.error)
         report.initial_loss, report.final_loss = self.initial_loss, self.final_loss
+        report.least_loss = self.least_loss
         for study in self.companions:
             report.history |= study.history
             report.notes += study.group.notes
+            report.wording |= study.wording
             report.show_data &= study.show_data
         for study in self.companions:
             study.contribute(report)
@@ -190,7 +197,7 @@ class Study:
             self._last_check = (start.batches, start.updates)
             self._set_progress({})
         if obstacle is not None or start.batches == 0:
-            self.history, self.initial_loss = {}, None
+            self.history, self.initial_loss, self.least_loss = {}, None, None
 
     def before_update(self) -> None:
         """The model's optimizer is about to step."""
@@ -213,6 +220,7 @@ class Study:
         """Keep the first process's readings."""
         if is_check:
             self._last_check = (progress.batches, progress.updates)
+        self._note_least_loss()
         for tag, value in readings.items():
             points = self.history.setdefault(tag, [])
             while points and points[-1][0] >= progress.step:
@@ -242,6 +250,7 @@ class Study:
     def finish(self, in_step: bool) -> None:
         """Training is over. Unless `in_step`, it broke off between the model and its shadows."""
         self._saved_group = self.group.close(in_step)
+        self._note_least_loss()
         self._run = None
 
     def contribute(self, report: Report) -> None:
@@ -280,6 +289,10 @@ class Study:
     def _from_format_2(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         progress = self._progress_from_format_2(state["progress"])
         return {**state, "format_version": 3, "progress": progress}
+
+    def _note_least_loss(self) -> None:
+        if self._run is not None and math.isfinite(least := self._run.meter.least_loss):
+            self.least_loss = least if self.least_loss is None else min(self.least_loss, least)
 
     def _has_trained(self, run: Run) -> bool:
         """Before `begin`: whether the model is resumed, or is the one of this study's last run."""

@@ -13,7 +13,7 @@ from torchstab import tags
 from torchstab.answers.estimates import Estimate
 from torchstab.dashboard.gallery import Gallery
 from torchstab.dashboard.report import AuditFindings, Ending, Report
-from torchstab.data.description import Column, DataDescription, Predict
+from torchstab.data.description import Column, DataDescription, Predict, Show
 from torchstab.data.folds import FoldPlan, folds_digest
 from torchstab.data.relations import Block
 from torchstab.data.samples import Sample
@@ -72,6 +72,8 @@ class Audit(Study):
         seed: Fixes the folds.
         stack: Train the folds as one stack where that is safe and faster. They then equal separate
             runs up to rounding, and with False bit for bit.
+        show: Takes an example's index, and returns what the report shows of it: a picture, text,
+            a dict of values, or a tuple of these. Needed where the data set gives only numbers.
         show_data: Whether the dashboard and the report may show examples.
     """
 
@@ -92,10 +94,11 @@ class Audit(Study):
         every_n_steps: int | None = None,
         seed: int = 0,
         stack: bool = True,
+        show: Show | None = None,
         show_data: bool = True,
     ) -> None:
         description = DataDescription(
-            groups, gap, stratify, deduplicate, eval_dataset, example_key, predict
+            groups, gap, stratify, deduplicate, eval_dataset, example_key, predict, show
         )
         super().__init__(every_n_steps, seed, description, show_data)
         if metric is not None and not callable(metric):
@@ -226,7 +229,7 @@ class Audit(Study):
         rows = (key for block in self._blocks for key in block.scored)
         row_of = {key: row for row, key in enumerate(rows)}
         self._order = torch.tensor([row_of[key] for key in record.keys])
-        self._gallery = Gallery(data, data.description.eval_dataset)
+        self._gallery = Gallery(data)
 
     def _try_scoring(self, run: Run) -> None:
         if run.meter.problem is not None:
