@@ -18,6 +18,18 @@ from torchstab.recipes.train.learner import Learner
 from torchstab.recipes.train.runs import EpochCheckpoint, Run
 from torchstab.recipes.train.settings import Settings
 
+_WORDING = {
+    "chaos_floor=True": "--chaos-floor",
+    "loss_floor": "--loss-floor",
+    "an audit (StabilityAudit, or Audit)": "--audit",
+    "examples()": "examples.csv",
+    "use calibration()": "run torchstab predict with --coverage 0.9",
+    "save_report(path)": "../report.html",
+    " or gap= (overlapping windows)": "",
+    "groups=": "--group-subfolders",
+}
+"""The report's advice for Python, and what the command's user can do in its place."""
+
 
 class Studies(NamedTuple):
     """The callbacks of one fit."""
@@ -39,6 +51,7 @@ def fit(
     examples = Examples(data, classifier.preprocessing, settings.augment)
     batches = SeededEpochs(examples, settings.batch_size, workers, settings.seed)
     studies = _studies(data, Examples(data, classifier.preprocessing), settings, batches.steps)
+    studies.stopping.wording = _WORDING
     L.Trainer(
         accelerator=best_device(),
         devices=1,

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from torchstab.recipes.train.depth import Ranges
+from torchstab.recipes.train.files import printable
 from torchstab.recipes.train.pixels import Preprocessing, why_unreadable
 from torchstab.recipes.train.settings import Augmentation
 
@@ -37,6 +38,13 @@ class LabelledImage:
     source: Path | np.ndarray
     group: str
     """Shared by the images in one sub-folder of a class."""
+
+    @property
+    def file(self) -> str:
+        """`name` as the disk spells it, whose accents may be decomposed."""
+        if not isinstance(self.source, Path):
+            return self.name
+        return printable("/".join(self.source.parts[-len(self.name.split("/")) :]))
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ class Examples(Dataset[Example]):
     def __init__(
         self, data: ImageSet, preprocessing: Preprocessing, augmentation: Augmentation = "none"
     ) -> None:
-        self.names = [image.name for image in data.images]
+        self.names = [image.file for image in data.images]
         self.classes = data.classes
         self._images = data.images
         self._read = preprocessing.read

@@ -57,7 +57,7 @@ def test_result(loss: float, accuracy: float, count: int, copies: dict[str, str]
 
 def appendix(studies: Studies, data: ImageSet, copies: dict[str, str]) -> list[str]:
     """The lists that are too long for the screen."""
-    names = [image.name for image in data.images]
+    names = [image.file for image in data.images]
     swapped = [
         f"{names[int(old)]} replaced by {names[int(new)]}"
         for swap in studies.monitor.swaps
@@ -76,7 +76,7 @@ def appendix(studies: Studies, data: ImageSet, copies: dict[str, str]) -> list[s
 def examples(audit: StabilityAudit, data: ImageSet) -> pd.DataFrame:
     """The audit's table, with files and classes by name, and the most suspect label first."""
     table: pd.DataFrame = audit.examples()
-    table.insert(0, "file", [data.images[key].name for key in table.index])
+    table.insert(0, "file", [data.images[key].file for key in table.index])
     for column in table.columns.intersection(["label", "predicted"]):
         table[column] = table[column].map(dict(enumerate(data.classes)))
     return table.sort_values("label_score", kind="stable")

@@ -318,6 +318,7 @@ def test_the_scale_of_deep_images_stays_with_the_model(clothes, tiny):
 def test_an_audit_names_the_file_in_the_wrong_folder(clothes, tiny, fits):
     os.renames(clothes / "[red]trousers", clothes / "=trousers")
     os.rename(clothes / "bottine à lacets/photo 0.PNG", clothes / "=trousers/<b>boot.png")
+    os.rename(clothes / "T-shirt/photo 0.PNG", clothes / "T-shirt/cafe\u0301.png")
     train(clothes, audit=True, epochs=4, batch_size=16, lr=0.02, chaos_floor=False)
     table, audit = pd.read_csv(FIRST / "examples.csv"), fits[0].audit
     assert list(table) == ["file", *audit.examples()]
@@ -334,3 +335,9 @@ def test_an_audit_names_the_file_in_the_wrong_folder(clothes, tiny, fits):
     page = (FIRST / "report.html").read_text(encoding="utf-8")
     assert "boot.png" in page
     assert "<b>boot" not in page
+    for path in ("report.html", "torchstab/report.html", "report.txt"):
+        prose = re.sub(
+            r"(?s)<(script|style).*?</\1>|<[^>]*>", "", (FIRST / path).read_text("utf-8")
+        )
+        assert "--chaos-floor" in prose
+        assert not re.findall(r"\w+\(\w*\)|\w+=|Stability[A-Z]", prose)
