@@ -73,7 +73,7 @@ def test_the_page_loads_nothing_and_fits_a_phone(page):
 
 def test_users_text_stays_text(page):
     assert page.title() == "torchstab: stable"
-    assert page.locator("dd").last.inner_text() == MARKUP
+    assert page.locator("aside dd").last.inner_text() == MARKUP
     assert page.locator("td .text").first.inner_text().endswith(MARKUP)
     assert page.locator("dd b, th b, #examples b").count() == 0
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import matplotlib
+import matplotlib.style
 import numpy as np
 import PIL.Image
 from matplotlib.axes import Axes
@@ -33,13 +33,7 @@ def style() -> Iterator[None]:
         "axes.spines.right": False,
         "lines.markersize": 4,
     }
-    changed: dict[Any, Any] = {
-        name: default
-        for name, default in dict.items(matplotlib.rcParamsDefault)
-        if not name.startswith(("backend", "interactive"))
-        and default != dict.get(matplotlib.rcParams, name)
-    }
-    with matplotlib.rc_context(changed | ours), warnings.catch_warnings():
+    with matplotlib.style.context(["default", ours]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
 
