@@ -95,7 +95,7 @@ class Tabs:
 
 
 def _folder(writer: SummaryWriter) -> str:
-    return os.fspath(writer.get_logdir())
+    return str(writer.get_logdir())
 
 
 def _files(writer: SummaryWriter) -> Any:
