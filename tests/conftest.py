@@ -18,3 +18,14 @@ def quiet_lightning():
     for name in list(logging.root.manager.loggerDict):
         if "lightning" in name:
             logging.getLogger(name).setLevel(logging.WARNING)
+
+
+@pytest.fixture
+def steady_dropout(monkeypatch):
+    """A run on fewer rows draws as many random numbers, which is what guarantee C asks for."""
+    import torch.nn.functional as F
+
+    from tests.own_batches import with_one_draw
+
+    for name in ("dropout", "scaled_dot_product_attention"):
+        monkeypatch.setattr(F, name, with_one_draw(getattr(F, name)))

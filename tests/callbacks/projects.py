@@ -13,6 +13,12 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from tests.optim import lightning_harness
+from torchstab.callbacks.lightning.internals import Internals, Part
+from torchstab.callbacks.lightning.namespaces import DualCallback
+from torchstab.data.loaders import dataset_of
+from torchstab.data.swapped import swap_loader
+from torchstab.data.training import TrainingData
+from torchstab.isolation.patches import Patches
 
 SIZE = 24
 _generator = torch.Generator().manual_seed(0)
@@ -108,6 +114,23 @@ def seed_all(seed=0):
     random.seed(seed)
 
 
+class OwnBatches(DualCallback):
+    def __init__(self, change, project):
+        self.change, self.project, self.patches = change, project, Patches()
+
+    def setup(self, trainer, module, stage):
+        self.internals, self.data = Internals(trainer), None
+        self.internals.wrap(Part.LOADERS_READY, self.apply, self.patches)
+
+    def apply(self, load_states):
+        loaders, options = self.internals.loaders.flattened, self.project.options
+        chosen = loaders[options.get("loader", 0)]
+        self.data = self.data or TrainingData(chosen, options.get("example_key"))
+        for loader in [each for each in loaders if dataset_of(each) is dataset_of(chosen)]:
+            swap_loader(loader, self.change, self.data, self.patches, self.project.keeps_size)
+        load_states()
+
+
 @dataclass
 class Project:
     module: Callable = Net
@@ -119,8 +142,12 @@ class Project:
     """For both stability callbacks."""
     package: object = L
     has_source: bool = True
+    keeps_size: bool = False
+    """Whether its step needs batches of one size."""
 
-    def fit(self, *added, rows=range(SIZE), ckpt_path=None, seed=0, **overrides):
+    def fit(self, *added, rows=range(SIZE), without=None, ckpt_path=None, seed=0, **overrides):
+        """With `without`, a `LeaveOut`, train on the batches that its shadow gets."""
+        added = [*added, OwnBatches(without, self)] if without else added
         seed_all(seed)
         module, data = self.module(), self.loaders(self.dataset(rows))
         settings = self.trainer() if callable(self.trainer) else self.trainer

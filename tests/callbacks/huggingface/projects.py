@@ -12,6 +12,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.own_batches import own_batches
+from torchstab import LeaveOut
 from torchstab.callbacks.huggingface import attach
 
 SIZE, LENGTH, VOCABULARY = 22, 6, 24
@@ -82,9 +84,9 @@ class Project:
     size: int = SIZE
 
     def build(self, *studies, swap=None, folder=None, **arguments):
-        """A new trainer. With `swap`, its data set really has the swap's replacements."""
+        """A new trainer. With `swap`, it really trains on the data of that swap's shadow."""
         tf.set_seed(0)
-        pairs = {} if swap is None else swap.pairs
+        pairs = getattr(swap, "pairs", {})
         defaults = {
             "num_train_epochs": 2,
             "per_device_train_batch_size": 4,
@@ -109,6 +111,9 @@ class Project:
             **parts,
         )
         self.after_init(trainer)
+        if isinstance(swap, LeaveOut):
+            make = trainer.get_train_dataloader
+            trainer.get_train_dataloader = lambda: own_batches(make(), swap, **self.options)
         if studies:
             attach(trainer, *studies, mirror=self.mirror)
         return trainer

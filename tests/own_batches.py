@@ -1,0 +1,33 @@
+"""The means to repeat, in a run without shadows, what a shadow that leaves rows out has done."""
+
+import torch
+
+from torchstab.data.swapped import swap_loader
+from torchstab.data.training import TrainingData
+from torchstab.isolation.patches import Patches
+
+
+def own_batches(loader, change, example_key=None, keeps_size=False):
+    """`loader`, which now yields the batches of the shadow of `change`.
+
+    `tests/data/test_leaving_out.py` checks those against batches that are made by hand.
+    """
+    swap_loader(loader, change, TrainingData(loader, example_key), Patches(), keeps_size)
+    return loader
+
+
+def with_one_draw(function):
+    """`function`, whose dropout takes one draw from torch's stream whatever the batch's size."""
+
+    def call(*args, **kwargs):
+        is_training = kwargs.get("training", len(args) > 2 and args[2] is True)
+        if not (is_training or kwargs.get("dropout_p")):
+            return function(*args, **kwargs)
+        seed, state = int(torch.randint(2**31, ())), torch.get_rng_state()
+        torch.default_generator.manual_seed(seed)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch.set_rng_state(state)
+
+    return call
