@@ -21,7 +21,6 @@ from torchstab.callbacks.huggingface.collating import complete_collator
 from torchstab.callbacks.huggingface.events import Events
 from torchstab.callbacks.huggingface.feeding import take_step
 from torchstab.callbacks.huggingface.internals import LiveTrainer
-from torchstab.callbacks.huggingface.mapped import own_frozen_weights
 from torchstab.callbacks.huggingface.output import (
     TrainerOutput,
     load_studies,
@@ -106,7 +105,6 @@ class Engine:
     def start(self) -> None:
         """Tap the loader, patch the loop, and wake the first shadows."""
         trainer, wrap = self._trainer, self._patches.wrap
-        own_frozen_weights(trainer.model)
         loader = trainer.callback_handler.train_dataloader
         assert loader is not None
         complete_collator(trainer, loader, self._patches)
@@ -127,8 +125,6 @@ class Engine:
         if tap is not None:
             tap.remove()
             self._session.close(error, in_step=self._step is not _Step.TAKEN)
-            for shadow in self._lockstep.shadows:
-                shadow.move_to_cpu()
 
     def point_to_kept(self) -> None:
         """Make the kept model the trainer's best, unless the user named a metric for that."""
@@ -222,7 +218,6 @@ class Engine:
         if trainer.args.should_save and not trainer.args.save_only_model and self._tap is not None:
             self._output.save_studies(self._session.studies, self._step is not _Step.TAKEN)
         save(*args, **kwargs)
-        self._lockstep.share_memory()
 
     def _end(self, finalize: Method, *args: Any, **kwargs: Any) -> Any:
         """Hand over the kept model before anything logs, saves or uploads it."""

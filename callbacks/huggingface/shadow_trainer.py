@@ -21,6 +21,7 @@ from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.errors import plain
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.surroundings import Trace as Effect
+from torchstab.isolation.weights import load_weights
 
 
 class ShadowTrainer:
@@ -90,9 +91,10 @@ class ShadowTrainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. The loop's progress is the main trainer's already."""
         for name, part in self._stateful_parts().items():
-            if name in state:  # An optimizer keeps the tensors that it is given.
-                own = state[name] if part is self.model else copy.deepcopy(state[name])
-                part.load_state_dict(own)
+            if part is self.model:
+                load_weights(part, state[name])
+            elif name in state:  # An optimizer keeps the tensors that it is given.
+                part.load_state_dict(copy.deepcopy(state[name]))
         self.trainer.state.best_metric = state["best_metric"]
         if self.trainer.args.restore_callback_states_from_checkpoint:
             for name, callback in self._exportable().items():

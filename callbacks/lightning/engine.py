@@ -136,8 +136,6 @@ class Engine:
         finally:
             self._patches.undo()
             self._feeder.remove()
-        for shadow in self._lockstep.shadows:
-            shadow.move_to_cpu()
 
     @property
     def _is_in_step(self) -> bool:
@@ -256,7 +254,6 @@ class Engine:
         progress = self._run.progress(Stage.EPOCH, is_counted=True)
         is_new = self._session.is_due(progress) or self._check_waits()
         self._plain_phase(Part.EPOCH_END, on_advance_end, lambda: progress if is_new else None)
-        self._lockstep.share_memory()
 
     def _train_end(self, on_run_end: Method) -> None:
         self._session.end_training(self._run.progress(Stage.TRAINING, is_counted=True))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -126,7 +125,7 @@ class ShadowTrainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a checkpoint. The loops' progress is the user's trainer's already."""
         with off_rank_zero():  # An optimizer keeps the tensors that it is given.
-            self.internals.load_checkpoint(copy.deepcopy(dict(state)))
+            self.internals.load_checkpoint(Forker()(dict(state)))
 
     def release(self) -> None:
         """Free all but the model at once: a trainer's cycles would wait for the collector."""

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchstab.isolation.copying import Forker, Snapshotter
 from torchstab.isolation.fingerprint import changes, fingerprint
-from torchstab.isolation.weights import is_finite, share_frozen
+from torchstab.isolation.weights import is_finite
 
 
 def trained():
@@ -64,11 +64,10 @@ class Reads(TorchDispatchMode):
 
 def test_frozen_weights_are_not_read_and_a_fingerprint_waits_for_no_device():
     model, optimizer = trained()
-    shadow = Forker()(model)
     with Reads() as reads:
         fingerprint(model, [optimizer])
         assert not reads.has_waited
-        is_finite(model), share_frozen(model, shadow)
+        is_finite(model)
     assert reads.most < 2000
 
 

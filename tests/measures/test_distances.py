@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torchstab import measures
-from torchstab.isolation.weights import share_frozen
+from torchstab.isolation.weights import copy_on_write
 from torchstab.measures.layers import LayerGroups
 
 losses = st.lists(st.floats(0, 100), min_size=2, max_size=30)
@@ -42,7 +42,7 @@ def test_shared_frozen_weights_are_read_once_and_again_after_a_change():
             return func(*args, **(kwargs or {}))
 
     for _ in range(2):
-        share_frozen(first, second)
+        second[0].weight.data = copy_on_write(first[0].weight)
         found = measures.divergence(first, second)
         norm = parameters_to_vector([*first.parameters(), *second.parameters()]).norm().item()
         assert found.normalized == pytest.approx(first[1].bias.abs().item() / norm, rel=1e-5)

@@ -36,17 +36,28 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.code import FRAMEWORKS, package_of
+from torchstab.isolation.sharing import (
+    aligned_clone,
+    bytes_of,
+    has_storage,
+    is_shared_weight,
+    view_like,
+    watch_copy,
+)
 from torchstab.isolation.stand_ins import StandIn, is_output, own_queue
 from torchstab.isolation.torch_internals import (
     COMPILERS,
     LoaderIterator,
+    as_plain_tensors,
+    as_subclass,
+    is_traceable_wrapper_subclass,
     own_buffers,
     own_parameters,
     storage_identity,
     tensor_hooks,
 )
 from torchstab.isolation.walk import SCALARS
-from torchstab.isolation.weights import aligned_clone, copy_on_write
+from torchstab.isolation.weights import copy_on_write
 
 T = TypeVar("T")
 
@@ -74,7 +85,8 @@ _SHARED = (
     threading.Event,
     threading.Thread,
 )
-_LARGE = 2**16
+LARGE = 2**16
+"""A tensor with this many elements is worth sharing."""
 _CANNOT_BE_COPIED = (
     "which cannot be copied for a shadow. If it keeps no state, hold it in an object whose "
     "__deepcopy__ returns that object itself."
@@ -85,8 +97,8 @@ class Forker:
     """Deep copies that share one memo, so that references between them are kept.
 
     Datasets, loaders, locks and threads are shared, not copied, and what a copy gives a writer
-    is discarded. Frozen
-    weights and large constant tensors share memory until either side writes to them.
+    is discarded. Frozen weights and large constant tensors share memory until either side writes
+    to them.
 
     Args:
         shared: More objects that the copies refer to as they are.
@@ -98,6 +110,7 @@ class Forker:
         self._attributes: dict[int, dict[str, Any]] = {}
         self._storages: dict[object, torch.UntypedStorage] = {}
         self._tensors: list[Tensor] = []
+        self._owner = object()
         self.weakly_held: list[object] = []
         """Copies that may have only weak references. Keep this list as long as the copies."""
         for item in shared:
@@ -254,34 +267,51 @@ class Forker:
         if is_lazy(tensor):
             lazy: Any = type(tensor)
             return cast(Tensor, lazy(tensor.requires_grad, tensor.device, tensor.dtype))
-        if type(tensor) not in (Tensor, nn.Parameter):
+        if is_traceable_wrapper_subclass(tensor):
+            return self._wrapper(tensor)
+        if type(tensor) not in (Tensor, nn.Parameter) and not has_storage(tensor):
             return copy.deepcopy(tensor, self._memo)
-        new = self._values(tensor)
-        if isinstance(tensor, nn.Parameter):
-            new = nn.Parameter(new, tensor.requires_grad)
+        attributes = vars(tensor)
+        with as_plain_tensors():
+            new = self._values(tensor)
+        if attributes.get("is_paged"):  # bitsandbytes' managed memory. The copy's is ordinary.
+            device = attributes.get("page_deviceid")
+            new, attributes = new if device is None else new.to(device), {}
+        if type(tensor) is not Tensor:
+            new = as_subclass(type(tensor), new)
         self._tensors.append(self.substitute(tensor, new))
-        self._fill(vars(new), vars(tensor))
         if tensor.is_leaf and tensor.requires_grad:
             self._autograd_state(tensor, new.requires_grad_())
+        watch_copy(new, self._owner)
+        self._fill(vars(new), attributes)
         return new
 
+    def _wrapper(self, tensor: Any) -> Tensor:
+        """A tensor that keeps its values in other tensors, as torchao's quantized ones do."""
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: self(getattr(tensor, name)) for name in names}
+        new = tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+        self._fill(vars(self.substitute(tensor, new)), vars(tensor))
+        if tensor.is_leaf and tensor.requires_grad:
+            self._autograd_state(tensor, new.requires_grad_())
+        return cast(Tensor, new)
+
     def _values(self, tensor: Tensor) -> Tensor:
-        is_dense = tensor.layout is torch.strided and not tensor.is_nested
-        if tensor.grad_fn is not None or not is_dense or tensor.is_quantized:
+        if tensor.grad_fn is not None or not has_storage(tensor):
             return tensor.detach().clone()
+        if is_shared_weight(tensor):
+            return view_like(tensor, tensor.untyped_storage())
         # Views of one storage, such as a flattened RNN's weights, must stay views of one storage.
-        storage = tensor.untyped_storage()
-        if storage_identity(storage) not in self._storages:
-            whole = tensor.new_empty(0).set_(storage)
+        key = storage_identity(tensor.untyped_storage())
+        if key not in self._storages:
+            whole = bytes_of(tensor)
             copied = copy_on_write(whole) if self._is_constant(tensor) else aligned_clone(whole)
-            self._storages[storage_identity(storage)] = copied.untyped_storage()
-        place = (tensor.storage_offset(), tensor.shape, tensor.stride())
-        return tensor.new_empty(0).set_(self._storages[storage_identity(storage)], *place)
+            self._storages[key] = copied.untyped_storage()
+        return view_like(tensor, self._storages[key])
 
     def _is_constant(self, tensor: Tensor) -> bool:
-        return not tensor.requires_grad and (
-            isinstance(tensor, nn.Parameter) or tensor.numel() >= _LARGE
-        )
+        is_weight = isinstance(tensor, nn.Parameter)
+        return not tensor.requires_grad and (is_weight or tensor.numel() >= LARGE)
 
     def _autograd_state(self, tensor: Tensor, new: Tensor) -> None:
         new.grad = self(tensor.grad)
@@ -295,12 +325,12 @@ class Snapshotter(Forker):
     def release(self) -> None:
         """End the copies, so that the originals own their memory alone again."""
         for copied in self._tensors:
-            if copied.layout is torch.strided and not (copied.is_nested or copied.is_quantized):
+            if has_storage(copied):
                 copied.data = copied.new_empty(0)
         self._storages.clear()
 
     def _is_constant(self, tensor: Tensor) -> bool:
-        return tensor.numel() >= _LARGE
+        return tensor.numel() >= LARGE
 
     def _autograd_state(self, tensor: Tensor, new: Tensor) -> None:
         pass

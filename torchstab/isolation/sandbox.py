@@ -101,6 +101,7 @@ class Sandbox:
         finally:
             written = outside.hide()
             self._seen = outside.now
+            outside.weights.check(after_a_copy=True)
         if earlier or written:
             self._keep(earlier, written)
 

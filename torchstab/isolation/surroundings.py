@@ -67,6 +67,8 @@ class Surroundings:
         self._stop_watching: Callable[[], object] | None = None
         trained = self._outside.inside.trained.values()
         self.streams.allow_for(each for each in trained if isinstance(each, nn.RNNBase))
+        self._stop_sharing = weakref.finalize(self, self._outside.weights.close)
+        self._stop_sharing.atexit = False
         start_auditing()
         refresh()
 
@@ -113,6 +115,7 @@ class Surroundings:
     def aside(self) -> Iterator[Mark]:
         """Yield the state that the model's turn left, and put it back after the shadows' turns."""
         with signals_deferred():
+            self._outside.weights.check()
             self._outside.record()
             left, release = self._mark(), hold()
             try:
@@ -172,6 +175,7 @@ class Surroundings:
             like: The shadow whose surroundings the body sees. By default, the model's.
         """
         outside = self._outside
+        outside.weights.check()
         outside.record()
         if outside.is_stale:
             self._look()
@@ -180,6 +184,7 @@ class Surroundings:
         with ExitStack() as stack:
             stack.enter_context(signals_deferred())
             stack.enter_context(self.streams.preserved(seed))
+            stack.callback(outside.weights.check, after_a_copy=True)
             if like is not None and (own := like.contents()):
                 outside.show(own)
                 stack.callback(outside.hide)
@@ -200,6 +205,7 @@ class Surroundings:
             sandbox.close()
         _discard(self._files)
         self._outside.forget()
+        self._stop_sharing()
 
     def _mark(self) -> Mark:
         self._files = Overlay()

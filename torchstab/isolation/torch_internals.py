@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 __all__ = [
     "LoaderIterator",
+    "is_traceable_wrapper_subclass",
     "tree_flatten",
     "tree_leaves",
     "tree_map",
@@ -38,6 +39,11 @@ NATIVE_WRITERS = (
 NATIVE_READERS = ("torch._C:PyTorchFileReader", "torch.jit._serialization:load")
 
 _C: Any = torch._C
+DATA: Any = _C.TensorBase.data
+"""The descriptor behind `Tensor.data`."""
+as_plain_tensors: Any = _C.DisableTorchFunctionSubclass
+"""Inside it, a subclass of `Tensor` runs none of its own `__torch_function__`."""
+as_subclass: Any = Tensor._make_subclass
 foreach_add: Any = torch._foreach_add
 foreach_add_: Any = torch._foreach_add_
 foreach_mul_: Any = torch._foreach_mul_
@@ -59,8 +65,7 @@ def lazy_clone(tensor: Tensor) -> Tensor:
 
 def shared_address(tensor: Tensor) -> int | None:
     """Where a copy-on-write tensor's memory is, without unsharing it. None for other tensors."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return _C._data_address(tensor) if is_plain and _C._is_cow_tensor(tensor) else None
+    return _C._data_address(tensor) if _C._is_cow_tensor(tensor) else None
 
 
 def storage_identity(storage: torch.UntypedStorage) -> int:
@@ -96,7 +101,7 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     hooks = (
         optimizer._optimizer_step_pre_hooks,
         optimizer._optimizer_step_post_hooks,
-        _global_optimizer_pre_hooks,
+        [hook for hook in _global_optimizer_pre_hooks.values() if not _is_ours(hook)],
         _global_optimizer_post_hooks,
     )
     step: Any = vars(optimizer).get("step")
@@ -153,3 +158,7 @@ class ExchangeRecorder(TorchDispatchMode):
         if re.search("c10d.*(gather|all_?to_?all)", str(func)):
             self.shapes += [one.shape for one in tree_leaves(args) if isinstance(one, torch.Tensor)]
         return func(*args, **kwargs or {})
+
+
+def _is_ours(function: object) -> bool:
+    return getattr(function, "__module__", "").startswith("torchstab.isolation.")

@@ -8,47 +8,44 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchstab.errors import warn
-from torchstab.isolation.torch_internals import lazy_clone, shared_address
-
-_ALIGNMENT = 64
-
-
-def can_share(tensor: Tensor) -> bool:
-    """Whether `copy_on_write` can put off copying `tensor`."""
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
-        return False
-    storage = tensor.untyped_storage()
-    # Memory that NumPy or another process also sees cannot be handed over.
-    return storage.resizable() and (tensor.is_cuda or (tensor.is_cpu and not storage.is_shared()))
+from torchstab.isolation.sharing import (
+    aligned_clone,
+    can_copy_lazily,
+    has_storage,
+    is_shared_weight,
+    view_like,
+    watch_copy,
+)
+from torchstab.isolation.torch_internals import (
+    as_plain_tensors,
+    lazy_clone,
+    shared_address,
+    storage_identity,
+)
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
-    """A copy that takes memory only once it, or the original, is written to."""
-    return lazy_clone(tensor.detach()) if can_share(tensor) else aligned_clone(tensor.detach())
-
-
-def aligned_clone(tensor: Tensor) -> Tensor:
-    """A clone at the same address modulo 64, by which a product with a single row rounds.
-
-    torch aligns its own memory, but not the weights that it maps from a file.
-    """
-    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.is_cpu
-    if not is_plain or tensor.untyped_storage().resizable() or not tensor.is_contiguous():
-        return tensor.clone()
-    if not (shift := tensor.data_ptr() % _ALIGNMENT):
-        return tensor.clone()
-    storage = torch.UntypedStorage(shift + tensor.nbytes)[shift:]
-    return tensor.new_empty(0).set_(storage).view_as(tensor).copy_(tensor)
+    """A copy that, where possible, takes memory only once it or the original is written to."""
+    with as_plain_tensors():
+        if is_shared_weight(tensor):
+            watch_copy(view := view_like(tensor, tensor.untyped_storage()), owner=object())
+            return view
+        tensor = tensor.detach()
+        return lazy_clone(tensor) if can_copy_lazily(tensor) else aligned_clone(tensor)
 
 
 def same_memory(first: Tensor, second: Tensor) -> bool:
-    """Whether one is a `copy_on_write` of the other, and neither was written to since."""
-    address = shared_address(first)
-    return bool(
-        address is not None
-        and address == shared_address(second)
-        and first.storage_offset() == second.storage_offset()
-    )
+    """Whether two tensors have their elements in the same memory, and so are equal."""
+    with as_plain_tensors():
+        if not (has_storage(first) and has_storage(second)):
+            return False
+        is_shared_weight(first)  # It parts the two if either was written to.
+        return _location(first) == _location(second)
+
+
+def _location(tensor: Tensor) -> tuple[object, ...]:
+    memory = shared_address(tensor) or storage_identity(tensor.untyped_storage())
+    return memory, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def stored_values(tensor: Tensor) -> Tensor:
@@ -58,18 +55,6 @@ def stored_values(tensor: Tensor) -> Tensor:
     if tensor.layout is torch.strided and not tensor.is_nested:
         return tensor.dequantize() if tensor.is_quantized else tensor
     return tensor.to_dense() if tensor.is_mkldnn else tensor.detach().values()
-
-
-def share_frozen(main: nn.Module, shadow: nn.Module) -> None:
-    """Let the shadow's frozen weights use the model's memory, where they are equal."""
-    originals = dict(main.named_parameters())
-    for name, own in shadow.named_parameters():
-        original = originals.get(name)
-        if original is None or own.requires_grad or original.requires_grad or is_lazy(own):
-            continue
-        is_apart = can_share(original) and not same_memory(own, original)
-        if is_apart and torch.equal(own, original):
-            own.data = copy_on_write(original)
 
 
 def is_finite(model: nn.Module) -> bool:
@@ -97,18 +82,24 @@ def nudge(model: nn.Module, seed: int) -> None:
 
 
 def copy_weights(model: nn.Module) -> dict[str, Any]:
-    """The model's weights and buffers, copied to the CPU."""
+    """The model's weights and buffers, to load again later."""
     trainable = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
     return {
-        name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+        name: copy_to_keep(value) if isinstance(value, Tensor) else value
         for name, value in (trainable | model.state_dict()).items()
     }
 
 
+def copy_to_keep(tensor: Tensor) -> Tensor:
+    """A copy that takes no memory on an accelerator."""
+    is_free = tensor.is_cpu or is_shared_weight(tensor)
+    return copy_on_write(tensor) if is_free else tensor.detach().to("cpu")
+
+
 def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
     """Load `weights`, even if pruning has renamed some, or a buffer has grown, since."""
-    weights = dict(weights)
-    for name in model.state_dict().keys() - weights.keys():
+    weights, present = dict(weights), model.state_dict()
+    for name in present.keys() - weights.keys():
         if f"{name}_orig" in weights:
             weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")
         elif name.endswith("_orig") and (plain := name.removesuffix("_orig")) in weights:
@@ -118,7 +109,17 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
         if name in weights and weights[name].shape != buffer.shape:
             path, _, own_name = name.rpartition(".")
             setattr(model.get_submodule(path), own_name, buffer.new_empty(weights[name].shape))
-    missing, unused = nn.Module.load_state_dict(model, weights, strict=False)
     trainable = {name for name, p in model.named_parameters() if p.requires_grad}
+    # A quantized layer saves its scales, and cannot load them.
+    changed = {n: w for n, w in weights.items() if n in trainable or not _has(present, n, w)}
+    missing, unused = nn.Module.load_state_dict(model, changed, strict=False)
     if unused and (renamed := trainable.intersection(missing)):
         warn(f"{min(renamed)} keeps its present value: the stored weights have no such name.")
+
+
+def _has(state: Mapping[str, Any], name: str, value: object) -> bool:
+    own = state.get(name)
+    if not (isinstance(own, Tensor) and isinstance(value, Tensor)):
+        return False
+    is_dense = has_storage(own) and has_storage(value)
+    return is_dense and (same_memory(own, value) or torch.equal(own, value.to(own.device)))

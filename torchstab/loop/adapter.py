@@ -66,7 +66,7 @@ class Objects:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`."""
-        self.model.load_state_dict(state["state_dict"])
+        load_weights(self.model, state["state_dict"])
         for item, saved in zip(self.items[1:], state["others"], strict=True):
             # An optimizer keeps the tensors that it is given.
             item.load_state_dict(copy.deepcopy(saved))

@@ -156,7 +156,6 @@ class StabilityLoop:
         self._notice_outside_changes()
         with self._tap.paused():
             session.read(self._progress(Stage.EPOCH))
-        session.lockstep.share_memory()
         self._left_as = self._fingerprint()
         self._counts.epoch += 1
         self._counts.batches_in_epoch = 0

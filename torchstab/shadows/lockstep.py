@@ -18,7 +18,7 @@ from torchstab.data.training import TrainingData
 from torchstab.data.variants import Variant
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.surroundings import Mark
-from torchstab.isolation.weights import can_be_nudged, nudge, share_frozen
+from torchstab.isolation.weights import can_be_nudged, nudge
 from torchstab.shadows.control import Agreement, Control
 from torchstab.shadows.original import Original
 from torchstab.shadows.shadow import Shadow
@@ -210,12 +210,6 @@ class Lockstep:
             trial.follow(self.original)
             trial.wake()
             trial.end()
-
-    def share_memory(self) -> None:
-        """Share frozen weights again: saving a checkpoint unshares them."""
-        if not all(parameter.requires_grad for parameter in self.original.model.parameters()):
-            for shadow in self.awake:
-                share_frozen(self.original.model, shadow.model)
 
     def refork(self) -> None:
         """The model was changed from outside before the first batch: copy it again."""

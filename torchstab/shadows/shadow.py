@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import nn
 
 from torchstab.errors import UnsupportedSetupError, describe, warn
 from torchstab.isolation.copying import Forker
+from torchstab.isolation.equality import are_equal
 from torchstab.isolation.surroundings import Sandbox
-from torchstab.isolation.weights import load_weights, same_memory
+from torchstab.isolation.weights import load_weights
 from torchstab.shadows.original import Original, Replica, State
 from torchstab.swaps import DataChange
 
@@ -124,7 +124,7 @@ class Shadow:
     def move_to_cpu(self) -> None:
         """Take the model of a shadow that has ended off its device."""
         if self._last_model is not None:
-            self._last_model.cpu()
+            self._last_model.to("cpu")
 
     def without_model(self) -> Shadow:
         """A copy of a shadow that has ended, which can always be pickled."""
@@ -147,10 +147,16 @@ class Shadow:
             return state | {"failure": failure, "ended": True}
         weights = state["replica"]["state_dict"]
         state["sandbox"] = self.sandbox.state_dict()
-        state["as_in_main"] = [
+        model = self._original.model
+        parameters, current = (
+            dict(model.named_parameters(remove_duplicate=False)),
+            model.state_dict(),
+        )
+        frozen = tuple(f"{name}." for name, own in parameters.items() if not own.requires_grad)
+        state["as_in_main"] = [  # A quantized `weight` comes with `weight.absmax` and the like.
             name
-            for name, own in self._original.model.named_parameters(remove_duplicate=False)
-            if not own.requires_grad and name in weights and _is_equal(weights[name], own)
+            for name, own in weights.items()
+            if f"{name}.".startswith(frozen) and are_equal(own, current.get(name))
         ]
         for name in state["as_in_main"]:
             del weights[name]
@@ -175,9 +181,3 @@ class Shadow:
                     self.replica.load_state_dict({**state["replica"], "state_dict": weights})
             else:
                 load_weights(self.replica.model, weights)
-
-
-def _is_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return same_memory(first, second) or (
-        first.device == second.device and torch.equal(first, second)
-    )

@@ -182,6 +182,8 @@ class Session:
         self.lockstep.close()
         if running:
             self._original.surroundings.close()
+        for shadow in self.lockstep.shadows:
+            shadow.move_to_cpu()
         if self._last_step is None:
             self.restore(running)
         for shadow in self.lockstep.shadows if error is None and running else ():

@@ -38,7 +38,7 @@ class Owners:
     Attributes:
         objects: The owners that are copied, by id.
         trained: Their modules, parameters, optimizers and schedulers that training changes.
-        weights: The ids of their parameters and buffers, which are copied whoever else has them.
+        weights: Their other parameters and buffers by id, which are copied whoever else has them.
         exits: What a copy shares with the model: classes, plain functions, data sets.
         closures: The functions that are copied, but for their globals.
         data: What they hold that is data, and so is shared too if the code names it.
@@ -49,7 +49,7 @@ class Owners:
         self.objects = {id(o): o for o in listed if o is not None and not is_function(o)}
         self.classes = {cls for each in self.objects.values() for cls in type(each).__mro__}
         self.trained: dict[int, object] = {}
-        self.weights: set[int] = set()
+        self.weights: dict[int, object] = {}
         self.exits = [Found(each) for each in listed if is_function(each)]
         self.closures: list[FunctionType] = []
         self.data: list[Found] = []
@@ -72,8 +72,8 @@ class Owners:
             return ()
         if _is_trained(found):
             self.trained[id(item)] = item
-        elif found.holder is not None and found.holder.key in MODULE_PARTS:
-            self.weights.add(id(item))
+        elif found.is_a(nn.Parameter) or (found.holder and found.holder.key in MODULE_PARTS):
+            self.weights[id(item)] = item
         elif found.depth and (id(item) in self._read_by_data or _is_table(found)):
             self.data.append(found)
             return ()

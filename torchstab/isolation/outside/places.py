@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from torchstab.isolation.outside.masks import LARGE_BYTES
+from torchstab.isolation.sharing import can_copy_lazily
 from torchstab.isolation.torch_internals import version_of
 from torchstab.isolation.walk import BULK, SCALARS, Found, attributes_of
-from torchstab.isolation.weights import can_share, copy_on_write, same_memory, stored_values
+from torchstab.isolation.weights import copy_on_write, same_memory, stored_values
 
 Content = Any
 """What a place held at one time. It is never changed."""
@@ -287,7 +288,7 @@ class TensorValues(Place):
 
     def __init__(self, found: Found, target: Tensor, is_suspect: bool) -> None:
         is_small = stored_values(target).nbytes <= LARGE_BYTES
-        self.can_restore = is_suspect or is_small or can_share(target)
+        self.can_restore = is_suspect or is_small or can_copy_lazily(target)
         self._is_compared = is_suspect or (is_small and target.is_cpu)
         self._goes_by_version = not self.can_restore
         super().__init__(found, target)
@@ -314,7 +315,7 @@ class TensorValues(Place):
         if self._goes_by_version and version_of(target) == self._version:
             return False
         if self.can_restore and same_memory(target, self.saved):
-            return bool(target.shape != self.saved.shape)
+            return False
         if not alike(target, self.saved):
             return True
         # An operation that only reads has unshared the two, and may well do so at each step.

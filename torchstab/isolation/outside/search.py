@@ -22,7 +22,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from torchstab.isolation.code import FRAMEWORKS, functions_of, is_framework, names_of, package_of
-from torchstab.isolation.copying import copy_count
+from torchstab.isolation.copying import LARGE, copy_count
 from torchstab.isolation.muting.diversions import Diverted
 from torchstab.isolation.outside import places
 from torchstab.isolation.outside.masks import CACHED, mask_for
@@ -75,6 +75,7 @@ class Search:
         masked: Those objects.
         private: Makes a copy's own version of some others, which cannot be put back in place.
         shared: The objects that have a place, which copies should refer to as they are.
+        weights: The parameters and buffers of the modules among them.
         names: What the code names.
         written: What it is seen to write to.
         changed: That, and what it adds to or assigns on `self`.
@@ -94,6 +95,7 @@ class Search:
         self.private: dict[int, Callable[[], object]] = {}
         self.shared: dict[int, object] = {}
         self.generators: list[object] = []
+        self.weights: list[Tensor] = []
         self.code: set[CodeType] = set()
         self.names = {"__setitem__"} if reading else set(_READING)
         self.written: set[str] = set()
@@ -227,18 +229,15 @@ class Search:
         tensor = found.value
         if is_lazy(tensor) or tensor.is_meta or tensor.is_inference():
             return
-        self._add(found, lambda f, t: places.TensorValues(f, t, self._is_suspect(found)), tensor)
+        is_weight = any(each.is_a(nn.Module) for each in found.path)
+        if is_weight and (found.is_a(nn.Parameter) or tensor.numel() >= LARGE):
+            self.weights.append(tensor)
+        is_suspect = is_weight or self._is_written(found)
+        self._add(found, lambda f, t: places.TensorValues(f, t, is_suspect), tensor)
         if tensor.is_leaf and tensor.requires_grad:
             self._add(found, places.Slot, tensor, "grad")
             if tensor.grad is not None:
                 self.private[id(tensor.grad)] = tensor.grad.clone
-
-    def _is_suspect(self, found: Found) -> bool:
-        """Neither a write through `.data` nor BatchNorm's own shows in a tensor's version."""
-        module = next((each.value for each in found.path if each.is_a(nn.Module)), None)
-        if module is None:
-            return self._is_written(found)
-        return "data" in self.written or (module.training and not found.is_a(nn.Parameter))
 
     def _array(self, found: Found) -> None:
         item = found.value

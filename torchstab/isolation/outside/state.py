@@ -6,11 +6,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor, nn
+
+from torchstab.isolation.copying import LARGE
 from torchstab.isolation.outside.masks import replacing
 from torchstab.isolation.outside.owners import Owners
 from torchstab.isolation.outside.places import ABSENT, Content, Place
 from torchstab.isolation.outside.search import Search
-from torchstab.isolation.walk import SCALARS
+from torchstab.isolation.sharing import SharedWeights, has_storage
+from torchstab.isolation.walk import SCALARS, reachable
 
 Contents = dict[Place, Content]
 
@@ -43,6 +47,7 @@ class Outside:
         reading: The search for what reading an example depends on.
         places: By their keys in the search.
         now: The point that `record` last returned.
+        weights: The frozen weights that copies share with the model.
         is_stale: Whether the places have come to hold objects that no search has seen.
     """
 
@@ -53,10 +58,12 @@ class Outside:
         self.places: dict[Hashable, Place] = {}
         self.is_stale = False
         self.now = Point()
+        self.weights = SharedWeights()
         self._masked: list[Place] = []
         self._shown: list[Contents] = []  # For each view that is open, what it has to put back.
         self.reading = Search(Owners(()), (), (), None)
         self.look(afresh=True)
+        self._share(b for b in self.inside.weights.values() if _is_large(b))
 
     @property
     def is_viewed(self) -> bool:
@@ -68,7 +75,9 @@ class Outside:
         if afresh:
             self.reading = Search(Owners(()), (), self.data, None)
             self.inside = Owners(self.owners, self.reading.spots)
+            self._share(p for p in self.inside.weights.values() if isinstance(p, nn.Parameter))
         self.search = self._search()
+        self.weights.add(self.search.weights)
         self.places = {k: self.places.get(k) or make() for k, make in self.search.spots.items()}
         self.is_stale = False
         self._masked = holders(self.places.values(), self.search.masks)
@@ -117,6 +126,14 @@ class Outside:
         """Free what the places have saved, until the next search."""
         self.places, self._masked, self.is_stale = {}, [], True
 
+    def _share(self, weights: Iterable[Any]) -> None:
+        frozen = [weight for weight in weights if weight not in self.weights]
+        # A quantized weight holds its scales, and may hold its module.
+        held = (reachable(vars(weight), skip=(nn.Module,)) for weight in frozen if vars(weight))
+        frozen += [part for parts in held for part in parts if issubclass(type(part), Tensor)]
+        trained = (each for each in self.inside.trained.values() if isinstance(each, Tensor))
+        self.weights.add(frozen, trained)
+
     def _search(self) -> Search:
         return Search(self.inside, self.callables.values(), self.data, self.reading)
 
@@ -141,6 +158,10 @@ class _Probe:
 
     def __call__(self) -> None:
         pass
+
+
+def _is_large(item: object) -> bool:
+    return isinstance(item, Tensor) and has_storage(item) and item.numel() >= LARGE
 
 
 def _has_new_objects(change: tuple[Place, Content]) -> bool:

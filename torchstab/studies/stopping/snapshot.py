@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from torchstab.isolation.weights import copy_on_write, load_weights, same_memory
+from torchstab.isolation.weights import copy_on_write, copy_to_keep, load_weights, same_memory
 from torchstab.studies.stopping.attributes import (
     are_equal,
     load_attributes,
@@ -113,7 +113,7 @@ class Snapshot:
         """Training is over: note what `model` still has, and let go of its device."""
         self.omitted = sorted(self._unchanged(model))
         for part in (self.weights, self.attributes):
-            part.update({name: part[name].cpu() for name in self.shared if name in part})
+            part.update({name: copy_to_keep(part[name]) for name in self.shared if name in part})
 
     def _items(self) -> Iterator[tuple[str, Any]]:
         yield from self.weights.items()
