@@ -1,3 +1,5 @@
+"""Each folder holds a run by the release of its format, and what that release computed from it."""
+
 import json
 import shutil
 from pathlib import Path
@@ -10,9 +12,15 @@ from tests.recipes.train.results import FIRST, saved
 from torchstab.recipes.datasets.fashion_mnist import load_fashion_mnist
 from torchstab.recipes.train import ImageClassifier, train
 
-STORED = Path(__file__).parent / "format_1"
-EXPECTED = json.loads((STORED / "expected.json").read_text())
-"""What release 0.1.0, which wrote these files, computed from them."""
+
+@pytest.fixture(params=[1, 2])
+def stored(request):
+    return Path(__file__).parent / f"format_{request.param}"
+
+
+@pytest.fixture
+def expected(stored):
+    return json.loads((stored / "expected.json").read_text())
 
 
 @pytest.fixture
@@ -26,17 +34,18 @@ def old():
     return Path("old")
 
 
-def test_a_model_predicts_as_it_did(old, tiny):
+def test_a_model_predicts_as_it_did(stored, expected, old, tiny):
     files = [old / "bag/0.pgm", old / "trouser/0.pgm", "deep.png"]
-    probabilities = ImageClassifier.load(STORED / "model.pt").probabilities(files)
-    torch.testing.assert_close(probabilities, torch.tensor(EXPECTED["probabilities"]))
+    files = files[: len(expected["probabilities"])]  # Only format 1 has a scale for any deep image.
+    probabilities = ImageClassifier.load(stored / "model.pt").probabilities(files)
+    torch.testing.assert_close(probabilities, torch.tensor(expected["probabilities"]))
 
 
 @pytest.mark.filterwarnings("error::torchstab.StabilityWarning")
-def test_a_run_resumes_with_its_shadows(old, tiny, fits):
-    shutil.copytree(STORED, FIRST, ignore=shutil.ignore_patterns("model.pt"))
+def test_a_run_resumes_with_its_shadows(stored, expected, old, tiny, fits):
+    shutil.copytree(stored, FIRST, ignore=shutil.ignore_patterns("model.pt"))
     train(old, epochs=3, batch_size=8, patience=5, chaos_floor=False, resume=True)
     head = torch.load(FIRST / "checkpoint.ckpt")["state_dict"]["network.5.weight"][0, :4]
-    torch.testing.assert_close(head, torch.tensor(EXPECTED["head_after_3_epochs"]))
+    torch.testing.assert_close(head, torch.tensor(expected["head_after_3_epochs"]))
     assert len(fits[0].stopping.history["early_stopping/heldout_loss"]) == 3
     assert saved()["format_version"] == 2
