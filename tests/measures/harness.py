@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from torchstab.data.description import DataDescription
 from torchstab.data.samples import Sample
 from torchstab.data.training import TrainingData
 from torchstab.measures.losses import LossMeter, Scorer
@@ -29,7 +30,7 @@ def mlp(outputs=3):
 class Metered:
     """`step(model, batch)` on a data set, which is by default `X` and `Y`."""
 
-    def __init__(self, step, model=None, data=(X, Y), batch_size=8, **loader):
+    def __init__(self, step, model=None, data=(X, Y), batch_size=8, predict=None, **loader):
         self.model = mlp() if model is None else model
         self.batches = []
         dataset = TensorDataset(*data) if isinstance(data, tuple) else data
@@ -46,7 +47,8 @@ class Metered:
                 torch.manual_seed(seed)
                 yield Scorer(own, lambda batch: batch, loss)
 
-        self.data = TrainingData(DataLoader(dataset, batch_size, **{"shuffle": True} | loader))
+        loader = DataLoader(dataset, batch_size, **{"shuffle": True} | loader)
+        self.data = TrainingData(loader, description=DataDescription(predict=predict))
         self.sample = Sample(self.data, dataset, self.data.candidates)
         self.meter = LossMeter(scorer)
         self.meter.calibrate(self.model, Sample(self.data, dataset, self.data.spread(64)))

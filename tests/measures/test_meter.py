@@ -80,7 +80,7 @@ STEPS = {
     "ignored": (cross_entropy, SOME, Task.MULTI_CLASS, True),
     "indexed": (indexed, SOME, Task.MULTI_CLASS, False),
     "nll": (lambda m, b: F.nll_loss(m(b[0]).log_softmax(1), b[1]), Y, Task.MULTI_CLASS, True),
-    "nll of scores": (lambda m, b: F.nll_loss(m(b[0]), b[1]), Y, Task.OTHER, True),
+    "nll of scores": (lambda m, b: F.nll_loss(m(b[0]), b[1]), Y, Task.MULTI_CLASS, True),
     "halved": (lambda m, b: cross_entropy(m, b) / 2, Y, Task.MULTI_CLASS, True),
     "penalised": (penalised, Y, Task.MULTI_CLASS, True),
     "regularised": (regularised, Y, Task.MULTI_CLASS, False),
@@ -134,11 +134,11 @@ STEPS = {
         True,
     ),
     "squares": (lambda m, b: F.mse_loss(m(b[0]), b[1]), SOFT, Task.REGRESSION, True),
-    "by hand": (lambda m, b: (m(b[0]) - b[1]).abs().mean(), SOFT, Task.OTHER, False),
+    "by hand": (lambda m, b: (m(b[0]) - b[1]).abs().mean(), SOFT, Task.REGRESSION, False),
     "nanmean": (
         lambda m, b: (m(b[0]) - b[1])[~b[1].isnan()].square().mean(),
         SOFT.masked_fill(SOFT < 0.3, math.nan),
-        Task.OTHER,
+        Task.REGRESSION,
         False,
     ),
 }
@@ -175,7 +175,8 @@ def test_a_temperature_is_the_step_on_divided_logits(name, limit, monkeypatch):
     metered = Metered(step, data=(X, targets))
     table = metered.table(Detail.CLASSES)
     assert (table.outputs is None) == (limit == 10)
-    step = cross_entropy if name in ("halved", "penalised", "regularised", "focal") else step
+    if name in ("halved", "penalised", "regularised", "focal", "nll of scores"):
+        step = cross_entropy
     expected = loss_of(step, lambda x: metered.model(x) / 1.7, X, targets)
     assert classes.tempered(table, 1.7).mean == pytest.approx(expected, rel=1e-4)
     logits = metered.model(X).detach()

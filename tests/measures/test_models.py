@@ -78,7 +78,7 @@ def test_a_language_models_loss_is_a_mean_over_tokens(name):
     if name == "written out":
         return
     table = metered.table(Detail.CLASSES)
-    assert (table.task, table.outputs) == (Task.TOKENS, None)
+    assert table.task is Task.TOKENS
     best = classes.best_temperature(table)
     least = min(flat(logits / t, labels).item() for t in torch.logspace(0, 1.05, 100))
     assert classes.tempered(table, best).mean == pytest.approx(least, rel=1e-4)

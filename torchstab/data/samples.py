@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -10,7 +11,9 @@ from torch.utils.data import default_collate
 from torchstab.data.fetching import DataState, bytes_of, fetch, reads_in_batches
 from torchstab.data.stacking import tensors_of
 from torchstab.data.training import TrainingData
+from torchstab.data.unmixing import Unmixing
 from torchstab.isolation.copying import copy_batch
+from torchstab.isolation.equality import are_equal
 from torchstab.swaps import Key
 
 CACHE_BYTES = 2**27
@@ -38,18 +41,35 @@ class Sample:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def batch(self, places: Sequence[int]) -> Any:
-        """A fresh batch of the examples at `places` in this sample."""
-        places = tuple(places)
-        if places not in self._cache:
-            batch = self.read(places, seed=places[0])
+    @property
+    def batch_size(self) -> int:
+        """How many examples are in a batch of training."""
+        return 1 if self.data.items_are_batches else self.data.batch_size
+
+    def is_augmented(self) -> bool:
+        """Whether other random draws give other examples."""
+        if self.data.indexed_by_lists or not (
+            self._reading_draws or reads_in_batches(self.dataset)
+        ):
+            return False
+        versions = []
+        for seed in (0, 1):
+            with self._state.preserved(seed):
+                versions.append([copy_batch(self.dataset[key]) for key in self.keys[:16]])
+        return not are_equal(*versions)
+
+    def batch(self, places: Sequence[int], unmixing: Unmixing | None = None) -> Any:
+        """A fresh batch of the examples at `places` in this sample, collated under `unmixing`."""
+        key = (unmixing is None, *places)
+        if key not in self._cache:
+            batch = self.read(places, places[0], unmixing)
             if self._cached_bytes > CACHE_BYTES:
                 return batch
-            self._cache[places] = batch
+            self._cache[key] = batch
             self._cached_bytes += bytes_of(batch)
-        return copy_batch(self._cache[places])
+        return copy_batch(self._cache[key])
 
-    def read(self, places: Sequence[int], seed: int) -> Any:
+    def read(self, places: Sequence[int], seed: int, unmixing: Unmixing | None = None) -> Any:
         """Build a batch. An example has the same draws in any batch; `seed` is for the rest."""
         data = self.data
         keys = [self.keys[place] for place in places]
@@ -65,7 +85,9 @@ class Sample:
             collate = data.collate
             items = items[0] if data.items_are_batches else items
             # Other collate functions may change, or hand on, the dataset's own objects.
-            return collate(items if collate is default_collate else copy_batch(items))
+            items = items if collate is default_collate else copy_batch(items)
+            with unmixing or nullcontext():
+                return collate(items)
 
     def _read_each(self, places: Sequence[int], keys: Sequence[Key], seed: int) -> list[Any]:
         state = self._state

@@ -56,9 +56,24 @@ class LossCall:
     slopes: Tensor | float = 1.0
 
     @property
+    def is_binary(self) -> bool:
+        """Whether it is a binary cross-entropy."""
+        return self.function in BINARY
+
+    @property
     def is_classifying(self) -> bool:
-        """Whether it is a cross-entropy."""
-        return self.function in MULTI_CLASS or self.function in BINARY
+        """Whether it is any cross-entropy."""
+        return self.function in MULTI_CLASS or self.is_binary
+
+    @property
+    def has_soft_targets(self) -> bool:
+        """Whether its targets are probabilities of classes that exclude each other."""
+        return self.function in MULTI_CLASS and self.arguments["target"].is_floating_point()
+
+    @property
+    def factor(self) -> float:
+        """What the step multiplies the mean of its terms by."""
+        return float((self.weights * self.slopes).nansum())
 
     @property
     def parts(self) -> Tensor:
@@ -140,6 +155,11 @@ class LossCapture(TorchFunctionMode):
             self.divisor = args[1]
         return value
 
+    @property
+    def calls(self) -> list[LossCall]:
+        """All the calls so far."""
+        return [call for call, *_ in self._calls]
+
     def used(self, loss: Tensor) -> list[LossCall]:
         """The calls that went into the step's `loss`, with their slopes."""
         for call, value, version in self._calls:
@@ -147,7 +167,7 @@ class LossCapture(TorchFunctionMode):
                 self.is_plain = True
                 call.terms = call.terms.detach()
                 return [call]
-        calls = [call for call, *_ in self._calls]
+        calls = self.calls
         if not (calls and loss.requires_grad):
             return []
         terms = [call.terms for call in calls]

@@ -3,41 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from torchstab.answers.task import Task
 from torchstab.data.fetching import progress
 from torchstab.data.samples import Sample
+from torchstab.data.unmixing import Unmixing
 from torchstab.errors import UnsupportedSetupError, describe
-from torchstab.measures.discovery import StepError, discover
-from torchstab.measures.loss_capture import LossCapture
-from torchstab.measures.method import LossMethod, Outputs, Reduction
-from torchstab.measures.passes import Pass, batch_limit
-from torchstab.measures.step import Needs, StepResult, enable_training_outputs, loss_in, run_step
-from torchstab.measures.table import Detail, LossTable, Task
+from torchstab.measures.discovery import TRIAL_EXAMPLES, discover
+from torchstab.measures.method import LossMethod, Reduction
+from torchstab.measures.passes import Masks, Pass
+from torchstab.measures.readout import OutdatedReadoutError, Readout
+from torchstab.measures.readout_search import PredictError, ReadoutSearch
+from torchstab.measures.recording import TARGET
+from torchstab.measures.step import Needs, Scorer, Step, StepError, enable_training_outputs, loss_in
+from torchstab.measures.table import Detail, LossTable
+
+__all__ = ["LossMeter", "Scorer"]
 
 _NOT_THE_LOSS = "your loss is not at fault: torchstab failed to copy the model or read the examples"
+_MIXUP_TRIES = 32
+"""Mixup may be applied to only some batches."""
 
 Adjust = Callable[[nn.Module], None]
-
-
-@dataclass
-class Scorer:
-    """A throw-away copy of a model in eval mode, and the way to its loss."""
-
-    model: nn.Module
-    prepare: Callable[[Any], Any]
-    """Takes a batch from the loader to where the step expects it."""
-    loss: Callable[[Any], Any]
-    """A prepared batch's loss: one number, one for each example, or None to skip the batch."""
-
-
 Scorers = Callable[[nn.Module, int], AbstractContextManager[Scorer]]
 """Opens a `Scorer` for a model. Inside, the random streams start from the given seed."""
 
@@ -50,15 +44,22 @@ class LossMeter:
 
     Attributes:
         method: How the loss is taken.
+        readout: Where the predictions and the labels are, if they were found.
         problem: Why there is no loss at all, if so, as the end of a sentence.
         least_loss: The least loss of a single example that it has met.
+        has_read_predictions: Whether any table was to hold them, and so `observations` matter.
     """
 
     def __init__(self, scorer: Scorers) -> None:
         self._scorer = scorer
         self.method = LossMethod()
+        self.readout: Readout | None = None
         self.problem: str | None = None
         self.least_loss = math.inf
+        self.has_read_predictions = False
+        self._no_prediction: str | None = None
+        self._inputs_note: str | None = None
+        self._masks: WeakKeyDictionary[Sample, Masks] = WeakKeyDictionary()
 
     @property
     def per_example_problem(self) -> str | None:
@@ -73,7 +74,13 @@ class LossMeter:
     @property
     def task(self) -> Task:
         """The kind of model."""
-        return self.method.task
+        return self.readout.task if self.readout else Task.OTHER
+
+    @property
+    def observations(self) -> list[str]:
+        """Sentences for the summary: what is scored, and against what."""
+        found = self.readout.describe() if self.readout and self.task is not Task.OTHER else None
+        return [text for text in (found or self._no_prediction, self._inputs_note) if text]
 
     @property
     def sums(self) -> bool:
@@ -86,25 +93,28 @@ class LossMeter:
         return f"{problem}." if problem.startswith(_NOT_THE_LOSS) else f"{problem}. {advice}"
 
     def calibrate(self, model: nn.Module, sample: Sample) -> None:
-        """Find the method, or else the problem, from a few dozen examples."""
-        self.method, self.problem = LossMethod(), None
+        """Find the method and the readout, or else the problem, from a few dozen examples."""
+        self.method, self.readout, self.problem = LossMethod(), None, None
         errors = []
         for needs in (Needs.NOTHING, Needs.GRADIENTS, Needs.TRAINING_OUTPUTS, ~Needs.NOTHING):
             try:
                 with self._session(model, needs) as scorer:
-                    step = partial(_try_step, scorer, needs)
-                    method = discover(step, sample, needs, batch_limit(sample))
-                    self.method = _with_argument_order(method, scorer, sample)
+                    self._discover(Step(scorer, sample, needs))
                 return
             except StepError as error:
                 errors.append(str(error))
             except UnsupportedSetupError as error:
-                self.problem = str(error)
-                return
+                errors = [str(error)]
+                break
+            except (PredictError, torch.OutOfMemoryError):
+                raise
             except Exception as error:
                 self.problem = f"{_NOT_THE_LOSS} ({describe(error)})"
                 return
         self.problem = errors[0]
+        with suppress(UnsupportedSetupError), self._session(model, Needs.NOTHING) as scorer:
+            rows = range(min(len(sample), sample.batch_size, TRIAL_EXAMPLES))
+            self._find_readout(Step(scorer, sample, Needs.NOTHING), rows)
 
     def tables(
         self,
@@ -127,9 +137,11 @@ class LossMeter:
             progress("torchstab: scoring", sum(map(len, samples))) as bar,
             self._session(model, self.method.needs, adjust) as scorer,
         ):
-            loss = scorer.loss if self.problem is None else None
-            start = partial(Pass, scorer.model, scorer.prepare, loss, self.method)
-            tables = [start(s, detail, max(among, len(s)), bar.update).table() for s in samples]
+            tables = [
+                self._table(scorer, sample, detail, max(among, len(sample)), bar.update)
+                for sample in samples
+            ]
+        self.has_read_predictions |= bool(detail & (Detail.CLASSES | Detail.OUTPUTS))
         for table in tables:
             if table.batches is None and len(losses := table.losses[table.losses.isfinite()]):
                 self.least_loss = min(self.least_loss, float(losses.min()))
@@ -150,6 +162,81 @@ class LossMeter:
         for parameter, value in zip(parameters, values, strict=True):
             parameter.data = value  # The session's end has freed the copy.
 
+    def _discover(self, step: Step) -> None:
+        """Try the step with shuffles undone, and keep it so unless they serve another purpose."""
+        unmixing, is_mixup = Unmixing(), False
+        with suppress(StepError):
+            self.method, rows = discover(replace(step, unmixing=unmixing))
+            self._find_readout(replace(step, unmixing=unmixing), rows)
+        readout = self.readout if self.task is not Task.OTHER else None
+        if readout and readout.splits and unmixing.has_seen_shuffle:
+            mixed = ReadoutSearch(step, self.method, rows)
+            tries = (mixed.keeps_examples_apart(readout, seed) for seed in range(_MIXUP_TRIES))
+            is_mixup = len(rows) < 3 or not all(tries)
+        if not self.method.unmixes or (unmixing.has_seen_shuffle and not is_mixup):
+            self.method, rows = discover(step)
+            self._find_readout(step, rows)
+        elif readout is None:
+            self.method = replace(self.method, unmixes=False)
+        found, method = self.readout, self.method
+        is_by_example = found and found.splits and found.label.place == TARGET
+        if is_by_example and self.task is Task.TOKENS and method.is_random:
+            # Random masks hide from `discover` that the terms, like their labels, are by example.
+            self.method = replace(self.method, splits=True)
+        self._inputs_note = "Mixup is turned off for scoring." if is_mixup else None
+        if step.sample.data.description.eval_dataset is None and step.sample.is_augmented():
+            self._inputs_note = (
+                "Augmented examples were scored, which are harder than new ones. Pass "
+                "eval_dataset= to score them without augmentation."
+            )
+        elif readout and readout.splits and self.method.is_random and not is_mixup:
+            self._inputs_note = (
+                "The step or the collate function is random even in eval mode, so augmented or "
+                "masked examples were scored, the same each time."
+            )
+
+    def _find_readout(self, step: Step, rows: Sequence[int]) -> None:
+        self.readout, self._no_prediction = None, None
+        self._masks.clear()
+        try:
+            search = ReadoutSearch(step, None if self.problem else self.method, rows)
+            self.readout = search.find()
+            cause = "is computed from the label" if search.uses_label else None
+        except (PredictError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The loss can be taken all the same.
+            cause = f"could not be followed ({describe(error)})"
+        if cause is not None:
+            self._no_prediction = _no_prediction(cause)
+
+    def _table(
+        self,
+        scorer: Scorer,
+        sample: Sample,
+        detail: Detail,
+        among: int,
+        advance: Callable[[int], object],
+    ) -> LossTable:
+        """One pass. If a batch does not fit the readout, find it again from that batch."""
+        step = Step(scorer, sample, self.method.needs, Unmixing() if self.method.unmixes else None)
+
+        def take() -> LossTable:
+            method, masks = (
+                None if self.problem else self.method,
+                self._masks.setdefault(sample, {}),
+            )
+            return Pass(step, method, self.readout, masks, detail, among).table(advance)
+
+        try:
+            return take()
+        except OutdatedReadoutError as error:
+            size = max(min(len(sample), sample.batch_size, TRIAL_EXAMPLES), len(error.rows))
+            self._find_readout(step, [*error.rows, *range(size - len(error.rows))])
+        with suppress(OutdatedReadoutError):
+            return take()
+        self.readout, self._no_prediction = None, _no_prediction("is not the same in each batch")
+        return take()
+
     @contextmanager
     def _session(
         self, model: nn.Module, needs: Needs, adjust: Adjust | None = None
@@ -168,27 +255,8 @@ class LossMeter:
             yield scorer
 
 
-def _try_step(
-    scorer: Scorer, needs: Needs, batch: Any, capture: LossCapture | None
-) -> StepResult | None:
-    try:
-        return run_step(scorer.loss, scorer.prepare(batch), needs, capture)
-    except UnsupportedSetupError:
-        raise
-    except Exception as error:
-        raise StepError(f"in eval mode it fails with {describe(error)}") from error
-
-
-def _with_argument_order(method: LossMethod, scorer: Scorer, sample: Sample) -> LossMethod:
-    """A symmetric loss may be given the targets first, which only gradients can show."""
-    if method.task is not Task.REGRESSION:
-        return method
-    batch = sample.batch(range(min(len(sample), batch_limit(sample), max(method.copies, 2))))
-    try:
-        result = _try_step(scorer, method.needs | Needs.GRADIENTS, batch, LossCapture())
-    except StepError:
-        return method
-    call = result and method.main_call(result)
-    if call and call.arguments["target"].requires_grad > call.arguments["input"].requires_grad:
-        return replace(method, outputs=Outputs.REVERSED_ARGUMENTS)
-    return method
+def _no_prediction(cause: str) -> str:
+    return (
+        f"Only the loss is judged, since the output that the step trains {cause}. To judge "
+        f"predictions too, pass predict=lambda model, batch: ..., which returns them."
+    )

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from torchstab.measures.loss_capture import LossCall, LossCapture
 from torchstab.measures.step import Needs, StepResult
-from torchstab.measures.table import Task
 
 
 class Reduction(Enum):
@@ -37,8 +36,6 @@ class Watch(Enum):
     """How much of the inside of a step is read."""
 
     NOTHING = auto()
-    RESULT = auto()
-    """Only the arguments of the one loss function whose result it returns. See `MergedCalls`."""
     CALLS = auto()
     """Its calls of torch's loss functions."""
     MASKS = auto()
@@ -47,16 +44,6 @@ class Watch(Enum):
     def capture(self) -> LossCapture | None:
         """What to run one batch under."""
         return None if self is Watch.NOTHING else LossCapture(self is Watch.MASKS)
-
-
-class Outputs(Enum):
-    """Where a model's outputs and their targets are found."""
-
-    ARGUMENTS = auto()
-    """They are the first two arguments of the step's main loss function."""
-    REVERSED_ARGUMENTS = auto()
-    FORWARD = auto()
-    """The batch is a pair of the model's inputs and the targets."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +59,7 @@ class LossMethod:
         splits: Whether their terms come example by example, so that one pass tells them apart.
         least_batches: Where only batches' means may be known, an error needs this many.
         is_random: Whether the same examples give another loss under other random draws.
-        task: The kind of model.
-        outputs: Where its outputs are.
+        unmixes: Whether shuffles of a batch's rows are undone, which turns off mixup.
     """
 
     needs: Needs = Needs.NOTHING
@@ -84,11 +70,10 @@ class LossMethod:
     splits: bool = False
     least_batches: int = 1
     is_random: bool = False
-    task: Task = Task.OTHER
-    outputs: Outputs = Outputs.FORWARD
+    unmixes: bool = False
 
     def main_call(self, result: StepResult) -> LossCall | None:
-        """The call whose arguments are the model's outputs and targets."""
+        """The call of a loss function that the step's loss is mostly about."""
         if self.main is None or self.main >= len(result.calls):
             return None
         return result.calls[self.main]
@@ -98,8 +83,6 @@ class LossMethod:
         call = self.main_call(result)
         if call is None or not self.splits:
             return False
-        if self.task in (Task.MULTI_CLASS, Task.BINARY, Task.MULTI_LABEL):
-            return call.terms.shape[:1] == (size,)
         return divides(call, size)
 
     def columns(self, result: StepResult, size: int) -> Tensor:

@@ -1,99 +1,101 @@
-"""Collecting a pass's outputs and targets, or what stands for them where they are too many."""
+"""Collecting a pass's predictions into a table's columns, or a summary where they are too many."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchstab.answers.task import Task
 from torchstab.measures.classes import are_correct, counted_means, losses_at_temperatures
-from torchstab.measures.loss_capture import BINARY, LossCall
-from torchstab.measures.method import LossMethod, Outputs
-from torchstab.measures.table import (
-    OUTPUT_LIMIT,
-    TEMPERATURES,
-    ClassLoss,
-    Detail,
-    Task,
-    flatten_outputs,
-)
+from torchstab.measures.loss_capture import LossCall
+from torchstab.measures.readout import Predictions, Readout, Scale
+from torchstab.measures.table import OUTPUT_LIMIT, TEMPERATURES, ClassLoss, Detail, flatten_outputs
 
+TOKEN_LIMIT = 2**24
+"""Unless a metric needs them, outputs for tokens or pixels are sampled past this many numbers."""
+_MOST_TAGS = 64
+"""More classes for a token are a vocabulary, and its labels are text, which is never stored."""
+_MOST_TARGETS = 512
 _ON_DEVICE = 2**24
 """Outputs move to the CPU, which waits for the device, once there are this many numbers."""
 _CHUNK_ON_CPU, _CHUNK = 2**18, 2**25
 
 
 class OutputCollector:
-    """Gathers the columns of a `LossTable` that come from outputs.
+    """Gathers the columns of a `LossTable` that come from predictions.
 
     Args:
-        method: How the loss is taken.
+        readout: How the predictions are read.
         detail: What is wanted.
         size: The examples of this pass.
-        among: The examples of the whole table, which share `OUTPUT_LIMIT`.
+        among: The examples of the whole table, which share the limits of size.
     """
 
-    def __init__(self, method: LossMethod, detail: Detail, size: int, among: int) -> None:
-        self._method, self._detail, self._size, self._among = method, detail, size, among
+    def __init__(self, readout: Readout, detail: Detail, size: int, among: int) -> None:
+        self._readout, self._task = readout, readout.task
+        self._for_metric, self._size, self._among = Detail.OUTPUTS in detail, size, among
         self._class_loss: ClassLoss | None = None
-        self._kept: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        self._kept: dict[int, dict[str, Tensor]] = {}
         self._summaries: dict[int, tuple[Sequence[int], Tensor]] = {}
-        self._on_device: list[list[Tensor]] = []
         self._numbers = self._moved = 0
-
-    def add_call(
-        self, batch: int, places: Sequence[int], call: LossCall, size: int, is_split: bool
-    ) -> None:
-        """Take outputs and targets from a batch's main call. See `add`."""
-        task = self._method.task
-        outputs, targets = call.arguments["input"].detach(), call.arguments["target"].detach()
-        if self._method.outputs is Outputs.REVERSED_ARGUMENTS:
-            outputs, targets = targets, outputs
-        counted = call.counted
-        if counted.ndim == 0:  # A squeezed batch of one.
-            outputs, targets, counted = outputs[None], targets[None], counted[None]
-        if not task.is_classifier:
-            self.add(batch, places, [outputs, targets], size, is_split)
-            return
-        loss = self._class_loss = self._class_loss or _class_loss(call)
-        if loss.of_probabilities:
-            outputs = outputs.float().logit(1e-7)
-        fits = task is not Task.TOKENS and outputs.shape[1:].numel() * self._among <= OUTPUT_LIMIT
-        if Detail.CLASSES in self._detail and not fits:
-            summary = _summary(
-                outputs, targets, counted, _class_loss(call), size if is_split else 1
-            )
-            self._summaries[batch] = places, summary.expand(size, -1)[: len(places)]
-        if fits or Detail.OUTPUTS in self._detail:
-            self.add(batch, places, [outputs, targets, counted], size, is_split)
+        self._is_sampled = False
 
     def add(
-        self, batch: int, places: Sequence[int], columns: list[Tensor], size: int, is_split: bool
+        self, batch: int, rows: Sequence[int], read: Predictions, size: int, call: LossCall | None
     ) -> None:
-        """Keep a batch's outputs and targets.
+        """Take a batch's predictions, which come in an equal run for each example if they can.
 
         Args:
             batch: Its number.
-            places: Its examples.
-            columns: Outputs and targets, and for a classifier which of them count.
-            size: Its length, with any examples that only fill it up after `places`.
-            is_split: Whether the rows come in an equal run for each example.
+            rows: Its examples.
+            read: The predictions.
+            size: Its length, with any examples that only fill it up after `rows`.
+            call: Its main call of a loss function.
         """
-        columns = [column[: -(-len(column) * len(places) // size)] for column in columns]
-        groups = len(places) if is_split else 1
-        rows = torch.from_numpy(np.array(places[:groups], np.int64)).repeat_interleave(
-            len(columns[0]) // groups
-        )
-        if self._method.task is Task.TOKENS and columns[2].ndim == 1:
-            rows, columns = rows[columns[2].cpu()], [column[columns[2]] for column in columns]
-        self._kept[batch] = rows, columns
-        self._on_device.append(columns)
-        self._numbers += columns[0].numel()
+        read = Predictions(*(part[: -(-len(part) * len(rows) // size)] for part in read))
+        groups = len(rows) if len(read.outputs) % len(rows) == 0 else 1
+        width, share = read.outputs.shape[1:].numel(), 1.0
+        fits = width * self._among <= OUTPUT_LIMIT
+        if self._task.is_classifier:
+            loss = self._class_loss = self._class_loss or _class_loss(self._readout, call)
+            if self._task is Task.TOKENS or not fits:
+                self._summaries[batch] = rows, _summary(read, loss, groups).expand(len(rows), -1)
+            if self._task is Task.TOKENS:
+                fits = loss.is_binary or read.outputs.shape[1] <= _MOST_TAGS
+                share = TOKEN_LIMIT * len(rows) / max(self._among * read.outputs.numel(), 1)
+        elif self._task is Task.REGRESSION:
+            fits &= width <= _MOST_TARGETS
+        if fits or self._for_metric:
+            owners = torch.tensor(rows[:groups]).repeat_interleave(len(read.outputs) // groups)
+            columns = {"output_rows": owners, **read._asdict()}
+            if share < 1 and not self._for_metric:
+                columns, self._is_sampled = flatten_outputs(columns, share), True
+            self._kept[batch] = columns
+            self._count(columns["outputs"].numel())
+
+    def discard(self, batch: int) -> None:
+        """Forget a batch, whose examples will come again one by one."""
+        self._summaries.pop(batch, None)
+        if batch in self._kept:
+            self._numbers -= self._kept.pop(batch)["outputs"].numel()
+
+    def columns(self) -> dict[str, Any]:
+        """The fields of the table."""
+        fields: dict[str, Any] = {"class_loss": self._class_loss and self._class_loss.cpu()}
+        if self._summaries:
+            rows, parts = zip(*self._summaries.values(), strict=True)
+            summary = torch.full((self._size, len(TEMPERATURES) + 1), torch.nan)
+            summary[[row for run in rows for row in run]] = torch.cat(parts).cpu().float()
+            fields |= {"tempered": summary[:, :-1], "correct": summary[:, -1]}
+            fields["is_sampled"] = self._is_sampled
+        return fields | (self._joined(list(self._kept.values())) if self._kept else {})
+
+    def _count(self, numbers: int) -> None:
+        self._numbers += numbers
         if self._numbers * self._among > OUTPUT_LIMIT * self._size:
             raise ValueError(
                 f"A metric needs the outputs of all {self._among:,} scored examples at once, and "
@@ -101,58 +103,41 @@ class OutputCollector:
                 f"the loss."
             )
         if self._numbers - self._moved > _ON_DEVICE:
-            self._move()
+            self._kept = {number: _on_cpu(batch) for number, batch in self._kept.items()}
+            self._moved = self._numbers
 
-    def discard(self, batch: int) -> None:
-        """Forget a batch, whose examples will come again one by one."""
-        self._summaries.pop(batch, None)
-        if batch in self._kept:
-            self._numbers -= self._kept.pop(batch)[1][0].numel()
-
-    def columns(self) -> dict[str, Any]:
-        """The fields of the table."""
-        fields: dict[str, Any] = {}
-        if (loss := self._class_loss) is not None:
-            weights = {name: w.cpu() for name, w in vars(loss).items() if isinstance(w, Tensor)}
-            fields["class_loss"] = replace(loss, **weights)  # type: ignore[arg-type]
-        if self._summaries:
-            places, parts = zip(*self._summaries.values(), strict=True)
-            summary = torch.full((self._size, len(TEMPERATURES) + 1), torch.nan)
-            summary[[place for run in places for place in run]] = torch.cat(parts).cpu().float()
-            fields |= {"tempered": summary[:, :-1], "correct": summary[:, -1]}
-        return fields | (self._kept_columns() if self._kept else {})
-
-    def _kept_columns(self) -> dict[str, Tensor]:
-        batches = list(self._kept.values())
-        if len({columns[0].shape[1:] for _, columns in batches}) > 1:
-            batches = [flatten_outputs(*batch) for batch in batches]
-        if self._moved:
-            batches = [(rows, [column.cpu() for column in columns]) for rows, columns in batches]
-        rows = torch.cat([rows for rows, _ in batches])
-        columns = [torch.cat(part).cpu() for part in zip(*(c for _, c in batches), strict=True)]
-        if columns[0].is_floating_point():
-            columns[0] = columns[0].to(torch.promote_types(columns[0].dtype, torch.float32))
-        names = ("outputs", "targets", "counted")
-        if self._method.task is Task.TOKENS or rows.bincount().max() > 1:
+    def _joined(self, batches: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        batches = list(map(_on_cpu, batches)) if self._moved else batches
+        is_ragged = len({batch["outputs"].shape[1:] for batch in batches}) > 1
+        is_flat = self._task is Task.TOKENS and any(each["counted"].ndim == 1 for each in batches)
+        if is_ragged or is_flat:
+            batches = list(map(flatten_outputs, batches))
+        columns = {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
+        if (outputs := columns["outputs"]).is_floating_point():
+            columns["outputs"] = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        rows = columns["output_rows"]
+        if is_ragged or self._task is Task.TOKENS or len(rows.unique()) < len(rows):
             order = rows.argsort(stable=True)
-            named = zip(("output_rows", *names), (rows, *columns), strict=False)
-            return {name: column[order] for name, column in named}
+            return {name: column[order] for name, column in columns.items()}
+        del columns["output_rows"]
         return {
             name: column.new_zeros(self._size, *column.shape[1:]).index_copy_(0, rows, column)
-            for name, column in zip(names, columns, strict=False)
+            for name, column in columns.items()
         }
 
-    def _move(self) -> None:
-        for columns in self._on_device:
-            columns[:] = [column.cpu() for column in columns]
-        self._on_device, self._moved = [], self._numbers
+
+def _on_cpu(columns: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: column.cpu() for name, column in columns.items()}
 
 
-def _class_loss(call: LossCall) -> ClassLoss:
-    arguments, is_binary = call.arguments, call.function in BINARY
+def _class_loss(readout: Readout, call: LossCall | None) -> ClassLoss:
+    is_binary = readout.prediction.class_axis is None
+    if call is None or call.is_binary != is_binary or not call.is_classifying:
+        of_probabilities = is_binary and readout.prediction.scale is Scale.PROBABILITY
+        return ClassLoss(is_binary, of_probabilities=of_probabilities)
 
     def by_class(name: str) -> Tensor | None:
-        weight: Tensor | None = arguments.get(name)
+        weight: Tensor | None = call.arguments.get(name)
         if weight is None:
             return None
         # Binary losses also take a weight for each example, which belongs to one batch.
@@ -163,16 +148,14 @@ def _class_loss(call: LossCall) -> ClassLoss:
         is_binary,
         by_class("weight"),
         by_class("pos_weight"),
-        float(arguments.get("label_smoothing", 0.0)),
-        int(arguments.get("ignore_index", -100)),
-        call.function is F.binary_cross_entropy,
+        float(call.arguments.get("label_smoothing", 0.0)),
+        of_probabilities=call.function is F.binary_cross_entropy,
     )
 
 
-def _summary(
-    outputs: Tensor, targets: Tensor, counted: Tensor, loss: ClassLoss, groups: int
-) -> Tensor:
+def _summary(read: Predictions, loss: ClassLoss, groups: int) -> Tensor:
     """For each group of predictions: its loss at each of `TEMPERATURES`, and its accuracy."""
+    outputs, targets, counted = read
     rows = max((_CHUNK_ON_CPU if outputs.is_cpu else _CHUNK) // outputs.shape[1:].numel(), 1)
     chunks = [
         torch.stack(

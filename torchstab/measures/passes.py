@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from torchstab.answers.task import Task
 from torchstab.data.samples import Sample
+from torchstab.isolation.randomness import RandomState
 from torchstab.isolation.weights import is_finite
-from torchstab.measures.merging import MergedCalls
-from torchstab.measures.method import LossMethod, Outputs, Reduction, Watch
+from torchstab.measures.flow import DataFlow
+from torchstab.measures.method import LossMethod, Reduction
 from torchstab.measures.outputs import OutputCollector
-from torchstab.measures.step import StepResult, run_step
-from torchstab.measures.table import Detail, LossTable, Task
+from torchstab.measures.readout import OutdatedReadoutError, Predictions, Readout
+from torchstab.measures.recording import Recording, gradient_at, record
+from torchstab.measures.step import Step
+from torchstab.measures.table import Detail, LossTable
+
+Masks = MutableMapping[tuple[int, ...], Tensor]
+"""For the rows of each batch that has been probed: which of its predictions count."""
 
 _ROUNDING = 1e-5
 
 
-def batch_limit(sample: Sample) -> int:
-    """The most examples that may be in a batch: as many as in training."""
-    return 1 if sample.data.items_are_batches else sample.data.batch_size
-
-
 def fixed_batches(sample: Sample, method: LossMethod) -> list[list[int]]:
     """Batches that are the same every time, and as even as the step allows."""
-    size, limit = len(sample), batch_limit(sample)
+    size, limit = len(sample), sample.batch_size
     order = np.arange(size)
     # Data sets are often sorted by class, and a loss over a batch must meet the mix of training.
     if sample.data.draws.is_shuffled:
@@ -44,178 +45,209 @@ def fixed_batches(sample: Sample, method: LossMethod) -> list[list[int]]:
 
 @dataclass
 class _Batch:
-    places: Sequence[int]
+    """Some examples, their `LossMethod.columns`, and whether their predictions were told apart."""
+
+    rows: Sequence[int]
     columns: Tensor
     is_split: bool
 
 
 class Pass:
-    """Takes one model's losses on one sample.
+    """Takes one model's losses and predictions on one sample.
 
     Args:
-        model: The throw-away copy.
-        prepare: Takes a batch from the loader to where the step expects it.
-        loss: The step, or None to take only outputs.
-        method: How the loss is taken.
-        sample: The examples.
+        step: The model's step on the sample.
+        method: How the loss is taken. None if there is none, and only predictions are wanted.
+        readout: How the predictions are read, if they can be.
+        masks: What earlier passes over the sample found, which holds for every model.
         detail: What is wanted.
         among: The examples of the whole table.
-        advance: Is told how many more examples are done.
     """
 
     def __init__(
         self,
-        model: nn.Module,
-        prepare: Callable[[Any], Any],
-        loss: Callable[[Any], Any] | None,
-        method: LossMethod,
-        sample: Sample,
+        step: Step,
+        method: LossMethod | None,
+        readout: Readout | None,
+        masks: Masks,
         detail: Detail,
         among: int,
-        advance: Callable[[int], object],
     ) -> None:
-        self._model, self._prepare, self._loss = model, prepare, loss
-        self._method, self._sample, self._advance = method, sample, advance
-        if not method.task.is_classifier:
-            detail &= ~Detail.CLASSES
-        if method.reduction is Reduction.BATCH:
-            detail &= ~Detail.OWN_LOSSES
-        self._detail = detail
-        self._outputs = OutputCollector(method, detail, len(sample), among)
+        self._step, self._masks, self._size = step, masks, len(step.sample)
+        self._has_loss, self._method = method is not None, method or LossMethod()
+        self._task = readout.task if readout else Task.OTHER
+        wanted = Detail.OUTPUTS | (Detail.NONE if self._task is Task.OTHER else Detail.CLASSES)
+        if readout is None and Detail.OUTPUTS in detail and method is None:
+            raise ValueError("no prediction was found. Pass predict= to say how to get it")
+        self._readout = readout if detail & wanted else None
+        self._outputs = self._readout and OutputCollector(self._readout, detail, self._size, among)
+        is_own = self._method.reduction is not Reduction.BATCH
+        self._needs_own = Detail.OWN_LOSSES in detail and is_own
         self._batches: dict[int, _Batch] = {}
         self._taken = 0
 
-    def table(self) -> LossTable:
-        """Run the pass."""
-        method, size = self._method, len(self._sample)
-        needs_own = Detail.OWN_LOSSES in self._detail
-        is_told_apart = method.reduction is Reduction.NONE or (
-            method.splits and method.reduction.is_additive
-        )
-        if needs_own and not is_told_apart:
-            runs = [[place] for place in range(size)]
+    def table(self, advance: Callable[[int], object]) -> LossTable:
+        """Run the pass. `advance` is told how many more examples are done."""
+        method, size, readout = self._method, self._size, self._readout
+        is_additive = method.reduction.is_additive
+        is_told_apart = method.reduction is Reduction.NONE or (method.splits and is_additive)
+        is_mixed = readout is not None and not readout.splits and self._task is not Task.OTHER
+        if is_mixed or (self._needs_own and not is_told_apart):
+            runs = [[row] for row in range(size)]
         else:
-            runs = fixed_batches(self._sample, method)
-        self._take_all(runs)
+            runs = fixed_batches(self._step.sample, method)
+        for rows in runs:
+            self._take(rows)
+            advance(len(rows))
         columns, numbers, is_own = self._gathered()
-        if again := self._to_repeat(columns, numbers, needs_own and not is_own):
+        if again := self._to_repeat(columns, numbers, self._needs_own and not is_own):
             for number in again:
-                self._outputs.discard(number)
-                for place in self._batches.pop(number).places:
-                    self._take([place])
+                if self._outputs is not None:
+                    self._outputs.discard(number)
+                for row in self._batches.pop(number).rows:
+                    self._take([row])
             columns, numbers, is_own = self._gathered()
         losses, weights, counts = columns
-        counts_in = (weights > 0) & ~losses.isnan() if self._loss else weights > 0
+        counts_in = (weights > 0) & ~losses.isnan() if self._has_loss else weights > 0
         return LossTable(
-            self._sample.keys,
+            self._step.sample.keys,
             torch.zeros(size, dtype=torch.long),
             torch.arange(size),
             losses.where(counts_in, math.nan),
             weights.where(counts_in, 0.0),
             counts.where(counts_in, 0.0),
-            method.task,
+            self._task,
             None if is_own else numbers.unique(return_inverse=True)[1],
-            **self._outputs.columns(),
+            **(self._outputs.columns() if self._outputs else {}),
         )
 
-    def _take_all(self, runs: Sequence[Sequence[int]]) -> None:
-        method, loss, merged = self._method, self._loss, MergedCalls()
-        merges = method.watch is Watch.RESULT
-        for places in runs:
-            if merges and loss is not None and len(places) >= max(method.copies, 2):
-                # The step may have changed since it was first tried.
-                merges = merged.add(loss, self._prepare(self._sample.batch(places)), places)
-                if not merges:
-                    self._take(places)
-            else:
-                self._take(places)
-            if merged.is_full or places is runs[-1]:
-                for joined, result in merged.results():
-                    self._keep(joined, joined, result)
-            self._advance(len(places))
-
-    def _take(self, places: Sequence[int]) -> None:
+    def _take(self, rows: Sequence[int]) -> None:
         method = self._method
-        if 1 < len(places) < method.copies and method.reduction.is_additive:
-            for place in places:
-                self._take([place])
+        if 1 < len(rows) < method.copies and method.reduction.is_additive:
+            for row in rows:
+                self._take([row])
             return
-        members, result = self._filled(places), None
-        if self._loss is not None:
-            batch = self._prepare(self._sample.batch(members))
-            result = run_step(self._loss, batch, method.needs, method.watch.capture())
-        self._keep(places, members, result)
-
-    def _keep(
-        self, places: Sequence[int], members: Sequence[int], result: StepResult | None
-    ) -> None:
-        method, size = self._method, len(members)
-        number, self._taken = self._taken, self._taken + 1
-        if result is None:
-            columns = torch.tensor([math.nan, 0, *[self._loss is None] * 2])[:, None]
-            self._batches[number] = _Batch(places, columns.expand(4, len(places)), True)
+        members = self._filled(rows)
+        number, size = self._taken, len(members)
+        seen, read = self._run(members)
+        self._taken += 1
+        if seen.result is None:
+            columns = torch.tensor([math.nan, 0, *[not self._has_loss] * 2])[:, None].expand(
+                4, size
+            )
         else:
-            is_split = method.can_split(result, size)
-            columns = method.columns(result, size)[:, : len(places)]
-            if size > len(places) and method.reduction is Reduction.SUM:
+            columns = method.columns(seen.result, size)
+            if size > len(rows) and method.reduction is Reduction.SUM:
                 columns[0] /= size
-            self._batches[number] = _Batch(places, columns, is_split)
-        if not self._detail & (Detail.CLASSES | Detail.OUTPUTS):
-            return
-        if method.outputs is Outputs.FORWARD:
-            self._forward(number, places, members)
-        elif result is not None and (call := method.main_call(result)) is not None:
-            self._outputs.add_call(number, places, call, size, is_split)
+        is_split = True
+        if read is not None and self._outputs is not None:
+            self._outputs.add(number, rows, read, size, seen.call)
+            is_whole_example = self._task.is_classifier and self._task is not Task.TOKENS
+            is_split = (
+                len(read.counted) == size if is_whole_example else len(read.counted) % size == 0
+            )
+            if is_split and self._task is not Task.OTHER:
+                columns = self._with_counts(columns, read.counted.reshape(size, -1).sum(1))
+        self._batches[number] = _Batch(rows, columns[:, : len(rows)], is_split)
 
-    def _filled(self, places: Sequence[int]) -> list[int]:
-        """`places`, made up to the least size that the step takes."""
-        least, others = self._method.copies, range(len(self._sample))
-        if len(places) >= least:
-            return list(places)
-        if len(places) == 1 and self._method.reduction is not Reduction.BATCH:
-            return list(places) * least
-        filler = (place for place in others if place not in places)
-        return list(islice(chain(places, filler, cycle(others)), least))
+    def _with_counts(self, columns: Tensor, counted: Tensor) -> Tensor:
+        """Leave out the examples of which no prediction counts."""
+        whole, parts, weights, counts = columns.to(counted.device)
+        is_by_parts = self._task in (Task.TOKENS, Task.MULTI_LABEL)
+        if is_by_parts and self._method.reduction is Reduction.WEIGHTED_MEAN:
+            counts = counted.to(counts)
+            if not self._method.splits:  # The batch's weight was shared evenly.
+                weights = weights.sum() * counts / counts.sum().clamp(min=1)
+        return torch.stack([whole, parts, weights, counts * (counted > 0)])
 
-    def _forward(self, number: int, places: Sequence[int], members: Sequence[int]) -> None:
-        inputs, targets = self._prepare(self._sample.batch(members))
-        with torch.no_grad():
-            outputs = self._model(inputs)
-        columns = [outputs[0] if isinstance(outputs, tuple) else outputs, targets]
-        columns = [torch.atleast_1d(column.detach()) for column in columns]
-        self._outputs.add(number, places, columns, len(members), len(targets) == len(members))
+    def _run(self, rows: Sequence[int]) -> tuple[Recording, Predictions | None]:
+        step, readout = self._step, self._readout
+        method = self._method if self._has_loss else None
+        if readout is None:
+            return record(step, rows, method), None
+        # A margin can begin late in training, so each pass checks its first batch again.
+        flow = DataFlow() if readout.ignores_label and not self._taken else None
+        draws = step.streams.capture() if readout.probed else None
+        try:
+            seen = record(step, rows, method, readout.places, flow=flow)
+            if seen.result is None and self._has_loss:
+                return seen, None
+            read = readout.read(seen)
+            if flow is not None and readout.uses_label(seen, flow):
+                raise OutdatedReadoutError
+            if draws is not None:
+                read = read._replace(counted=self._mask(readout, rows, seen, read, draws))
+        except OutdatedReadoutError as error:
+            error.rows = rows
+            raise
+        return seen, read
+
+    def _mask(
+        self,
+        readout: Readout,
+        rows: Sequence[int],
+        seen: Recording,
+        read: Predictions,
+        draws: RandomState,
+    ) -> Tensor:
+        """Which predictions the loss acts on. It is probed once, and then in each first batch."""
+        step, masks, key = self._step, self._masks, tuple(rows)
+        known = masks.get(key)
+        if known is None or known.shape != read.counted.shape or not self._taken:
+            assert readout.probed is not None
+            values = readout.probe_values(seen, read.targets)
+            with step.streams.preserved():
+                step.streams.restore(draws)
+                gradient = gradient_at(step, step.batch(rows), readout.probed.place, values)
+            counted, agreement = readout.pulls(gradient, read)
+            if agreement < 0.5 and seen.call is None:
+                raise OutdatedReadoutError
+            if known is not None and not torch.equal(known, counted.cpu()):
+                masks.clear()
+            masks[key] = counted.cpu()
+        return masks[key].to(read.counted.device, non_blocking=True)
+
+    def _filled(self, rows: Sequence[int]) -> list[int]:
+        """`rows`, made up to the least size that the step takes."""
+        least, others = self._method.copies, range(self._size)
+        if len(rows) >= least:
+            return list(rows)
+        if len(rows) == 1 and self._method.reduction is not Reduction.BATCH:
+            return list(rows) * least
+        filler = (row for row in others if row not in rows)
+        return list(islice(chain(rows, filler, cycle(others)), least))
 
     def _gathered(self) -> tuple[Tensor, Tensor, bool]:
         """Each example's loss, weight and count; its batch; and whether the losses are its own."""
         batches = self._batches.values()
         parts = [batch.columns for batch in batches]
         device = next((part.device for part in parts if not part.is_cpu), "cpu")
-        order = torch.from_numpy(np.concatenate([batch.places for batch in batches]).argsort())
-        sizes = torch.tensor([len(batch.places) for batch in batches])
+        order = torch.from_numpy(np.concatenate([batch.rows for batch in batches]).argsort())
+        sizes = torch.tensor([len(batch.rows) for batch in batches])
         numbers = torch.tensor(list(self._batches)).repeat_interleave(sizes)[order]
         columns = torch.cat([part.to(device) for part in parts], 1).cpu().double()[:, order]
         losses, is_own = _losses(self._method.reduction, columns, numbers)
-        return torch.cat([losses[None], columns[2:]]), numbers, is_own or self._loss is None
+        weights, counts = columns[2] * (columns[3] > 0), columns[3]
+        return torch.stack([losses, weights, counts]), numbers, is_own or not self._has_loss
 
     def _to_repeat(self, columns: Tensor, numbers: Tensor, lacks_own: bool) -> list[int]:
         """The batches whose examples must be taken one by one."""
         method = self._method
-        if self._loss is None or method.reduction is Reduction.BATCH:
+        if not self._has_loss or method.reduction is Reduction.BATCH:
             return []
-        several = {n: batch for n, batch in self._batches.items() if len(batch.places) > 1}
+        several = {n: batch for n, batch in self._batches.items() if len(batch.rows) > 1}
         # One example's NaN spoils the rest of its batch.
         spoilt = set(numbers[columns[0].isnan() & (columns[1] > 0)].tolist())
-        if method.reduction is Reduction.NONE or (spoilt and not is_finite(self._model)):
+        if method.reduction is Reduction.NONE or (
+            spoilt and not is_finite(self._step.scorer.model)
+        ):
             spoilt = set()
-        needs_rows = method.task not in (Task.TOKENS, Task.OTHER, Task.REGRESSION) and bool(
-            self._detail & (Detail.CLASSES | Detail.OUTPUTS)
-        )
         return [
             number
             for number, batch in several.items()
             if number in spoilt
-            or (lacks_own and columns[1, batch.places].any())
-            or (needs_rows and not batch.is_split)
+            or (lacks_own and columns[1, batch.rows].any())
+            or (self._task is not Task.OTHER and not batch.is_split)
         ]
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,10 +14,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchstab.data.samples import Sample
+from torchstab.data.unmixing import Unmixing
+from torchstab.errors import UnsupportedSetupError, describe
+from torchstab.isolation.randomness import RandomStreams
 from torchstab.measures.loss_capture import LossCall, LossCapture
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
+
+
+@dataclass
+class Scorer:
+    """A throw-away copy of a model in eval mode, and the way to its loss."""
+
+    model: nn.Module
+    prepare: Callable[[Any], Any]
+    """Takes a batch from the loader to where the step expects it."""
+    loss: Callable[[Any], Any]
+    """A prepared batch's loss: one number, one for each example, or None to skip the batch."""
 
 
 class Needs(Flag):
@@ -29,14 +45,74 @@ class Needs(Flag):
     """It reads outputs that exist only in train mode: auxiliary heads, a detector's losses."""
 
 
+class StepError(Exception):
+    """The user's step gives no loss. The message ends a sentence about it."""
+
+
 @dataclass
 class StepResult:
-    """A step's loss, and what was seen of how it came about."""
+    """A step's loss, and what a `LossCapture` saw of how it came about."""
 
     loss: Tensor
     calls: list[LossCall] = field(default_factory=list)
     divisor: Tensor | float | None = None
     is_plain: bool = False
+
+
+@dataclass
+class Step:
+    """The user's step, on examples of one sample.
+
+    Attributes:
+        unmixing: Turns off mixup, if given.
+    """
+
+    scorer: Scorer
+    sample: Sample
+    needs: Needs
+    unmixing: Unmixing | None = None
+
+    @cached_property
+    def streams(self) -> RandomStreams:
+        """The random streams that it draws from."""
+        model = self.scorer.model
+        return RandomStreams(model, devices={parameter.device for parameter in model.parameters()})
+
+    def batch(self, rows: Sequence[int], seed: int | None = None) -> Any:
+        """A prepared batch of the sample's `rows`. A `seed` changes the collator's draws."""
+        if self.unmixing is not None:
+            self.unmixing.begin_batch(len(rows))
+        if seed is None:
+            batch = self.sample.batch(rows, self.unmixing)
+        else:
+            batch = self.sample.read(rows, seed, self.unmixing)
+        with self.unmixing or nullcontext():
+            return self.scorer.prepare(batch)
+
+    def loss(self, batch: Any, capture: LossCapture | None = None) -> Tensor | None:
+        """The loss of the latest `batch`, with any graph, or None if the step skips the batch."""
+        try:
+            with (
+                torch.set_grad_enabled(Needs.GRADIENTS in self.needs),
+                _WithoutDropout() if Needs.TRAINING_OUTPUTS in self.needs else nullcontext(),
+                self.unmixing or nullcontext(),
+                capture or nullcontext(),
+            ):
+                output = self.scorer.loss(batch)
+            return None if output is None else loss_in(output)
+        except (UnsupportedSetupError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise StepError(f"in eval mode it fails with {describe(error)}") from error
+
+    def run(self, batch: Any, capture: LossCapture | None) -> StepResult | None:
+        """The `loss`, without a graph, and with what `capture` saw."""
+        if (loss := self.loss(batch, capture)) is None:
+            return None
+        if capture is None:
+            return StepResult(loss.detach())
+        calls = capture.used(loss)
+        return StepResult(loss.detach(), calls, capture.divisor, capture.is_plain)
 
 
 def enable_training_outputs(model: nn.Module) -> None:
@@ -48,25 +124,6 @@ def enable_training_outputs(model: nn.Module) -> None:
         )
         if module is model or not is_layer:
             module.training = True
-
-
-def run_step(
-    loss_of: Callable[[Any], Any], batch: Any, needs: Needs, capture: LossCapture | None
-) -> StepResult | None:
-    """The step's result on a prepared batch, or None if it skips the batch."""
-    with (
-        torch.set_grad_enabled(Needs.GRADIENTS in needs),
-        _WithoutDropout() if Needs.TRAINING_OUTPUTS in needs else nullcontext(),
-        capture or nullcontext(),
-    ):
-        output = loss_of(batch)
-    if output is None:
-        return None
-    loss = loss_in(output)
-    if capture is None:
-        return StepResult(loss.detach())
-    calls = capture.used(loss)
-    return StepResult(loss.detach(), calls, capture.divisor, capture.is_plain)
 
 
 def loss_in(output: Any) -> Tensor:

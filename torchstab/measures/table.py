@@ -18,6 +18,7 @@ OUTPUT_LIMIT = 2**28
 """A table keeps outputs of at most this many numbers (1 GiB): examples times classes."""
 TEMPERATURES = tuple(2 ** (half / 2) for half in range(7, -5, -1))
 """Where outputs are not kept, losses are taken at these temperatures: 11.3 down to 0.25."""
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Detail(Flag):
@@ -27,7 +28,7 @@ class Detail(Flag):
     OWN_LOSSES = auto()
     """Each example's own loss, if it has one, even where that takes a pass for each example."""
     CLASSES = auto()
-    """For a classifier: what temperatures, accuracy and probabilities are worked out from."""
+    """Predictions and labels where they are few enough, and else a classifier's summary of them."""
     OUTPUTS = auto()
     """Outputs and targets of any task, for a metric."""
 
@@ -44,6 +45,10 @@ class ClassLoss:
     of_probabilities: bool = False
     """Whether the step's outputs were probabilities, which the table holds as logits."""
 
+    def cpu(self) -> ClassLoss:
+        """The same, with its weights on the CPU."""
+        return ClassLoss(**_on_cpu(vars(self)))
+
 
 @dataclass
 class LossTable:
@@ -58,14 +63,16 @@ class LossTable:
         counts: The same without class weights.
         task: The kind of model.
         batches: Where `losses` holds only the mean of each example's batch: that batch's number.
-        outputs: The first argument of the step's loss function, with one row for each example
-            unless the task is `TOKENS` or `OTHER`. A classifier's are logits or log-probabilities.
-        targets: Its second argument.
-        counted: Which of a classifier's targets are neither ignored nor masked.
-        class_loss: A classifier's other arguments.
-        output_rows: Otherwise: for each row of `outputs`, the row of its example.
-        tempered: In place of a large classifier's outputs: its losses at `TEMPERATURES`.
+        outputs: The model's own predictions, laid out as torch's losses take them. A classifier's
+            are logits or log-probabilities.
+        targets: The examples' own labels, likewise.
+        counted: Which predictions are neither ignored nor masked. The others' labels are arbitrary.
+        class_loss: The other arguments of a classifier's cross-entropy.
+        output_rows: Unless `outputs` has one row for each example: the example of each row.
+        output_places: Once `flattened`: the position of each row within its example.
+        tempered: For tokens, and in place of too many outputs: the losses at `TEMPERATURES`.
         correct: And the share of each example's predictions that are right.
+        is_sampled: Whether `outputs` holds only some of each example's tokens or pixels.
     """
 
     keys: Sequence[Key]
@@ -81,8 +88,10 @@ class LossTable:
     counted: Tensor | None = None
     class_loss: ClassLoss | None = None
     output_rows: Tensor | None = None
+    output_places: Tensor | None = None
     tempered: Tensor | None = None
     correct: Tensor | None = None
+    is_sampled: bool = False
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -133,19 +142,19 @@ class LossTable:
         )
 
     def flattened(self) -> LossTable:
-        """The same table with one row of outputs for each prediction: a token, a pixel."""
-        if self.outputs is None or self.targets is None:
+        """The same table with one row of outputs for each token or pixel that counts."""
+        if self.outputs is None or self.output_places is not None:
             return self
         rows = torch.arange(len(self)) if self.output_rows is None else self.output_rows
-        columns = [self.outputs, self.targets, *([] if self.counted is None else [self.counted])]
-        rows, (outputs, targets, *counted) = flatten_outputs(rows, columns)
-        flat = replace(self, outputs=outputs, targets=targets, output_rows=rows)
-        return replace(flat, counted=counted[0]) if counted else flat
+        columns = {name: getattr(self, name) for name in ("outputs", "targets", "counted")}
+        flat: dict[str, Any] = flatten_outputs(columns | {"output_rows": rows})
+        return replace(self, **flat)
 
     @classmethod
     def joined(cls, tables: Sequence[LossTable]) -> LossTable:
         """The tables' rows, one table after another. `shadows` says which a row came from."""
-        if len({t.outputs.shape[1:] for t in tables if t.outputs is not None}) > 1:
+        kept = [table for table in tables if table.outputs is not None]
+        if len({(t.outputs.shape[1:], t.output_places is None) for t in kept}) > 1:  # type: ignore[union-attr]
             tables = [table.flattened() for table in tables]
         sizes = torch.tensor([len(table) for table in tables])
         starts = (sizes.cumsum(0) - sizes).tolist()
@@ -161,24 +170,36 @@ class LossTable:
                 return None
             return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-        names = vars(tables[0]).keys() - {"keys", "shadows", "task", "class_loss"}
+        names = vars(tables[0]).keys() - {"keys", "shadows", "task", "class_loss", "is_sampled"}
         return cls(
             keys=[key for table in tables for key in table.keys],
             shadows=torch.repeat_interleave(sizes),
             task=tables[0].task,
             class_loss=tables[0].class_loss,
+            is_sampled=any(table.is_sampled for table in tables),
             **{name: column(name) for name in names},
         )
 
 
-def flatten_outputs(rows: Tensor, columns: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """Give `columns` one row for each element of the last, whose shape lacks any class axis."""
-    terms = columns[-1]
-    flat = [
-        column.movedim(1, -1).flatten(0, -2) if column.ndim > terms.ndim else column.flatten()
-        for column in columns
-    ]
-    return rows.repeat_interleave(terms.shape[1:].numel()), flat
+def flatten_outputs(columns: Mapping[str, Tensor], share: float = 1.0) -> dict[str, Tensor]:
+    """A table's columns of outputs on the CPU, with a row for each prediction that counts.
+
+    With a `share` below 1, only that share of each example's positions is taken, evenly spread.
+    """
+    if "output_places" in columns:
+        return dict(columns)
+    counted = columns["counted"].cpu()
+    rows = columns["output_rows"].repeat_interleave(counted.shape[1:].numel())
+    lengths = rows.unique_consecutive(return_counts=True)[1]
+    places = torch.arange(len(rows)) - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+    taken = counted.flatten() & (places.double() * _GOLDEN_RATIO % 1 < share)
+    flat = {"output_rows": rows[taken], "output_places": places[taken]}
+    for name in ("outputs", "targets", "counted"):
+        column = columns[name]
+        has_classes = column.ndim > counted.ndim
+        column = column.movedim(1, -1).flatten(0, -2) if has_classes else column.flatten()
+        flat[name] = column[taken].cpu()
+    return flat
 
 
 def _on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,15 @@ FORMAT_VERSION = 3
 Readings = dict[str, float]
 # Not on the study itself, which must pickle.
 _followed: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
-_RESULT = ("kept_step", "kept_path", "error", "initial_loss", "final_loss", "least_loss")
+_RESULT = (
+    "kept_step",
+    "kept_path",
+    "error",
+    "initial_loss",
+    "final_loss",
+    "least_loss",
+    "scored_as",
+)
 
 
 class Study:
@@ -70,6 +78,7 @@ class Study:
         self.initial_loss: float | None = None
         self.final_loss: float | None = None
         self.least_loss: float | None = None
+        self.scored_as: list[str] | None = None
         self.wording: dict[str, str] = {}
         self._run: Run | None = None
         self._saved_group: State = {}
@@ -116,7 +125,7 @@ class Study:
         """All that this run's studies have found so far."""
         report = Report(kept_step=self.kept_step, ending=self.ending, error=self.error)
         report.initial_loss, report.final_loss = self.initial_loss, self.final_loss
-        report.least_loss = self.least_loss
+        report.least_loss, report.observations = self.least_loss, list(self.scored_as or ())
         for study in self.companions:
             report.history |= study.history
             report.notes += study.group.notes
@@ -220,7 +229,7 @@ class Study:
         """Keep the first process's readings."""
         if is_check:
             self._last_check = (progress.batches, progress.updates)
-        self._note_least_loss()
+        self._note_meter()
         for tag, value in readings.items():
             points = self.history.setdefault(tag, [])
             while points and points[-1][0] >= progress.step:
@@ -250,7 +259,7 @@ class Study:
     def finish(self, in_step: bool) -> None:
         """Training is over. Unless `in_step`, it broke off between the model and its shadows."""
         self._saved_group = self.group.close(in_step)
-        self._note_least_loss()
+        self._note_meter()
         self._run = None
 
     def contribute(self, report: Report) -> None:
@@ -290,7 +299,9 @@ class Study:
         progress = self._progress_from_format_2(state["progress"])
         return {**state, "format_version": 3, "progress": progress}
 
-    def _note_least_loss(self) -> None:
+    def _note_meter(self) -> None:
+        if self._run is not None and self._run.meter.has_read_predictions:
+            self.scored_as = self._run.meter.observations
         if self._run is not None and math.isfinite(least := self._run.meter.least_loss):
             self.least_loss = least if self.least_loss is None else min(self.least_loss, least)
 

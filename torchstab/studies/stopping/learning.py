@@ -52,8 +52,8 @@ def has_learnt(table: LossTable, heldout: HeldOut, shadows: Sequence[nn.Module])
 class _Mismatched(Sample):
     """In a batch of `(inputs, targets, ...)`, gives each input its neighbour's target."""
 
-    def batch(self, places: Sequence[int]) -> Any:
-        batch = super().batch(places)
+    def batch(self, places: Sequence[int], unmixing: Any = None) -> Any:
+        batch = super().batch(places, unmixing)
         if type(batch) in (list, tuple) and len(batch) > 1 and isinstance(batch[1], Tensor):
             return type(batch)([batch[0], batch[1].roll(1, 0), *batch[2:]])
         return batch
