@@ -16,7 +16,7 @@ SWAP = Swap(17, 5)
 
 def callbacks():
     return StabilityMonitor([SWAP, Swap(3, 3)]), StabilityEarlyStopping(
-        patience=2, metric="loss", smooth=False
+        block=Swap(range(8), range(8, 16)), patience=2, metric="loss", smooth=False
     )
 
 

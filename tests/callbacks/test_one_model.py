@@ -25,7 +25,7 @@ from tests.callbacks.projects import (
     with_validation,
 )
 from tests.callbacks.training_setups import Deterministic, ScoredGan, moving_average, optimized
-from torchstab import StabilityWarning
+from torchstab import StabilityWarning, Swap
 from torchstab.callbacks import StabilityEarlyStopping, UseSolution
 from torchstab.optim import NAG, ProximalPoint
 
@@ -206,7 +206,7 @@ def proximal(parameters):
     ],
 )
 def test_what_is_judged_and_kept_is_what_a_run_ending_there_leaves(tmp_path, project):
-    stopping = stopper(block=range(8), train_to_end=True)
+    stopping = stopper(block=Swap(range(8), range(8, 16)), train_to_end=True)
     trainer = saving(tmp_path, project, stopping, max_epochs=12)
     epochs = stopping.best_epoch + 1
     shorter = project.fit(max_epochs=epochs).lightning_module

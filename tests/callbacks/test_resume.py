@@ -62,7 +62,8 @@ def test_readings_go_on_as_in_a_resumed_pair_of_plain_runs(tmp_path, name, step,
         return project.fit(*added, ckpt_path=path, seed=1, **options).lightning_module, added
 
     def both():
-        return [StabilityMonitor([SWAP, Swap(3, 3)]), StabilityEarlyStopping(restore_best=False)]
+        stopping = StabilityEarlyStopping(block=Swap(range(8), range(8, 16)), restore_best=False)
+        return [StabilityMonitor([SWAP, Swap(3, 3)]), stopping]
 
     main, (monitor, stopping) = killed_and_resumed("monitored", both)
     assert_same_weights(main, killed_and_resumed("plain")[0])

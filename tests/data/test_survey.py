@@ -1,12 +1,16 @@
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
 from PIL import Image
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from tests.data.splitting import folds_of, leaks, noise, seeds, table
+from torchstab.data import near_copies
 from torchstab.data.survey import survey
 from torchstab.data.training import TrainingData
 
@@ -48,6 +52,15 @@ WITH_NAMES = {
     "tokens": lambda row, index: {"input_ids": [1, row, *[7] * (row % 5)], "idx": index},
     "picture": lambda row, index: (Image.new("L", (2, 2), row), f"{index}.png"),
     "dataclass": lambda row, index: Record(ROWS[row], Path(f"{index}.npy")),
+    "other_labels": lambda row, index: (ROWS[row], index // 60),
+    "other_targets": lambda row, index: (ROWS[row], noise(8, seed=index)),
+    "weights": lambda row, index: (ROWS[row], 0, 1 / (index + 2)),
+    "masks": lambda row, index: {
+        "mask": [1] * (2 + row % 3),
+        "ids": [row, 3 * row, row % 7, 2][: 2 + row % 3],
+    },
+    "molecules": lambda row, index: {"id": f"m{index}", "smiles": f"C{row}O", "label": index % 7},
+    "columns": lambda row, index: {"id": index, "a": ROWS[row, 0], "b": ROWS[row, 1], "y": index},
     "augmented": lambda row, index: (ROWS[row] + torch.randn(5), index),
 }
 
@@ -66,21 +79,152 @@ def test_copies_are_found_whatever_names_they_carry(name):
         lambda _, index: (f"review {index}", ["good", "bad", "fair"][index % 3]),
         lambda _, index: (f"{index}.png", torch.eye(12)[index % 12]),
         lambda _, index: (index, index % 7, index % 5 + 0.5),
+        lambda _, index: (f"review {index}", f"intent_{index % 30}"),
+        lambda _, index: {"text": f"a b {index}", "intent": f"to do {index % 11}", "lang": "en"},
+        lambda _, index: {"path": f"{index}.png", "species": f"grey heron {index % 11}"},
+        lambda _, index: (f"{index}.png", ROWS[index % 11]),
         lambda _, index: index,
     ],
 )
 def test_an_example_that_looks_like_a_name_is_no_copy_of_others_with_its_label(make):
-    assert surveyed(Made(make)).copies is None
+    assert len(set(surveyed(Made(make)).copies)) == SIZE
 
 
 def test_tensors_are_surveyed_at_once_as_they_would_be_one_by_one():
     tensors = TensorDataset(ROWS.repeat(3, 1), torch.arange(180) % 3, torch.arange(180))
     at_once = surveyed(Subset(tensors, range(SIZE)))
     one_by_one = surveyed(Made(lambda _, index: tensors[index]))
-    assert (at_once.digest, at_once.labels) == (one_by_one.digest, [0, 1, 2] * 40)
+    assert at_once.labels == one_by_one.labels == [0, 1, 2] * 40
+    assert np.array_equal(at_once.identities, one_by_one.identities)
     assert np.array_equal(at_once.copies, one_by_one.copies)
 
 
-def test_the_digest_changes_with_one_label():
-    one = surveyed(Made(lambda row, index: (ROWS[row], 0)))
-    assert one.digest != surveyed(Made(lambda row, index: (ROWS[row], int(index == 77)))).digest
+def test_copies_whose_labels_disagree_are_listed():
+    split = folds_of(table([*range(40), 3, 5], [0] * 40 + [0, 1]))
+    assert split.conflicts == [[5, 41]]
+    assert "4 examples are related, in 2 sets" in split.observations[0]
+
+
+def test_oversampled_rows_of_a_one_hot_table_are_copies():
+    codes = torch.randint(40, (660, 3), generator=torch.Generator().manual_seed(0))
+    sources = torch.cat([torch.arange(660), torch.arange(60).repeat(9)])
+    rows = torch.eye(40)[codes].flatten(1)[sources]
+    assert leaks(folds_of(TensorDataset(rows, (sources < 60).long())), sources) == 0
+
+
+@pytest.mark.parametrize(("columns", "values"), [(1, 100), (2, 10), (3, 8), (10, 2)])
+def test_equal_rows_of_a_small_space_are_separate_draws(columns, values):
+    codes = torch.randint(values, (900, columns), generator=torch.Generator().manual_seed(0))
+    for rows in (codes, torch.eye(values)[codes].flatten(1)):
+        assert len(set(folds_of(TensorDataset(rows, noise(900))).related)) == 900
+
+
+@pytest.mark.parametrize(("width", "jitter"), [(3, 1e-3), (30, 0.05), (30, 0.3), (1000, 0.3)])
+def test_a_patients_similar_rows_stay_together_whatever_the_units_of_a_column(width, jitter):
+    patients = torch.arange(200) % 40
+    rows = noise(40, width)[patients] + jitter * noise(200, width, seed=1)
+    rows[:, 0] *= 1000
+    split = folds_of(TensorDataset(rows, patients % 2))
+    assert leaks(split, patients) == 0
+    assert len(set(split.related)) >= 35
+
+
+def recoded(picture):
+    picture.save(file := io.BytesIO(), "JPEG", quality=40)
+    return Image.open(file)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        recoded,
+        lambda picture: picture.resize((25, 31)),
+        lambda picture: picture.convert("L").point(lambda level: 0.8 * level + 30),
+        lambda picture: picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
+    ],
+)
+def test_a_picture_stays_with_its_altered_copy(change):
+    coarse = np.random.default_rng(0).integers(256, size=(60, 6, 6, 3), dtype=np.uint8)
+    pictures = [Image.fromarray(each).resize((48, 48)) for each in coarse]
+    split = folds_of([(each, 0) for each in [*pictures, *map(change, pictures)]])
+    assert split.related == [*range(60)] * 2
+
+
+def test_a_text_stays_with_its_edited_copy():
+    words = np.random.default_rng(0).integers(5000, size=(60, 30)).tolist()
+    tokens = [*words, *([*each[:9], 7, *each[9:]] for each in words)]
+    for examples in (tokens, [" ".join(map(str, each)) for each in tokens]):
+        assert folds_of([{"text": each} for each in examples]).related == [*range(60)] * 2
+
+
+@settings(max_examples=5)
+@given(seed=seeds)
+@pytest.mark.parametrize("shape", [(1,), (2,), (5,), (50,), (3, 8, 8)])
+def test_independent_examples_are_hardly_ever_tied(shape, seed):
+    split = folds_of(TensorDataset(noise(500, *shape, seed=seed), noise(500)))
+    assert len(set(split.related)) >= 485
+    assert all(len(train) + len(test) == 500 for train, test in split.pairs())
+
+
+def test_a_small_class_in_a_tight_cluster_is_not_a_set_of_copies():
+    labels = torch.arange(200) % 20
+    rows = noise(20, 30)[labels] + 0.1 * noise(200, 30, seed=1)
+    assert len(set(folds_of(TensorDataset(rows, labels)).related)) == 200
+
+
+def test_past_the_limit_the_summary_says_what_was_not_searched(monkeypatch):
+    monkeypatch.setattr(near_copies, "MAX_SEARCHED", 49)
+    split = folds_of(table([*range(49), 0]))
+    assert split.related[0] == split.related[49]
+    assert "Near copies were not looked for, as there are over 49" in split.observations[1]
+
+
+def standardized(windows):
+    return (windows - windows.mean(1, keepdim=True)) / windows.std(1, keepdim=True)
+
+
+SERIES = noise(3, 400).cumsum(1)
+WINDOWS = {
+    "plain": lambda rows: rows,
+    "each_with_its_scale": standardized,
+    "channels_last": lambda rows: torch.stack([rows, rows.sin()], 2),
+    "channels_first": lambda rows: torch.stack([rows, rows.sin()], 1),
+    "tokens": lambda rows: (1000 * rows).long() % 50,
+}
+
+
+@pytest.mark.parametrize("form", WINDOWS)
+@pytest.mark.parametrize("stride", [1, 5])
+@pytest.mark.parametrize("order", ["forward", "backward", "a random part"])
+def test_no_shadow_trains_on_a_window_that_overlaps_one_that_it_is_scored_on(form, stride, order):
+    steps = torch.arange(1200).view(3, 400).unfold(1, 30, stride).flatten(0, 1)
+    if order != "forward":
+        shuffled = noise(len(steps)).argsort()[: int(0.9 * len(steps))]
+        steps = steps.flip(0) if order == "backward" else steps[shuffled]
+    rows = SERIES.flatten()[steps]
+    split = folds_of(TensorDataset(WINDOWS[form](rows[:, :24]), rows[:, 24:].clone()))
+    assert leaks(split, steps) == 0
+    for train, _ in split.pairs():
+        assert len(train) > len(steps) / 2
+        assert len((steps[train] // 400).unique()) == 3
+    assert f"TimeSeriesSplit(5, gap={29 // stride})" in split.observations[-1]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        torch.arange(4000.0).view(200, 20),
+        torch.eye(200),
+        torch.ones(200, 200).tril(),
+        torch.randint(10, (5000, 8), generator=torch.Generator().manual_seed(0)),
+        torch.stack(
+            [
+                torch.cat([torch.zeros(i % 9), SERIES[0, :20], noise(20 - i % 9, seed=i)])
+                for i in range(200)
+            ]
+        ),
+    ],
+    ids=["ramps", "one_hot", "masks", "digits", "padded_prompts"],
+)
+def test_rows_that_only_resemble_shifted_ones_are_not_windows(rows):
+    assert "windows" not in folds_of(TensorDataset(rows, noise(len(rows)))).observations[0]

@@ -200,16 +200,16 @@ def test_litdata_resumes_a_fit_inside_an_epoch(tmp_path):
         Linear, lambda rows: StreamingDataset(written(tuple(rows)), shuffle=True), litdata_loader
     )
 
-    def resumed(rows=range(SIZE), callbacks=list):
+    def resumed(without=None, callbacks=list):
         folder = Path(tempfile.mkdtemp(dir=tmp_path))
         saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=8, save_top_k=-1)
-        project.fit(*callbacks(), saver, rows=rows, enable_checkpointing=True)
-        return project.fit(*callbacks(), rows=rows, ckpt_path=folder / "step=8.ckpt")
+        project.fit(*callbacks(), saver, without=without, enable_checkpointing=True)
+        return project.fit(*callbacks(), without=without, ckpt_path=folder / "step=8.ckpt")
 
     trainer = resumed(callbacks=lambda: [StabilityAudit(2, stack=False, **BY_POSITION)])
     audit = trainer.callbacks[0]
     assert_same_weights(trainer.lightning_module, resumed().lightning_module)
-    assert_same_weights(audit.shadows[0], resumed(swapped_rows(audit.swaps[0])).lightning_module)
+    assert_same_weights(audit.shadows[0], resumed(audit.swaps[0]).lightning_module)
 
 
 def test_audits_of_a_stream_that_shuffles_by_the_clock_can_be_compared():

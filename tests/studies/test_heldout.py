@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 from tests.measures.harness import Metered, X, Y, mlp
 from torchstab import Swap
-from torchstab.data.blocks import Block
 from torchstab.data.samples import Sample
+from torchstab.data.splitter import Block
 from torchstab.measures.table import Detail
 from torchstab.studies.heldout import HeldOut
 

@@ -1,19 +1,19 @@
-"""Choosing the blocks that shadows leave out, so that nothing of a block leaks back in."""
+"""The blocks of early stopping: a share of the examples, or those that the user names."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from torchstab.data.relations import Block, Relations, members_by_value
+from torchstab.data.splitter import Split, Splitter, are_resumable
 from torchstab.data.training import TrainingData
+from torchstab.data.windows import Timeline
 from torchstab.errors import require_count
-from torchstab.swaps import Key, Swap, as_keys
-
-__all__ = ["Block", "BlockPlan"]
+from torchstab.swaps import Key, LeaveOut, Swap, as_keys
 
 DEFAULT_SHARE = 1 / 3
 DEFAULT_LIMIT = 5000
@@ -55,45 +55,50 @@ class BlockPlan:
             return list(self.block.indices)
         return list(self.block) if isinstance(self.block, Iterable) else []
 
-    def draw(self, data: TrainingData) -> list[Block]:
-        """Choose the blocks."""
-        data.require_several()
-        rng = np.random.default_rng(self.seed)
-        relations = Relations(data)
+    def draw(self, data: TrainingData, stored: Sequence[LeaveOut | Swap] = ()) -> Split:
+        """Choose the blocks. A resumed run goes on by the swaps that it `stored`, if they fit."""
+        splitter = Splitter(data, self.seed)
+        relations = splitter.relations
         if self.named:
             data.require(self.named, "block= names")
             scored = [relations.places(self.named)]
             if not len(scored[0]):
                 raise ValueError("The sampler yields no example of block=. Choose others.")
-        elif relations.gap is not None:
-            scored = self._contiguous(len(relations.keys), relations.gap, rng)
-        else:
-            scored = self._scattered(relations.units, relations.labels, rng)
-        is_uniform = data.draws.is_uniform
-        return [relations.block(self._swap(relations, own, is_uniform, rng), own) for own in scored]
+        if self.can_resume(data, stored):
+            if not self.named:
+                scored = [self._inside(splitter, swap, data.description.gap) for swap in stored]
+            return splitter.checked(scored, stored)
+        if not self.named:
+            size = self._size(splitter.size, relations.timeline.gap if relations.timeline else 0)
+            scored = splitter.divide(self.blocks, size / splitter.size)
+        return splitter.checked(scored, [self._swap(splitter, own) for own in scored])
 
-    def around(self, swaps: Sequence[Swap], data: TrainingData) -> list[Block]:
-        """The blocks of `swaps`, which a plan with these arguments drew in an earlier run."""
-        relations = Relations(data)
-        return [relations.block(swap, self._inside(relations, swap)) for swap in swaps]
+    def can_resume(self, data: TrainingData, stored: Sequence[LeaveOut | Swap]) -> bool:
+        """Whether `stored` are swaps that a plan like this one drew from `data`."""
+        return (
+            not isinstance(self.block, Swap)
+            and are_resumable(stored, self.blocks, data)
+            and set(self.named) <= set(stored[0].indices)
+        )
 
-    def _inside(self, relations: Relations, swap: Swap) -> np.ndarray:
-        taken = relations.places(self.named or swap.indices)
-        if self.named or not relations.gap:
+    def _inside(self, splitter: Splitter, swap: LeaveOut | Swap, gap: int | None) -> np.ndarray:
+        """What was scored of the examples that `swap` took out."""
+        taken = splitter.relations.places(swap.indices)
+        if not gap:
             return taken
-        examples = len(relations.keys)
-        inner = np.flatnonzero(~relations.near(np.setdiff1d(np.arange(examples), taken)))
+        kept = np.setdiff1d(np.arange(splitter.size), taken)
+        inner = np.flatnonzero(~Timeline.in_order(splitter.size, gap).near(kept))
         # At either end of the data, the gap may have been cut short.
-        size = int(np.ceil(self._size(examples, relations.gap)))
-        return inner[-size:] if 0 in inner else inner[:size]
+        size = math.ceil(self._size(splitter.size, gap))
+        return taken if not len(inner) else inner[-size:] if inner[0] == 0 else inner[:size]
 
-    def _size(self, examples: int, gap: int | None = None) -> float:
+    def _size(self, examples: int, gap: int) -> float:
         if isinstance(self.block, int):
             size = self.block
         elif isinstance(self.block, float):
             size = max(round(self.block * examples), 1)
         else:
-            # The gaps are taken out too, and at most half the data can be.
+            # The gaps are taken out too, and the shadow should keep half of the data.
             most = max(examples // 2 - 2 * gap, examples // 10) if gap else examples
             if self.blocks * DEFAULT_SHARE >= 1 and 1 <= examples / self.blocks <= most:
                 return examples / self.blocks
@@ -105,78 +110,17 @@ class BlockPlan:
             )
         return size
 
-    def _contiguous(self, examples: int, gap: int, rng: np.random.Generator) -> list[np.ndarray]:
-        size, stride = self._size(examples, gap), examples // self.blocks
-        if size > stride:
-            return np.array_split(np.arange(examples), self.blocks)
-        start = int(rng.integers(stride - int(size) + 1))
-        return [start + i * stride + np.arange(int(size)) for i in range(self.blocks)]
-
-    def _scattered(
-        self, units: np.ndarray, labels: np.ndarray, rng: np.random.Generator
-    ) -> list[np.ndarray]:
-        size = self._size(len(units))
-        # A unit counts as its rarest class, which is the one that a block is likely to miss.
-        by_rarity = np.argsort(-np.bincount(labels)[labels], kind="stable")
-        unit_labels = np.zeros(units.max() + 1, dtype=int)
-        unit_labels[units[by_rarity]] = labels[by_rarity]
-        unit_sizes = np.bincount(units).tolist()
-        block_of = np.full(len(unit_sizes), -1)
-        current = filled = total = 0
-        for unit in _balanced_order(unit_labels, rng).tolist():
-            members = unit_sizes[unit]
-            # Cut where the running total comes nearest, or early blocks would starve the last.
-            if filled and total + members / 2 > size * (current + 1):
-                current, filled = current + 1, 0
-            if current == self.blocks:
-                break
-            # Each example taken out needs a replacement from those left.
-            if members == 1 or 2 * (filled + members) <= len(units):
-                block_of[unit] = current
-                filled, total = filled + members, total + members
-        scored = [np.flatnonzero(block_of[units] == i) for i in range(self.blocks)]
-        if not all(map(len, scored)):
-            raise ValueError(
-                f"Groups and duplicates tie the examples into {len(unit_sizes)} unit(s), too few "
-                f"or too large for {self.blocks} block(s). Use finer groups, fewer blocks, or "
-                f"deduplicate=False."
-            )
-        return scored
-
-    def _swap(
-        self, relations: Relations, scored: np.ndarray, is_uniform: bool, rng: np.random.Generator
-    ) -> Swap:
-        out, kept = relations.split(scored)
-        taken = relations.named(out)
+    def _swap(self, splitter: Splitter, scored: np.ndarray) -> LeaveOut | Swap:
+        left_out = splitter.leaving_out(scored)
+        taken = left_out.indices
         if isinstance(self.block, Swap):
-            if leaking := set(taken) - set(self.block.indices):
-                raise ValueError(
-                    f"block= leaves in example {min(leaking)!r}, which is a duplicate, group mate "
-                    f"or neighbour of one that it takes out. Add it, or pass block= as indices."
-                )
             return self.block
-        if self.replacements is not None:
-            if len(taken) > len(self.replacements):
-                raise ValueError(
-                    f"A block of {len(taken)} needs as many replacements, but replacements= holds "
-                    f"{len(self.replacements)}. Pass more, or use a smaller block."
-                )
-            fresh = rng.choice(len(self.replacements), len(taken), replace=False)
-            return Swap(taken, fresh, self.replacements)
-        if len(taken) > len(kept):
+        if self.replacements is None:
+            return left_out
+        if len(taken) > len(self.replacements):
             raise ValueError(
-                f"A block that takes out {len(taken)} of {len(relations.keys)} examples leaves too "
-                f"little data: each needs its own replacement among the rest. Use at most half."
+                f"A block of {len(taken)} needs as many replacements, but replacements= holds "
+                f"{len(self.replacements)}. Pass more, or use a smaller block."
             )
-        if not is_uniform:
-            return Swap(taken, relations.named(relations.alike(out, kept, rng)))
-        fill = kept[_balanced_order(relations.labels[kept], rng)[: len(taken)]]
-        return Swap(taken, relations.named(rng.permutation(fill)))
-
-
-def _balanced_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random order in which every stretch holds the classes in their overall proportions."""
-    ranks = np.empty(len(labels))
-    for members in members_by_value(labels).values():
-        ranks[members] = (rng.permutation(len(members)) + rng.random()) / len(members)
-    return np.argsort(ranks)
+        fresh = splitter.rng.choice(len(self.replacements), len(taken), replace=False)
+        return Swap(taken, fresh, self.replacements)

@@ -5,12 +5,9 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import io
-import math
-import os
 import pickle
-import uuid
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -61,50 +58,54 @@ def as_array(tensor: Tensor) -> np.ndarray:
     return (dense.float() if dense.dtype is bfloat16 else dense).numpy(force=True)
 
 
-def could_name(value: Any) -> bool:
-    """Whether `value` has the form of an index, an id or a path."""
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        return math.prod(value.shape) == 1 and could_name(value.item())
-    if isinstance(value, float):
-        return value.is_integer()
-    return isinstance(value, int | str | bytes | os.PathLike | uuid.UUID)
+def as_numbers(part: Any) -> np.ndarray | None:
+    """A part of an example as an array, and a text as its bytes. None if it is anything else."""
+    if isinstance(part, Tensor):
+        return as_array(part)
+    if isinstance(part, str):
+        return np.frombuffer(part.encode(errors="surrogatepass"), np.uint8)
+    if isinstance(part, np.ndarray | np.generic | Image | list | int | float):
+        with suppress(ValueError, TypeError, RuntimeError):  # A list of unlike things.
+            array = np.asarray(part)
+            return array if array.dtype.kind in "biuf" else None
+    return None
 
 
 def repeats_by_chance(digests: np.ndarray, examples: Sequence[Sequence[Any]]) -> bool:
-    """Whether independent features would give a tenth or more of the repeats that were found.
+    """Whether separate draws would give a tenth or more of the equal pairs that were found.
 
-    In a table of a few categories, equal rows are separate draws. Holding them out together would
-    hide whole categories, or one label of each, from the shadow.
+    In a table of a few categories, equal rows are not copies. Holding them out together would hide
+    whole categories from the shadow. Such rows are equal about as often as their left parts and
+    their right parts are, multiplied, wherever the row is cut.
 
     Args:
         digests: Of all the examples.
         examples: The parts of each of a sample of them.
     """
-    rows = [_features(parts) for parts in examples]
-    if len({len(row) for row in rows}) > 1 or not 0 < len(rows[0]) <= _MAX_FEATURES:
+    rows = [np.concatenate([_features(part) for part in parts]) for parts in examples]
+    width = max(map(len, rows))
+    # Pictures, texts and tokens are no table. A mask of varying length is one category.
+    is_tokens = len(set(map(len, rows))) > 1 and any(row.max(initial=0) > 1 for row in rows)
+    if width > _MAX_FEATURES or is_tokens or any(isinstance(part, str) for part in examples[0][:1]):
         return False
-    by_chance = math.prod(_share_of_equal_pairs(column) for column in zip(*rows, strict=True))
-    return by_chance >= 0.1 * _share_of_equal_pairs(digests.tolist())
+    table = np.stack([np.pad(row, (0, width - len(row))) for row in rows]).view(np.uint64)
+    mixers = np.random.default_rng(0).integers(2**63, size=width, dtype=np.uint64) | np.uint64(1)
+    left = np.cumsum((table ^ table >> np.uint64(32)) * mixers, axis=1)
+    by_chance = (_share_of_equal_pairs(left) * _share_of_equal_pairs(left[:, -1:] - left)).min()
+    return bool(by_chance >= 0.1 * _share_of_equal_pairs(digests[:, None])[0])
 
 
-def _share_of_equal_pairs(values: Sequence[Any]) -> float:
-    pairs = sum(count * (count - 1) for count in Counter(values).values())
-    return pairs / (len(values) * (len(values) - 1))
+def _features(part: Any) -> np.ndarray:
+    numbers = as_numbers(part)
+    numbers = np.frombuffer(digest(part), np.uint8) if numbers is None else numbers
+    return numbers.ravel()[: _MAX_FEATURES + 1].astype(np.float64)
 
 
-def _features(parts: Sequence[Any]) -> list[Any]:
-    features: list[Any] = []
-    for part in parts:
-        if isinstance(part, Tensor | np.ndarray | np.generic):
-            values = as_array(part) if isinstance(part, Tensor) else part
-            features += values.reshape(-1)[: _MAX_FEATURES + 1].tolist()
-        elif isinstance(part, int | float):
-            features.append(part)
-        elif isinstance(part, list | tuple) and (inner := _features(part)):
-            features += inner
-        else:  # Text or a picture, which does not repeat by chance.
-            return []
-    return features
+def _share_of_equal_pairs(table: np.ndarray) -> np.ndarray:
+    """For each column, the chance that two of its entries are equal."""
+    ordered, rank = np.sort(table, axis=0), np.arange(1, len(table))[:, None]
+    first_of_value = np.maximum.accumulate(rank * (ordered[1:] != ordered[:-1]), axis=0)
+    return np.asarray((rank - first_of_value).sum(0) / rank.sum())
 
 
 class _ContentPickler(pickle.Pickler):

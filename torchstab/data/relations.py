@@ -1,92 +1,60 @@
-"""What ties training examples together, and how a set of them is taken out without a leak."""
+"""What ties training examples together: the user's groups and gap, and what the survey found."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
-from torchstab.data.survey import survey
+from torchstab.data.description import as_plain
+from torchstab.data.survey import Survey, survey
 from torchstab.data.training import TrainingData
-from torchstab.swaps import Key, Swap
+from torchstab.data.windows import Timeline
+from torchstab.swaps import Key
 
-
-@dataclass
-class Block:
-    """What one shadow leaves out.
-
-    Attributes:
-        swap: Takes out the scored examples, and those that would give them away.
-        scored: The examples whose loss counts.
-        units: For each scored example, a number that it shares with related examples.
-        weights: For each scored example, how often the sampler draws it, with 1 for the training
-            set's average. None if the sampler has no weights.
-    """
-
-    swap: Swap
-    scored: list[Key]
-    units: list[int]
-    weights: list[float] | None = None
-
-
-@dataclass
-class Split:
-    """The blocks or folds of one study, and what was seen when they were chosen.
-
-    Attributes:
-        keys: Every example that training can meet, in the data set's order. Some may be scored in
-            no block.
-        related: For each of `keys`, a number that it shares with those that it was kept with.
-        conflicts: Sets of examples with equal inputs, whose labels disagree.
-        observations: Sentences for the summary, on the related examples that were found.
-        caveats: Sentences that must stand beside an estimate from these blocks.
-    """
-
-    blocks: list[Block]
-    keys: list[Key]
-    related: list[int]
-    conflicts: list[list[Key]] = field(default_factory=list)
-    observations: list[str] = field(default_factory=list)
-    caveats: list[str] = field(default_factory=list)
-
-    def pairs(self) -> list[tuple[list[Key], list[Key]]]:
-        """For each block, the examples that its shadow trains on and those that it is scored on."""
-        left_out = [set(block.swap.indices) for block in self.blocks]
-        return [
-            ([key for key in self.keys if key not in out], block.scored)
-            for block, out in zip(self.blocks, left_out, strict=True)
-        ]
+MAX_CLASSES = 1000
+LARGEST_SET = 0.2
+"""More examples than this share that look alike are a kind of example, and not copies of one."""
 
 
 class Relations:
-    """The classes and ties of the examples. A place is a position in `data.candidates`.
+    """The classes and ties of the examples. Arrays have an entry for each of `keys`.
 
     Attributes:
-        units: By place, a number that duplicates and group mates share.
-        labels: By place, the number of the class to balance by.
+        keys: The examples that training can meet. A position in this list is called a place.
+        labels: Each example's label or `stratify` value, if all have one.
+        classes: The number of its class, to balance by. All 0 if there are no classes.
+        groups: Its entry in `groups=`, if that was given.
+        copies: A number that it shares with its copies and near copies.
+        units: A number that it shares with the examples that are held out together with it.
+        timeline: Where it stands in time, if examples overlap or `gap=` was given.
+        conflicts: Sets of exact copies whose labels disagree.
+        observations: Sentences on all that, for the summary.
+        caveats: What could not be known.
     """
 
     def __init__(self, data: TrainingData) -> None:
-        plan, dataset = data.description, data.scored
-        deduplicate = plan.deduplicate is not False
-        self.keys = data.candidates
-        self.gap, self._draws = plan.gap, data.draws
-        finds_labels = plan.stratify is None or plan.stratify is True
-        found = survey(data, dataset) if deduplicate or finds_labels else None
-        ties = [found.copies] if found and deduplicate and found.copies is not None else []
-        if plan.groups is not None:
-            ties.append(_numbered(_aligned("groups", plan.groups, data)))
-        labels: Sequence[Hashable] | None = found.labels if found and finds_labels else None
-        if plan.stratify is True and labels is None:
-            raise ValueError(
-                "stratify=True found no class labels in the examples. Pass the labels themselves."
-            )
-        if plan.stratify is not None and not isinstance(plan.stratify, bool):
-            labels = _aligned("stratify", plan.stratify, data)
-        self.units = _components(len(self.keys), ties)
-        self.labels = _numbered(labels) if labels else np.zeros(len(self.keys), dtype=int)
+        given, self.keys = data.description, data.candidates
+        searches = given.deduplicate is not False
+        reads = searches or given.stratify is None or given.stratify is True
+        found = survey(data, data.scored, searches) if reads else None
+        self.observations: list[str] = []
+        self.caveats: list[str] = []
+        self.conflicts: list[list[Key]] = []
+        self._set_classes(data, found)
+        self.copies = self.units = np.arange(len(self.keys))
+        self.timeline = None if given.gap is None else Timeline.in_order(len(self.keys), given.gap)
+        if found is not None and searches:
+            self._tie(found)
+        else:
+            self.observations.append("Related examples were not looked for (deduplicate=False).")
+        self.groups = None if given.groups is None else _aligned("groups", given.groups, data)
+        if self.groups is not None:
+            self._tie_groups(self.groups)
 
     def named(self, places: np.ndarray) -> list[Key]:
         """The keys at `places`."""
@@ -97,99 +65,140 @@ class Relations:
         wanted = set(keys)
         return np.flatnonzero([key in wanted for key in self.keys])
 
-    def split(self, scored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The places that must go out for `scored` to be unseen, and the places that stay."""
-        out = np.isin(self.units, self.units[scored])
-        if self.gap:
-            out |= self.near(scored)
-        return np.flatnonzero(out), np.flatnonzero(~out)
+    def related_to(self, places: np.ndarray) -> np.ndarray:
+        """For each example, whether a shadow must go without it for `places` to be unseen."""
+        related = np.isin(self.units, self.units[places]) | np.isin(
+            self.copies, self.copies[places]
+        )
+        return related if self.timeline is None else related | self.timeline.near(places)
 
-    def near(self, places: np.ndarray) -> np.ndarray:
-        """By place, whether one of the sorted `places` is within the gap."""
-        every, gap = np.arange(len(self.keys)), self.gap or 0
-        return np.searchsorted(places, every + gap, "right") > np.searchsorted(places, every - gap)
+    def draws(self) -> np.ndarray:
+        """A number that examples share if they count as one draw in an interval."""
+        if self.groups is not None or self.timeline is None or not self.timeline.gap:
+            return self.units
+        # Stretches of three gaps overlap their neighbours little, but an interval needs some 20.
+        gap, ranks = self.timeline.gap, np.argsort(np.argsort(self.timeline.starts, kind="stable"))
+        return np.asarray(ranks // max(gap, min(3 * gap, len(ranks) // 20)))
 
-    def alike(self, taken: np.ndarray, kept: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """For each of `taken`, one of `kept` of its class, that the sampler treats the same way.
+    def _set_classes(self, data: TrainingData, found: Survey | None) -> None:
+        stratify, size = data.description.stratify, len(self.keys)
+        self.labels = found.labels if found is not None and None not in found.labels else None
+        values = set(self.labels or [None])
+        is_classes = len(values) <= min(MAX_CLASSES, size // 2) and all(
+            isinstance(value, int | str) or value in (0, 1) for value in values
+        )
+        if stratify is True and not is_classes:
+            raise ValueError(
+                "stratify=True found no class labels in the examples. Pass the labels themselves."
+            )
+        if stratify is not None and not isinstance(stratify, bool):
+            self.labels, is_classes = _aligned("stratify", stratify, data), True
+        is_balanced = is_classes and stratify is not False
+        self.classes = _numbered(self.labels or []) if is_balanced else np.zeros(size, dtype=int)
 
-        A replacement is drawn as often as the example in whose place it stands. Pairing like with
-        like gives the shadow the model's mix of classes, under any sampler.
-        """
-        traits = np.zeros(len(self.keys)) if self._draws.traits is None else self._draws.traits
-        kept = rng.permutation(kept)
-        pools = members_by_value(self.labels[kept])
-        fill = np.empty_like(taken)
-        for label, members in members_by_value(self.labels[taken]).items():
-            pool = kept[pools[label]] if label in pools else rng.choice(kept, len(members))
-            pool = pool[np.argsort(traits[pool], kind="stable")]
-            members = rng.permutation(members)
-            fill[members] = pool[_nearest(traits[pool], traits[taken[members]])]
-        return fill
+    def _tie(self, found: Survey) -> None:
+        most = max(LARGEST_SET * len(self.keys), 2)
+        exact = _untied(found.copies, np.bincount(found.copies)[found.copies] > most)
+        self.copies = _components([exact], found.near)
+        # A tight cluster that holds most of a class is that class.
+        pairs = _numbered(zip(self.copies.tolist(), self.classes.tolist(), strict=True))
+        is_class = 2 * np.bincount(pairs)[pairs] > np.bincount(self.classes)[self.classes]
+        is_kind = np.isin(self.copies, self.copies[is_class])
+        is_kind |= np.bincount(self.copies)[self.copies] > most
+        self.copies = self.units = _components([exact, _untied(self.copies, is_kind)])
+        for members in _sets(exact):
+            if len(set(found.targets[members])) > 1:
+                self.conflicts.append(self.named(members))
+        self.timeline = self.timeline or found.windows
+        self.observations += filter(None, [self._what_was_found(found, exact), found.unsearched])
 
-    def block(self, swap: Swap, scored: np.ndarray) -> Block:
-        """The block that `swap` takes out and that scores the places `scored`."""
-        # Neighbours overlap, so they are not independent.
-        units = scored // self.gap if self.gap else self.units[scored]
-        weights = self._draws.weights
-        own = None if weights is None else (weights[scored] / weights.mean()).tolist()
-        return Block(swap, self.named(scored), units.tolist(), own)
+    def _what_was_found(self, found: Survey, exact: np.ndarray) -> str | None:
+        sets, sentences = _sets(self.copies), []
+        if found.windows is not None:
+            sentences.append(
+                f"The examples are overlapping windows of {found.windows.series.max() + 1:,} "
+                f"series, which need gap={found.windows.gap} around what is held out."
+            )
+        if sets:
+            sentences.append(
+                f"{sum(map(len, sets)):,} examples are related, in {len(sets):,} sets of up to "
+                f"{max(map(len, sets)):,}; {sum(map(len, _sets(exact))):,} of them have an exact "
+                f"copy, and the rest a near one. If they are separate draws, pass "
+                f"deduplicate=False."
+            )
+        if self.conflicts:
+            sentences.append(f"In {len(self.conflicts):,} sets of copies the labels disagree.")
+        return " ".join(sentences) or "No copies were found among the examples."
+
+    def _tie_groups(self, groups: list[Any]) -> None:
+        numbers = _numbered(groups)
+        joined = _components([numbers, self.copies])
+        # Copies can chain many groups into one. They are then left out unscored instead.
+        largest = max(np.bincount(numbers).max(), LARGEST_SET / 2 * len(groups))
+        self.units = joined if np.bincount(joined).max() <= largest else numbers
+        self.observations.append(f"groups= puts the examples in {numbers.max() + 1:,} groups.")
+        if missing := Counter(groups)[None]:
+            self.caveats.append(
+                f"{missing:,} examples have no id in groups=, and were held out as one group. If "
+                f"some belong to a group that has an id, held-out figures are too good."
+            )
 
 
-def members_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
-    """Where each value stands in `values`, from the lowest value to the highest."""
-    order = np.argsort(values, kind="stable")
-    distinct, starts = np.unique(values[order], return_index=True)
-    return dict(zip(distinct.tolist(), np.split(order, starts)[1:], strict=True))
-
-
-def _nearest(offered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """For each of `wanted`, the index of a nearest of the sorted `offered`. Equals take turns."""
-    values, starts, counts = np.unique(offered, return_index=True, return_counts=True)
-    nearest = np.searchsorted((values[1:] + values[:-1]) / 2, wanted)
-    order = np.argsort(nearest, kind="stable")
-    turns = np.empty_like(order)
-    turns[order] = np.arange(len(order)) - np.searchsorted(nearest[order], nearest[order])
-    return np.asarray(starts[nearest] + turns % counts[nearest])
-
-
-def _aligned(name: str, values: Any, data: TrainingData) -> list[Hashable]:
+def _aligned(name: str, column: Any, data: TrainingData) -> list[Any]:
+    """The column's value for each candidate, with None for every kind of missing value."""
     if data.is_stream:
         try:
-            return [_hashable(values[key]) for key in data.candidates]
+            return [_known(as_plain(column[key])) for key in data.candidates]
         except (LookupError, TypeError) as error:
             raise ValueError(
                 f"{name}= needs an entry for each example of the stream. Pass a mapping whose keys "
                 f"are what example_key returns, such as {data.candidates[0]!r}."
             ) from error
-    values = values.tolist() if hasattr(values, "tolist") else values
-    if len(values) != len(data.examples):
+    values, size = as_plain(column), len(data.examples)
+    has_keys = isinstance(values, tuple) or (isinstance(values, dict) and 0 in values)
+    if not has_keys or len(values) != size:
+        got = f"has {len(values)} entries" if has_keys else f"is a {type(column).__name__}"
         raise ValueError(
-            f"{name}= has {len(values)} entries, but the training set has {len(data.examples)} "
-            f"examples. Give one entry for each, in the dataset's order."
+            f"{name}= {got}, but the training set has {size} examples. Give one entry for each, "
+            f"in the dataset's order: a list, an array, or a DataFrame of several columns."
         )
-    return [_hashable(values[key]) for key in data.candidates]
+    return [_known(values[key]) for key in data.candidates]
 
 
-def _hashable(value: Any) -> Any:
-    # Tensors hash by identity, so that equal ones would be taken for different groups.
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+def _known(value: Any) -> Any:
+    if isinstance(value, tuple):
+        parts = tuple(map(_known, value))
+        return parts if any(part is not None for part in parts) else None
+    # NaN and NaT do not equal themselves, and pandas' NA cannot say.
+    return value if (value == value) is True else None
 
 
-def _numbered(values: Iterable[Hashable]) -> np.ndarray:
-    numbers: dict[Hashable, int] = {}
+def _numbered(values: Iterable[Any]) -> np.ndarray:
+    numbers: dict[Any, int] = {}
     return np.array([numbers.setdefault(value, len(numbers)) for value in values])
 
 
-def _components(size: int, ties: list[np.ndarray]) -> np.ndarray:
-    """Number the examples so that those linked by any chain of equal values share a number."""
-    units = np.arange(size)
-    while ties:
-        before = units
-        for members in ties:
-            lowest = np.full(size, size)
-            np.minimum.at(lowest, members, units)
-            units = lowest[members]
-        if np.array_equal(before, units):
-            return np.unique(units, return_inverse=True)[1]
-    return units
+def _untied(numbers: np.ndarray, freed: np.ndarray) -> np.ndarray:
+    return np.where(freed, len(numbers) + np.arange(len(numbers)), numbers)
+
+
+def _sets(numbers: np.ndarray) -> list[np.ndarray]:
+    """The places that share each number that occurs more than once."""
+    tied = np.flatnonzero(np.bincount(numbers)[numbers] > 1)
+    return [tied[members] for members in members_by_value(numbers[tied])]
+
+
+def members_by_value(values: np.ndarray) -> list[np.ndarray]:
+    """Where each value stands in `values`, from the lowest value to the highest."""
+    order = np.argsort(values, kind="stable")
+    return np.split(order, np.unique(values[order], return_index=True)[1])[1:]
+
+
+def _components(ties: list[np.ndarray], pairs: tuple[Any, Any] = ((), ())) -> np.ndarray:
+    """Number the examples so that a chain of equal `ties`, or of `pairs`, gives one number."""
+    size = len(ties[0])
+    firsts = [np.unique(each, return_index=True, return_inverse=True) for each in ties]
+    starts = np.concatenate([pairs[0], *[np.arange(size)] * len(ties)]).astype(int)
+    ends = np.concatenate([pairs[1], *(first[at] for _, first, at in firsts)]).astype(int)
+    links = coo_array((np.ones(len(starts)), (starts, ends)), (size, size))
+    return np.asarray(connected_components(links, directed=False)[1], dtype=int)

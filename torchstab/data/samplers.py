@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Sampler, SequentialSampler, WeightedRandomSampler
 
+from torchstab.data.description import as_plain
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.isolation.torch_internals import wrapped_sampler
@@ -31,13 +32,11 @@ class Draws:
         is_uniform: Whether all are known to be drawn equally often, whatever they hold.
         is_shuffled: Whether they are also known to come in a random order.
         weights: How often each is drawn, if the sampler says so.
-        traits: A number by which the sampler tells them apart: a weight, or a length.
     """
 
     is_uniform: bool = True
     is_shuffled: bool = False
     weights: np.ndarray | None = None
-    traits: np.ndarray | None = None
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
@@ -74,12 +73,11 @@ def draws_of(sampler: Any, size: int, candidates: Sequence[Any]) -> Draws:
     """How `sampler`, on a dataset of `size` examples, treats `candidates`."""
     inner = layers_of(sampler)[-1]
     kind = _kind(inner)
-    weights, lengths = (_column(inner, name, size, candidates) for name in ("weights", "lengths"))
+    weights = _weights(inner, size)
     return Draws(
         is_uniform=kind in (*_SHUFFLING, *_DISTRIBUTED, "SequentialSampler"),
         is_shuffled=kind in _SHUFFLING or (kind in _DISTRIBUTED and inner.shuffle),
-        weights=weights,
-        traits=lengths if weights is None else weights,
+        weights=None if weights is None else weights[candidates],
     )
 
 
@@ -109,16 +107,12 @@ def _kind(sampler: Any) -> str | None:
     return type(sampler).__name__ if library in _LIBRARIES else None
 
 
-def _column(sampler: Any, name: str, size: int, candidates: Sequence[Any]) -> np.ndarray | None:
-    values: Any = getattr(sampler, name, None)
+def _weights(sampler: Any, size: int) -> np.ndarray | None:
+    values: Any = getattr(sampler, "weights", None)
     if not isinstance(values, Sized) or len(values) != size:
         return None
-    column = np.array(values.tolist() if hasattr(values, "tolist") else list(values))  # type: ignore[call-overload]
-    return (
-        column[candidates].astype(float)
-        if column.ndim == 1 and column.dtype.kind in "iuf"
-        else None
-    )
+    column = np.array(as_plain(values))
+    return column.astype(float) if column.ndim == 1 and column.dtype.kind in "iuf" else None
 
 
 def _tried(sampler: Any, size: int) -> list[int]:

@@ -67,7 +67,7 @@ class TrainingData:
         self.surveys: dict[int, Any] = {}
         self.rows: Rows | None = None
         self.candidates: Sequence[Key]
-        self._gather = gather
+        self.gather = gather
         self._reader = StreamReader(loader, self.key_of) if self.key_of else None
         sampler = index_sampler(self.loader)
         if self._reader is not None:
@@ -112,7 +112,7 @@ class TrainingData:
         reader, self._reader = self._reader, None
         if reader is None:
             return
-        parts = self._gather(reader.whole())
+        parts = self.gather(reader.whole())
         whole = _joined(parts)
         self.examples.update(whole | self.examples)
         start = list(islice(parts[0], STREAM_HEAD))

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from torchstab.data.blocks import Block
 from torchstab.data.samples import Sample
+from torchstab.data.splitter import Block
 from torchstab.measures.losses import LossMeter
 from torchstab.measures.table import Detail, LossTable
 

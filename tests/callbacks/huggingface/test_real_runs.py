@@ -10,7 +10,7 @@ import transformers as tf
 from peft import LoraConfig, get_peft_model
 
 from tests.callbacks.huggingface.projects import Project, assert_same_weights
-from torchstab import Stopping
+from torchstab import Stopping, Swap
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +50,7 @@ def test_a_pretrained_models_shadow_equals_a_separate_run(name, load):
         return {"input_ids": ids, "labels": number % 2 if load is encoder else ids}
 
     project = Project(lambda: load(name), example, arguments={"learning_rate": 1e-4}, size=8)
-    stopping = Stopping(block=[1, 2, 5], restore_best=False, patience=100)
+    stopping = Stopping(block=Swap([1, 2, 5], [3, 4, 6]), restore_best=False, patience=100)
     assert_same_weights(project.train(stopping).model, project.train().model)
     assert_same_weights(stopping.shadows[0], project.train(swap=stopping.swaps[0]).model)
     assert stopping.history["early_stopping/heldout_loss"]

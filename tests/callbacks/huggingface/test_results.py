@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.callbacks.huggingface.projects import (
     Project,
     assert_same_weights,
+    bert,
     gpt2,
     loaded,
     lora,
@@ -136,7 +137,8 @@ def test_the_audit_describes_the_model_that_load_best_model_at_end_loads():
 
 
 def test_each_fold_is_scored_by_a_run_that_never_saw_it():
-    audit, project = Audit(folds=2), Project()
+    audit = Audit(folds=2)
+    project = Project(lambda: bert(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0))
     project.train(audit)
     table = audit.examples()
     for fold, swap in enumerate(audit.swaps):
@@ -152,7 +154,7 @@ def test_each_fold_is_scored_by_a_run_that_never_saw_it():
 )
 def test_a_language_models_heldout_loss_is_its_mean_over_tokens(name):
     project, block = MODELS[name], [1, 2, 7, 12]
-    stopping = Stopping(block=block, restore_best=False, patience=100)
+    stopping = Stopping(block=Swap(block, [3, 4, 5, 6]), restore_best=False, patience=100)
     project.train(stopping)
     separate = project.train(swap=stopping.swaps[0])
     assert_same_weights(stopping.shadows[0], separate.model)

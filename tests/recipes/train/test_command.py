@@ -255,9 +255,8 @@ def test_model_and_shadows_are_judged_with_the_statistics_of_their_own_batches(c
     train(clothes, epochs=2, batch_size=64, augment="none", lr=0.05, chaos_floor=False)
     classifier, stopping = ImageClassifier.load(FIRST / "model.pt"), fits[0].stopping
     files = sorted(clothes.glob("*/*"), key=str)
-    pairs = stopping.swaps[0].pairs
-    swapped = [files[pairs.get(i, i)] for i in range(len(files))]
-    for network, seen in ((classifier.network, files), (stopping.shadows[0].network, swapped)):
+    rest = [file for i, file in enumerate(files) if i not in stopping.swaps[0].indices]
+    for network, seen in ((classifier.network, files), (stopping.shadows[0].network, rest)):
         features = network[0](torch.stack([classifier.prepare(file) for file in seen]))
         torch.testing.assert_close(network[1].running_mean, features.mean((0, 2, 3)))
         torch.testing.assert_close(network[1].running_var, features.var((0, 2, 3)))

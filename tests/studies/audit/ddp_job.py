@@ -1,16 +1,32 @@
 """An audited DDP run, a resumed one, and a plain one for a fold. Each rank saves what it found."""
 
+import os
 import sys
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from sklearn.model_selection import PredefinedSplit
+from torch.utils.data import DataLoader, DistributedSampler
 
-from tests.callbacks.projects import Project, swapped_rows
+from tests.callbacks.projects import SIZE, Linear, Project
 from torchstab.callbacks import StabilityAudit
 
+DDP = {"strategy": "ddp", "devices": 2}
+# Each rank leaves out half of each batch, so a plain run's mean over ranks is that over examples.
+FOLDS = PredefinedSplit([row // 2 % 2 for row in range(SIZE)])
+
+
+def in_order(data):
+    return DataLoader(
+        data,
+        4,
+        sampler=DistributedSampler(data, 2, int(os.environ.get("LOCAL_RANK", 0)), shuffle=False),
+    )
+
+
 if __name__ == "__main__":
-    folder, project = sys.argv[1], Project(trainer={"strategy": "ddp", "devices": 2})
-    audit, resumed = StabilityAudit(2), StabilityAudit(2)
+    folder, project = sys.argv[1], Project(Linear, loaders=in_order, trainer=DDP)
+    audit, resumed = StabilityAudit(FOLDS), StabilityAudit(FOLDS)
     saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     trainer = project.fit(audit, saver, enable_checkpointing=True)
     again = project.fit(resumed, ckpt_path=f"{folder}/epoch=0.ckpt")
@@ -21,6 +37,6 @@ if __name__ == "__main__":
         "resumed steps": [step for step, _ in resumed.history["audit/gap"]],
         "model": trainer.lightning_module.state_dict(),
         "plain": project.fit().lightning_module.state_dict(),
-        "fold": project.fit(rows=swapped_rows(audit.swaps[0])).lightning_module.state_dict(),
+        "fold": project.fit(without=audit.swaps[0]).lightning_module.state_dict(),
     }
     torch.save(found, f"{folder}/rank{trainer.global_rank}.pt")

@@ -68,8 +68,12 @@ class Kind:
         return model
 
     def train_without(self, swap, **options):
-        rows = [swap.pairs.get(row, row) for row in range(len(self.inputs))]
-        return self.train(loader=self.loader(rows), **options)
+        def remaining(rows):
+            kept = [row for row in rows if row not in swap.indices]
+            return self.inputs[kept], self.targets[kept]
+
+        loader = DataLoader(range(len(self.inputs)), 30, shuffle=True, collate_fn=remaining)
+        return self.train(loader=loader, **options)
 
 
 def _counting():

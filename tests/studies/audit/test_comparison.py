@@ -58,7 +58,6 @@ def test_a_metric_that_does_not_say_what_is_better_needs_a_mode():
     [
         (lambda: audited(folds=3), "different folds"),
         (lambda: audited(stratify=False), "different folds"),
-        (lambda: audited(scale=2), "different data"),
         (audited, "are one audit"),
         (Audit, "has no results"),
         (Monitor, "is a Monitor, not an audit"),

@@ -12,13 +12,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.callbacks.projects import (
     SIZE,
-    Net,
+    Linear,
     Project,
     X,
     Y,
     assert_same_weights,
     fit,
-    swapped_rows,
 )
 from tests.callbacks.test_ddp import run_together
 from torchstab import compare
@@ -28,7 +27,7 @@ from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping
 @torch.no_grad()
 def losses(module):
     if isinstance(module, dict):
-        weights, module = module, Net()
+        weights, module = module, Linear()
         module.load_state_dict(weights)
     return F.cross_entropy(module.eval()(X[:SIZE]), Y[:SIZE], reduction="none").numpy()
 
@@ -36,7 +35,7 @@ def losses(module):
 def assert_folds_are_separate_runs(audit, **options):
     table = audit.examples()
     for fold, swap in enumerate(audit.swaps):
-        separate = losses(fit(rows=swapped_rows(swap), **options).lightning_module)
+        separate = losses(fit(without=swap, module=Linear, **options).lightning_module)
         own = table["fold"] == fold
         np.testing.assert_allclose(table["heldout_loss"][own], separate[own], atol=1e-4, rtol=1e-4)
 
@@ -44,8 +43,8 @@ def assert_folds_are_separate_runs(audit, **options):
 @pytest.mark.parametrize("stack", [True, False])
 def test_the_fit_is_untouched_and_the_folds_are_separate_runs(stack):
     audit = StabilityAudit(3, stack=stack)
-    trainer = fit(audit)
-    assert_same_weights(trainer.lightning_module, fit().lightning_module)
+    trainer = fit(audit, module=Linear)
+    assert_same_weights(trainer.lightning_module, fit(module=Linear).lightning_module)
     assert_folds_are_separate_runs(audit)
     assert trainer.callback_metrics["audit/gap"] == pytest.approx(audit.estimates()["gap"].value)
 
@@ -55,7 +54,7 @@ def test_a_stop_is_judged_by_the_folds_and_they_describe_the_kept_model():
         StabilityAudit(3, stack=False),
         StabilityEarlyStopping(patience=2, metric="loss", smooth=False),
     )
-    trainer = fit(stopping, audit, max_epochs=30)
+    trainer = fit(stopping, audit, module=Linear, max_epochs=30)
     assert stopping.best_epoch < stopping.stopped_epoch
     assert stopping.shadows == []
     trained = losses(trainer.lightning_module)

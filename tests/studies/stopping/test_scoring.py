@@ -17,12 +17,13 @@ from torchstab import Audit, Stopping
 
 
 def outputs_of_a_separate_run(stopping, data, epochs, make=mlp, **options):
-    """The block's outputs after each epoch of a run on the swapped data, and its targets."""
+    """The block's outputs after each epoch of a run without the block, and its targets."""
     (swap,), (x, y), model = stopping.swaps, data, make()
-    rows, block = [swap.pairs.get(row, row) for row in range(len(x))], list(swap.indices)
+    block = list(swap.indices)
     optimizer, found = torch.optim.Adam(model.parameters(), 0.02), []
     for _ in range(epochs):
-        for batch in torch.tensor(rows).split(60):
+        for rows in torch.arange(len(x)).split(60):
+            batch = rows[~torch.isin(rows, torch.tensor(block))]
             optimizer.zero_grad()
             options.get("loss", cross_entropy)(model, (x[batch], y[batch])).backward()
             optimizer.step()

@@ -65,16 +65,16 @@ def losses(weights, rows, module=Net):
 
 def test_minimum_stops_where_a_separate_run_says_and_restores_that_epoch():
     stopping = StabilityEarlyStopping(block=8, patience=3, **EXACT)
-    trainer = fit(stopping, max_epochs=50)
+    trainer = fit(stopping, module=Linear, max_epochs=50)
     (swap,) = stopping.swaps
     block, epochs = list(swap.indices), trainer.current_epoch
-    heldout = [losses(w, block) for w in plain_weights(epochs, rows=swapped_rows(swap))]
-    main = plain_weights(epochs)
+    heldout = [losses(w, block, Linear) for w in plain_weights(epochs, module=Linear, without=swap)]
+    main = plain_weights(epochs, module=Linear)
     means = torch.stack(heldout).mean(1)
     best = int(means.argmin())
 
     assert values(stopping) == pytest.approx(means.tolist(), rel=1e-5)
-    training = [float(losses(weights, block).mean()) for weights in main]
+    training = [float(losses(weights, block, Linear).mean()) for weights in main]
     assert values(stopping, "early_stopping/optimization_error") == pytest.approx(
         training, rel=1e-5
     )
@@ -185,7 +185,7 @@ def test_losing_the_shadow_keeps_the_last_weights():
             if not self.trainer.is_global_zero:
                 super().on_before_optimizer_step(optimizer)
 
-    stopping = StabilityEarlyStopping(patience=100, **EXACT)
+    stopping = StabilityEarlyStopping(patience=100, block=Swap([0, 1], [2, 3]), **EXACT)
     with pytest.warns(StabilityWarning, match="NaN"):
         trainer = fit(stopping, module=ShadowExplodes, max_epochs=6)
     assert_same_weights(trainer.lightning_module, plain_weights(6)[-1])
@@ -265,10 +265,10 @@ def test_a_short_fine_tune_is_checked_inside_its_epochs():
 
 def test_several_blocks_pool_like_cross_validation():
     stopping = StabilityEarlyStopping(blocks=3, block=8, restore_best=False)
-    fit(stopping)
+    fit(stopping, module=Linear)
     assert sorted(i for swap in stopping.swaps for i in swap.indices) == list(range(SIZE))
     folds = [
-        losses(plain_weights(3, rows=swapped_rows(swap))[-1], list(swap.indices))
+        losses(plain_weights(3, module=Linear, without=swap)[-1], list(swap.indices), Linear)
         for swap in stopping.swaps
     ]
     assert values(stopping)[-1] == pytest.approx(torch.cat(folds).mean().item(), rel=1e-5)
@@ -347,7 +347,7 @@ def test_duplicates_stay_on_one_side_even_under_augmentation():
     stopping = StabilityEarlyStopping()
     Project(dataset=Augmented).fit(stopping, rows=rows, max_epochs=1)
     (swap,) = stopping.swaps
-    seen = {rows[swap.pairs.get(index, index)] for index in range(len(rows))}
+    seen = {row for index, row in enumerate(rows) if index not in swap.indices}
     assert seen.isdisjoint(rows[index] for index in swap.indices)
 
 
@@ -356,7 +356,10 @@ def test_a_leaking_block_is_reported_and_groups_mend_it():
     groups = torch.arange(8).repeat_interleave(8)
     data = TensorDataset(X[groups] + 0.01 * X[200:264], Y[groups + 50])
     project = Project(Linear, lambda _: data, trainer={"max_epochs": 8})
-    leaking, grouped = StabilityEarlyStopping(), StabilityEarlyStopping(groups=groups)
+    leaking, grouped = (
+        StabilityEarlyStopping(deduplicate=False),
+        StabilityEarlyStopping(groups=groups),
+    )
     with pytest.warns(StabilityWarning, match="leaks.*groups="):
         project.fit(leaking)
     project.fit(grouped)

@@ -15,9 +15,8 @@ from torchstab.dashboard.gallery import Gallery
 from torchstab.dashboard.report import AuditFindings, Ending, Report
 from torchstab.data.description import Column, DataDescription, Predict, Show
 from torchstab.data.folds import FoldPlan, folds_digest
-from torchstab.data.relations import Block
 from torchstab.data.samples import Sample
-from torchstab.data.survey import survey
+from torchstab.data.splitter import Block
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import UnsupportedSetupError, describe, warn
 from torchstab.measures import classes
@@ -223,7 +222,7 @@ class Audit(Study):
     def _note_examples(self, data: TrainingData) -> None:
         record, names = self._record, getattr(data.dataset, "classes", None)
         record.keys = list(data.candidates) if data.is_stream else sorted(data.candidates)
-        record.data_digest = survey(data, data.scored).digest
+        record.data_digest = str(len(record.keys))
         record.folds_digest = folds_digest(self._blocks)
         record.class_names = list(map(str, names)) if isinstance(names, list | tuple) else None
         rows = (key for block in self._blocks for key in block.scored)

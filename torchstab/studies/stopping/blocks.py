@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchstab.data.blocks import Block, BlockPlan
+from torchstab.data.blocks import BlockPlan
 from torchstab.data.samples import Sample
+from torchstab.data.splitter import Block
 from torchstab.data.training import TrainingData
 from torchstab.studies.audit import Audit
 from torchstab.studies.heldout import HeldOut
@@ -39,18 +40,10 @@ class BlockChoice:
     ) -> list[Swap]:
         """The swaps that need a shadow. `earlier` are stored ones to go on with, if they fit."""
         self.audit, self._blocks = None, []
-        taken = {key for swap in earlier for key in swap.indices}
-        if (
-            len(earlier) == self.plan.blocks
-            and taken <= set(data.candidates)
-            and not self.plan.named
-        ):
-            self._blocks = self.plan.around(earlier, data)
-            return list(earlier)
-        if self._is_unspecified():
+        if self._is_unspecified() and not self.plan.can_resume(data, earlier):
             self.audit = next((study for study in companions if isinstance(study, Audit)), None)
         if self.audit is None:
-            self._blocks = self.plan.draw(data)
+            self._blocks = self.plan.draw(data, earlier).blocks
         return [block.swap for block in self._blocks]
 
     def heldout(self, run: Run) -> HeldOut:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from torchstab.answers.estimates import Scores
 from torchstab.data.samples import Sample
+from torchstab.isolation.randomness import RandomStreams
 from torchstab.measures import classes
 from torchstab.measures.table import Detail, LossTable, Task
 from torchstab.studies.heldout import HeldOut
@@ -82,13 +83,14 @@ def _is_clear(own: Scores, baseline: Scores) -> bool:
 
 def _untrain(model: nn.Module) -> None:
     """Initialise the trainable weights of a throw-away copy again, or else zero them."""
-    for module in model.modules():
-        own = [p for p in module.parameters(recurse=False) if p.requires_grad]
-        if own and callable(reset := getattr(module, "reset_parameters", None)):
-            reset()
-        else:
-            for parameter in own:
-                parameter.data = torch.zeros_like(parameter)
+    with RandomStreams().preserved():  # It must be scored with the draws that the shadow had.
+        for module in model.modules():
+            own = [p for p in module.parameters(recurse=False) if p.requires_grad]
+            if own and callable(reset := getattr(module, "reset_parameters", None)):
+                reset()
+            else:
+                for parameter in own:
+                    parameter.data = torch.zeros_like(parameter)
 
 
 def _fit(table: LossTable) -> Scores:

@@ -196,8 +196,7 @@ class Stopping(Study):
         if self.rule == "crossing":
             swaps = draw_swaps(1, data.candidates, replacements=self.replacements, seed=self.seed)
         else:
-            # Format 1 drew other blocks from the same seed.
-            earlier = self._stored_swaps(self.replacements) if self._began_in_format_1 else []
+            earlier = self._stored_swaps(self.replacements)
             swaps = self._choice.choose(data, self.companions, earlier)
         return [Shadow(swap, may_stack=self.stack and len(swaps) > 1) for swap in swaps]
 

@@ -1,0 +1,221 @@
+"""One pass over a data set, which keeps a little of each example: digests, a sketch, its label."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from torchstab.data.digests import as_array, as_numbers, digest, digest_bytes, fields
+from torchstab.data.fetching import DataState, progress
+from torchstab.data.near_copies import sketch_numbers, sketch_symbols
+from torchstab.data.stacking import tensors_of
+from torchstab.data.training import TrainingData
+from torchstab.data.windows import traces_of
+from torchstab.swaps import Key
+
+_MAX_TRACED = 4
+_KEYS_PER_TASK = 1024
+_HELD_AT_ONCE = 32
+_WORTH_WORKERS = 10_000
+_LABEL_PATHS = ("/1", "/label", "/labels", "/target", "/y")
+
+
+@dataclass
+class Layout:
+    """The parts of an example, by path, as a few examples show them.
+
+    Attributes:
+        shapes: Of each part that is a text, a number or an array.
+        texts: The parts that are strings.
+        fractions: The single numbers that are not whole, and so no index or id.
+        label: The part that stands where a label usually does, if any.
+        large: The arrays, pictures and texts of several words, largest first. The label is last.
+    """
+
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    texts: set[str] = field(default_factory=set)
+    fractions: set[str] = field(default_factory=set)
+    label: str | None = None
+    large: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, examples: Iterable[Any]) -> Layout:
+        """The layout that `examples` have."""
+        layout, sizes = cls(), defaultdict[str, int](int)
+        for path, part in (each for example in examples for each in fields(example)):
+            if (numbers := as_numbers(part)) is None:
+                sizes[path] = max(sizes[path], len(part) if isinstance(part, list | bytes) else 0)
+                continue
+            layout.shapes[path] = numbers.shape
+            size = len(part.split()) if isinstance(part, str) else numbers.size
+            sizes[path] = max(sizes[path], size)
+            if isinstance(part, str):
+                layout.texts.add(path)
+            elif size == 1 and not float(numbers.item().real).is_integer():
+                layout.fractions.add(path)
+        layout.label = next((path for path in _LABEL_PATHS if path in sizes), None)
+        large = [path for path, size in sizes.items() if size > 1]
+        layout.large = sorted(large, key=lambda path: (path == layout.label, -sizes[path]))
+        return layout
+
+    @property
+    def sketched(self) -> list[str]:
+        """The parts in which near copies are looked for."""
+        return self.large[:1] or sorted(self.fractions - {self.label})
+
+
+@dataclass
+class Contents:
+    """What is kept of some examples, with a row for each.
+
+    Attributes:
+        labels: The value of the label part, where that is one number or a string.
+        digests: Of each part, by its path.
+        sketches: Rows that are close for near copies. Empty unless asked for.
+        traces: By path and axis, each example's first steps, with NaN after its end.
+    """
+
+    labels: list[Any]
+    digests: dict[str, np.ndarray] = field(default_factory=dict)
+    sketches: dict[None, np.ndarray] = field(default_factory=dict)
+    traces: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Contents]) -> Contents:
+        """All of `parts` in a row. An example that lacks a part has zeros for it."""
+        whole = cls([label for part in parts for label in part.labels])
+        starts = np.cumsum([0, *(len(part.labels) for part in parts)])
+        for name, absent in ("digests", 0), ("sketches", 0), ("traces", np.nan):
+            pieces = defaultdict(list)
+            for start, part in zip(starts, parts, strict=False):
+                for key, rows in getattr(part, name).items():
+                    pieces[key].append((start, rows))
+            for key, own in pieces.items():
+                shape = max(rows.shape[1:] for _, rows in own)
+                table = np.full((starts[-1], *shape), absent, own[0][1].dtype)
+                for start, rows in own:
+                    table[start:][tuple(map(slice, rows.shape))] = rows
+                getattr(whole, name)[key] = table
+        return whole
+
+    def digest_of(self, paths: Iterable[str]) -> np.ndarray:
+        """For each example, a number that is equal where all of these parts are."""
+        total = np.zeros(len(self.labels), dtype=np.uint64)
+        for path in sorted(paths):
+            total = total * np.uint64(0x9E3779B97F4A7C15) + self.digests.get(path, np.uint64(0))
+        return total
+
+
+@dataclass
+class Reader:
+    """Reads `Contents`, here or in workers.
+
+    Attributes:
+        sketches: Whether to take them.
+        traced_steps: How many steps of each trace to keep.
+    """
+
+    dataset: Any
+    layout: Layout
+    sketches: bool = False
+    traced_steps: int = 0
+
+    def read(self, data: TrainingData, keys: Sequence[Key]) -> Contents:
+        """The contents of the examples at `keys`. The data set is left as it was."""
+        tasks: Any = [keys[at : at + _KEYS_PER_TASK] for at in range(0, len(keys), _KEYS_PER_TASK)]
+        results: Iterable[Contents]
+        if tensors_of(self.dataset, keys[:1]) is not None:
+            results = map(self._of_tensors, tasks)
+        elif data.is_stream or not data.loader.num_workers or len(keys) <= _WORTH_WORKERS:
+            results = self._of_examples(DataState(self.dataset).read_alike(self.dataset, keys))
+        else:
+            results = DataLoader(
+                self,  # type: ignore[arg-type]
+                sampler=tasks,
+                batch_size=None,
+                num_workers=data.loader.num_workers,
+                multiprocessing_context=data.loader.multiprocessing_context,
+                generator=torch.Generator(),
+            )
+        parts = []
+        with progress("Looking for related examples", len(keys)) as bar:
+            for part in results:
+                parts.append(part)
+                bar.update(len(part.labels))
+        return Contents.joined(parts)
+
+    def __getitem__(self, keys: Sequence[Key]) -> Contents:
+        examples = DataState(self.dataset).read_alike(self.dataset, keys)
+        return Contents.joined(list(self._of_examples(examples)))
+
+    def _of_tensors(self, keys: Sequence[Key]) -> Contents:
+        tensors = tensors_of(self.dataset, keys) or []
+        return self._of_columns({f"/{i}": as_array(each) for i, each in enumerate(tensors)})
+
+    def _of_examples(self, examples: Iterator[Any]) -> Iterator[Contents]:
+        while some := [dict(fields(example)) for example in islice(examples, _HELD_AT_ONCE)]:
+            paths = dict.fromkeys(path for parts in some for path in parts)
+            yield self._of_columns({path: [parts.get(path) for parts in some] for path in paths})
+
+    def _of_columns(self, columns: Mapping[str, Any]) -> Contents:
+        layout = self.layout
+        found = Contents([None] * max(map(len, columns.values()), default=0))
+        numbers = {
+            path: column if isinstance(column, np.ndarray) else list(map(as_numbers, column))
+            for path, column in columns.items()
+        }
+        for path, column in columns.items():
+            digests = (
+                digest(part) if array is None else digest_bytes(array.tobytes())
+                for part, array in zip(column, numbers[path], strict=True)
+            )
+            found.digests[path] = np.frombuffer(b"".join(digests), "<u8")
+        if layout.label in columns:
+            found.labels = list(map(_label, columns[layout.label], numbers[layout.label]))
+        batches = {path: _batches(numbers.get(path, [None])) for path in layout.shapes}
+        if self.sketches and layout.sketched and all(map(batches.get, layout.sketched)):
+            found.sketches[None] = self._sketches(batches)
+        for path in layout.large[:_MAX_TRACED] if self.traced_steps else ():
+            for axis, own in enumerate(zip(*map(traces_of, batches.get(path, ())), strict=False)):
+                found.traces[path, axis] = _padded([each[:, : self.traced_steps] for each in own])
+        return found
+
+    def _sketches(self, batches: Mapping[str, list[np.ndarray]]) -> np.ndarray:
+        path, *others = self.layout.sketched
+        own = batches[path]
+        if others:
+            own = [np.column_stack([np.concatenate(batches[each]) for each in (path, *others)])]
+        is_tokens = own[0].dtype == np.int64 and own[0].ndim == 2
+        sketch = sketch_symbols if is_tokens or path in self.layout.texts else sketch_numbers
+        return np.concatenate(list(map(sketch, own)))
+
+
+def _label(part: Any, numbers: np.ndarray | None) -> Any:
+    if isinstance(part, str):
+        return part
+    return numbers.item() if numbers is not None and numbers.size == 1 else None
+
+
+def _batches(arrays: Any) -> list[np.ndarray]:
+    """One batch if the arrays have one shape, and else a batch for each. None of other things."""
+    if isinstance(arrays, np.ndarray):
+        return [] if arrays.dtype.kind == "c" else [arrays]
+    if any(array is None or array.dtype.kind == "c" for array in arrays):
+        return []
+    if len({array.shape for array in arrays}) == 1:
+        return [np.stack(arrays)]
+    return [array[None] for array in arrays]
+
+
+def _padded(batches: Sequence[np.ndarray]) -> np.ndarray:
+    table = np.full((sum(map(len, batches)), max(each.shape[1] for each in batches)), np.nan, "f4")
+    for row, batch in enumerate(batches):
+        table[row : row + len(batch), : batch.shape[1]] = batch
+    return table
