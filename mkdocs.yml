@@ -36,6 +36,7 @@ nav:
       - Stop without a validation set: stopping.md
       - Estimate test accuracy: estimate.md
       - Find wrong labels: wrong-labels.md
+      - Calibrate and abstain: calibrate.md
       - Compare optimizers: compare.md
       - Tune with Optuna: tuning.md
       - Fine-tune with Hugging Face: huggingface.md

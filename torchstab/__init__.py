@@ -8,6 +8,7 @@ from torchstab.errors import StabilityWarning, UnsupportedSetupError
 from torchstab.swaps import LeaveOut, Swap
 
 if TYPE_CHECKING:
+    from torchstab.answers.calibration import Calibration
     from torchstab.loop.stability_loop import StabilityLoop
     from torchstab.studies.audit import Audit, compare
     from torchstab.studies.monitor import Monitor
@@ -18,6 +19,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "Audit",
+    "Calibration",
     "LeaveOut",
     "Monitor",
     "StabilityLoop",
@@ -31,6 +33,7 @@ __all__ = [
 # These need torchmetrics, which takes seconds to import. The optimizers and loader workers do not.
 _IMPORTED_ON_USE = {
     "Audit": "studies.audit",
+    "Calibration": "answers.calibration",
     "compare": "studies.audit",
     "Monitor": "studies.monitor",
     "StabilityLoop": "loop",

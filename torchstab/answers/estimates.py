@@ -58,6 +58,13 @@ class Scores:
         """The mean, with a cluster-robust error and Student's interval."""
         return _interval(*_centred(self.values, self.weights), self.units, self.weights > 0)
 
+    def by_unit(self) -> tuple[Tensor, Tensor]:
+        """For each unit that counts: its share of the weight, and its part in the mean's error."""
+        counted = self.weights > 0
+        units, weights = self.units[counted].unique(return_inverse=True)[1], self.weights[counted]
+        parts = _centred(self.values[counted], weights)[1]
+        return units.bincount(weights.double()) / weights.double().sum(), units.bincount(parts)
+
     def minus(self, other: Scores) -> Estimate:
         """This mean less `other`'s, paired over the examples that count in both."""
         if len(self.values) != len(other.values):

@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
-from torchstab.answers.estimates import Estimate
+import torch
+from torch import Tensor
+
+from torchstab.answers.baselines import class_shares
+from torchstab.answers.estimates import Estimate, Scores
+from torchstab.answers.predictions import Predictions
+from torchstab.answers.scaling import Scaling, fit_scaling
+
+_NUMBERS = 2**24
 
 
 @dataclass(frozen=True)
@@ -15,7 +26,7 @@ class Skill:
     so weights, factors and constants in the training loss do not change them.
 
     Attributes:
-        measure: The error, in words: "log loss" or "squared error".
+        measure: The error, in words: "log loss", "squared error" or "absolute error".
         heldout: The share on new examples.
         trained: The share on the model's own training examples.
     """
@@ -28,3 +39,58 @@ class Skill:
     def beats_baseline(self) -> bool:
         """Whether the model is better by more than chance explains."""
         return self.heldout.low > 0
+
+    @classmethod
+    def of(cls, heldout: Predictions, trained: Predictions | None = None) -> Skill:
+        """From the shadows' predictions, and the model's for examples that it trained on.
+
+        A classifier's log loss is taken after calibration. A few huge targets can hide a gain in
+        squared error, so where only the absolute error shows one, that is the measure.
+        """
+        if heldout.task.is_classifier:
+            errors = partial(_log_losses, scaling=fit_scaling(*heldout.questions()))
+            return cls._by("log loss", errors, heldout, trained)
+        squared = cls._by("squared error", partial(_errors, power=2), heldout, trained)
+        absolute = cls._by("absolute error", partial(_errors, power=1), heldout, trained)
+        return absolute if absolute.beats_baseline and not squared.beats_baseline else squared
+
+    @classmethod
+    def _by(
+        cls,
+        measure: str,
+        errors: Callable[[Predictions], tuple[Tensor, Tensor]],
+        heldout: Predictions,
+        trained: Predictions | None,
+    ) -> Skill:
+        def gains(predictions: Predictions) -> Scores:
+            flat = predictions.flat().thinned(_NUMBERS)
+            own, baseline = (
+                each.where(flat.counted.reshape(each.shape), 0.0).reshape(len(each), -1).sum(1)
+                for each in errors(flat)
+            )
+            # Weighted by the baseline's errors, the mean is a ratio of two totals. With equal
+            # weights it is their difference, which one huge target does not blur.
+            weights = baseline + 1e-9 * baseline.mean()
+            weights = weights.mean().expand_as(own) if measure == "absolute error" else weights
+            return Scores((baseline - own) / weights, weights, flat.row_units)
+
+        found = gains(heldout).estimate()
+        found = replace(found, high=min(found.high, 1.0), baseline=0.0)
+        return cls(measure, found, math.nan if trained is None else gains(trained).mean)
+
+
+def _log_losses(p: Predictions, scaling: Scaling) -> tuple[Tensor, Tensor]:
+    """The model's and the baseline's."""
+    logits, labels = p.questions()
+    own = scaling(logits).gather(-1, labels.clamp(min=0)[..., None])[..., 0].double()
+    return -own, -class_shares(labels, p.classes).log().T.gather(0, labels.clamp(min=0))
+
+
+def _errors(p: Predictions, power: int) -> tuple[Tensor, Tensor]:
+    """The model's and the baseline's, which gives the targets' mean."""
+    targets = p.targets.double().where(p.counted, math.nan)
+    constant = targets.nanmean(0)
+    if power == 1:  # A model earns nothing by aiming at the median instead.
+        ends = torch.stack([constant, targets.nanmedian(0).values]).aminmax(dim=0)
+        constant = p.outputs.double().where(p.counted, math.nan).nanmean(0).clamp(*ends)
+    return (p.outputs - targets).abs() ** power, (constant - targets).abs() ** power

@@ -2,9 +2,10 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+from sklearn import metrics
 from torchmetrics.classification import MulticlassF1Score
 
-from tests.studies.audit.runs import MULTI_CLASS, X
+from tests.studies.audit.runs import CLASSES, MULTI_CLASS, X
 from torchstab import Audit, Monitor, compare
 
 
@@ -43,14 +44,28 @@ def test_two_seeds_of_one_setup_are_not_told_apart():
     assert ((table["low"] <= 0) & (table["high"] >= 0)).all()
 
 
-def test_a_metric_that_does_not_say_what_is_better_needs_a_mode():
-    def hits(outputs, targets):
-        return (outputs.argmax(1) == targets).float().mean()
+def test_beside_the_gap_stands_the_loss_and_the_table_says_what_it_compares():
+    table = compare({"slow": audited(lr=1e-5), "fast": audited()})
+    assert table["loss"]["fast"] == pytest.approx(audited().estimates()["loss"].value)
+    assert table["loss"].idxmin() != table["value"].idxmin()
+    assert str(table).startswith("gap")
 
-    audits = {"slow": audited(lr=1e-5, metric=hits), "fast": audited(metric=hits)}
+
+def test_any_metric_can_be_compared_after_the_fit_and_shows_what_is_better():
+    audits = {"slow": audited(lr=1e-5), "fast": audited()}
+    for metric in (metrics.balanced_accuracy_score, metrics.log_loss):
+        assert compare(audits, by=metric).loc["fast", "difference"] == 0
     with pytest.raises(ValueError, match='Pass mode="min" or "max"'):
-        compare(audits, by="metric")
-    assert compare(audits, by="metric", mode="max").loc["fast", "difference"] == 0
+        compare(audits, by=lambda outputs, targets: outputs.std())
+    assert compare(audits, by=metrics.log_loss, mode="max").loc["slow", "difference"] == 0
+
+
+def test_audits_of_other_inputs_are_paired_and_of_other_targets_are_not():
+    assert compare({"one": audited(), "other": audited(scale=2)}, by="loss")["high"].max() > 0
+    other = Audit(audited().splits(), every_n_steps=99)
+    replace(MULTI_CLASS, targets=CLASSES).train(other, epochs=1)
+    with pytest.raises(ValueError, match="different targets"):
+        compare({"one": audited(), "other": other})
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_tensorboard_gets_the_bands_the_spread_and_the_suspects(tmp_path):
         assert last == pytest.approx([found.low, found.value, found.high], abs=1e-6)
     assert "stability/memorization" in events.Tags()["images"]
     text = events.Tensors("stability/summary/text_summary")[-1].tensor_proto.string_val[0].decode()
-    assert f";{audit.examples()['label_score'].idxmin()} |" in text
+    assert f";{audit.examples()['memorization'].idxmax()} |" in text
 
 
 def test_under_ddp_the_ranks_agree_with_each_other_and_with_separate_runs(tmp_path):

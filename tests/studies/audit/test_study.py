@@ -20,6 +20,7 @@ from torchstab import Audit, StabilityLoop, StabilityWarning, Stopping, Unsuppor
 
 LOSSES = ["fold", "train_loss", "heldout_loss", "memorization"]
 VERDICTS = ["label_score", "is_label_issue"]
+ANSWERS = ["label", "predicted"]
 EPOCHS = 8
 
 
@@ -71,19 +72,19 @@ def test_planted_errors_are_flagged(name):
 @pytest.mark.parametrize(
     ("name", "columns", "has_accuracy"),
     [
-        ("multi-class", [*LOSSES, *VERDICTS, "label", "predicted"], True),
-        ("binary", [*LOSSES, *VERDICTS, "label", "predicted"], True),
-        ("multi-label", [*LOSSES, *VERDICTS, "label", "predicted"], True),
-        ("regression", [*LOSSES, *VERDICTS], False),
-        ("language model", [*LOSSES, "weight", *VERDICTS], True),
+        ("multi-class", [*LOSSES, *VERDICTS, *ANSWERS], True),
+        ("binary", [*LOSSES, *VERDICTS, *ANSWERS], True),
+        ("multi-label", [*LOSSES, *VERDICTS, *ANSWERS, "worst_part"], True),
+        ("regression", [*LOSSES, *VERDICTS, *ANSWERS], False),
+        ("language model", [*LOSSES, "weight", *VERDICTS, *ANSWERS, "worst_part"], True),
     ],
 )
 def test_each_kind_of_task_has_its_columns(name, columns, has_accuracy):
     audit = audited(name)[0]
-    assert list(audit.examples()) == columns
+    assert list(audit.examples()) == [*columns, "related"]
     assert list(audit.estimates()) == ["loss", "gap"] + ["accuracy"] * has_accuracy
     json.dumps(audit.to_dict(), allow_nan=False)
-    if "label" not in columns:
+    if name in ("regression", "language model"):
         with pytest.raises(ValueError, match="need a classifier of whole examples"):
             audit.probabilities()
 

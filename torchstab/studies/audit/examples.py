@@ -1,43 +1,35 @@
-"""The table of examples, and the sentences that say how far to trust it."""
+"""The table of examples."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from torchstab.measures.table import OUTPUT_LIMIT, Task
-from torchstab.studies.audit import labels
-from torchstab.studies.audit.snapshot import WHOLE_EXAMPLE_CLASSES, Snapshot
-from torchstab.swaps import Key
+from torchstab.answers.predictions import Predictions
+from torchstab.answers.task import Task
+from torchstab.studies.audit.flags import Flags
+from torchstab.studies.audit.record import Record
+from torchstab.studies.audit.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import pandas as pd
 
-PROBABILITY_LIMIT = f"{OUTPUT_LIMIT:,} examples times classes"
-MANY_FLAGGED = 0.05
-_NAMED_CLASSES = 10
+_UNKNOWN = {"f": math.nan, "i": -1, "b": False, "O": ()}
+"""What an example that no fold scores has in a column of each kind."""
 
 
-def tabulate(
-    snapshot: Snapshot, evidence: Tensor | None, keys: Sequence[Key]
-) -> tuple[pd.DataFrame, list[str]]:
-    """The audit's table and its notes.
-
-    Args:
-        snapshot: Of the weights to describe.
-        evidence: `Evidence.means` of the probabilities, or of the losses where those are not kept.
-        keys: Of the rows.
-    """
+def tabulate(record: Record, snapshot: Snapshot, flags: Flags) -> pd.DataFrame:
+    """A row for each of the record's examples, with what the snapshot and its flags say of it."""
     import pandas as pd  # Slow to import.
 
-    heldout, trained = snapshot.heldout["loss"], snapshot.trained["loss"]
-    notes = _missing_losses(snapshot)
+    heldout, trained = snapshot.heldout, snapshot.trained
     known = 1.0 if snapshot.has_own_losses else math.nan
-    columns = {
+    columns: dict[str, Any] = {
         "fold": snapshot.fold_of,
         "train_loss": known * trained.values,
         "heldout_loss": known * heldout.values,
@@ -45,82 +37,72 @@ def tabulate(
     }
     if len(heldout.weights[heldout.weights > 0].unique()) > 1:
         columns["weight"] = heldout.weights
-    if evidence is not None:
-        columns |= _verdicts(snapshot, evidence, notes)
-    if "is_label_issue" in columns and columns["is_label_issue"].double().mean() > MANY_FLAGGED:
-        notes.append(
-            "Many labels are flagged, and noise in the labels is noise in the estimates: they are "
-            "for new data that is labelled as badly. On right labels the model may do better."
-        )
-    index = pd.Index(keys, name="example")
-    table = pd.DataFrame(
-        {name: column.numpy() for name, column in columns.items()}, index, copy=True
-    )
-    if snapshot.labels is not None and snapshot.probabilities is not None:
-        if snapshot.task is Task.MULTI_LABEL:
-            table["label"] = _present(snapshot.labels > 0)
-            table["predicted"] = _present(snapshot.probabilities > 0.5)
-        else:
-            table["label"] = snapshot.labels.numpy().copy()
-            best = snapshot.probabilities.max(1)
-            table["predicted"] = best.indices.where(best.values.isfinite(), -1).numpy()
-    return table, notes
+    columns["label_score"] = flags.scores
+    if flags.is_wrong is not None:
+        columns["is_label_issue"] = flags.is_wrong
+    if snapshot.predictions is not None:
+        columns |= _labels_and_predictions(snapshot.predictions, flags.worst)
+    scored, everything = (record.fold_of >= 0).nonzero()[:, 0].numpy(), range(len(record.keys))
+    table = pd.DataFrame(index=everything)
+    for name, values in columns.items():
+        column = pd.Series(values.numpy() if isinstance(values, Tensor) else values, scored)
+        table[name] = column.reindex(everything, fill_value=_UNKNOWN[column.dtype.kind])  # type: ignore[arg-type]
+    table["related"] = record.related.numpy()
+    return table.set_axis(pd.Index(record.keys, name="example")).copy()
 
 
-def _verdicts(snapshot: Snapshot, evidence: Tensor, notes: list[str]) -> dict[str, Tensor]:
-    given, task, (heldout, trained) = snapshot.labels, snapshot.task, evidence
-    if task not in WHOLE_EXAMPLE_CLASSES:
-        # Tokens that get better than even odds on average are not wrong, however good the rest.
-        least = math.log(2) if task is Task.TOKENS else 0.0
-        scores = labels.outlier_scores(labels.blended(heldout, trained)[:, 0], least)
-        return {"label_score": scores, "is_label_issue": scores < labels.FLAGGED}
-    if given is None or (task is Task.MULTI_CLASS and heldout.shape[1] > labels.MAX_CLASSES):
-        notes.append(
-            f"Flags take at most {labels.MAX_CLASSES:,} classes and {PROBABILITY_LIMIT}, "
-            f"so label_score is only the probability of the label."
-        )
-        if given is None:
-            return {"label_score": heldout[:, 0].double().neg().exp().clamp(max=1)}
-        found = heldout.gather(1, given.clamp(min=0)[:, None])[:, 0].double()
-        return {"label_score": found.where(given >= 0, math.nan)}
-    if task is Task.MULTI_LABEL:
-        pairs = zip(evidence.permute(2, 0, 1), given.flatten(1).T, strict=True)
-        questions = ((torch.stack([1 - chance, chance], 2), own.long()) for chance, own in pairs)
-    else:
-        questions = (question for question in [(evidence, given)])
-    scores = torch.full((len(given),), math.nan, dtype=torch.float64)
-    flags = torch.zeros(len(given), dtype=torch.bool)
-    unjudged: list[int] = []
-    for number, (opinions, own) in enumerate(questions):
-        found = labels.class_scores(opinions[0], opinions[1], own)
-        unlearnt = labels.unlearnt(found, own)
-        scores = scores.fmin(found)
-        flags |= (found < labels.FLAGGED) & ~unlearnt
-        if unlearnt.any():
-            unjudged += [number] if task is Task.MULTI_LABEL else own[unlearnt].unique().tolist()
-    if unjudged:
-        named = ", ".join(map(str, unjudged[:_NAMED_CLASSES]))
-        more = " and others" if unjudged[_NAMED_CLASSES:] else ""
-        notes.append(
-            f"Nearly all the labels of class {named}{more} have a low label_score. The model may "
-            f"not have learnt such a class, so they are not flagged."
-        )
-    return {"label_score": scores, "is_label_issue": flags}
+def for_all_examples(record: Record, values: Tensor) -> NDArray[np.floating]:
+    """A copy of `values`, with a row of NaN for each example that no fold scores."""
+    found = values.new_full((len(record.keys), *values.shape[1:]), math.nan)
+    found[record.fold_of >= 0] = values
+    return found.numpy()
 
 
-def _missing_losses(snapshot: Snapshot) -> list[str]:
+def missing_losses(snapshot: Snapshot) -> list[str]:
+    """Sentences on the examples that have no loss."""
     notes = []
     if not snapshot.has_own_losses:
         notes.append(
             "The step's loss is not a mean or a sum over examples, so the audit has estimates but "
             "no loss for each example."
         )
-    if missing := int((snapshot.heldout["loss"].weights == 0).sum()):
+    if missing := int((snapshot.heldout.weights == 0).sum()):
         notes.append(
             f"{missing:,} of {len(snapshot.fold_of):,} examples have no finite loss under the "
             f"model or under their shadow, and are left out of the estimates."
         )
     return notes
+
+
+def _labels_and_predictions(p: Predictions, worst: Tensor | None) -> dict[str, Any]:
+    if p.task is Task.REGRESSION:
+        return _of_values(p) if len(p.rows) == len(p.units) else {}
+    if p.task is Task.MULTI_LABEL:
+        columns = {"label": _present(p.labels > 0), "predicted": _present(p.predicted > 0)}
+        if worst is None:
+            return columns
+        return columns | {"worst_part": (worst % p.outputs[0].numel()).where(worst >= 0, -1)}
+    if p.task is not Task.TOKENS:
+        return {"label": p.labels.flatten(), "predicted": p.predicted.flatten()}
+    p = p.flat()
+    if worst is None or p.places is None:
+        return {}
+    of_parts = {"label": p.labels, "predicted": p.predicted, "worst_part": p.places}
+    return {name: values[worst].where(worst >= 0, -1) for name, values in of_parts.items()}
+
+
+def _of_values(p: Predictions) -> dict[str, Any]:
+    targets = p.targets.double().where(p.counted, math.nan).reshape(len(p.rows), -1)
+    outputs = p.outputs.double().reshape(targets.shape)
+    if targets.shape[1] == 1:
+        return {"label": targets[:, 0], "predicted": outputs[:, 0]}
+    errors = (outputs - targets).abs()
+    worst = (errors / errors.nanmedian(0).values).nan_to_num(-1).max(1)
+    return {
+        "label": list(map(tuple, targets.tolist())),
+        "predicted": list(map(tuple, outputs.tolist())),
+        "worst_part": torch.where(worst.values >= 0, worst.indices, -1),
+    }
 
 
 def _present(marks: Tensor) -> list[tuple[int, ...]]:

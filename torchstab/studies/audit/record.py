@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from torchstab.studies.audit.labels import Evidence
+from torchstab.data.splitter import Split
+from torchstab.studies.audit.evidence import Evidence
 from torchstab.studies.audit.snapshot import Snapshot
 from torchstab.swaps import Key
 
@@ -21,8 +23,12 @@ class Record:
     Attributes:
         latest: The last check.
         kept: The check whose weights a stopping rule holds.
-        keys: Of the rows.
-        data_digest: With `folds_digest`, equal for audits that can be paired.
+        keys: Of all the training examples, in the dataset's order.
+        fold_of: For each of them, the fold that scores it, or -1.
+        related: For each, a number that it shares with those that it was kept together with.
+        conflicts: Each set of copies whose labels disagree.
+        observations: Sentences on what was seen as the folds were drawn.
+        caveats: Sentences that must stand beside the estimates.
         started_late: Whether the shadows began from weights that had seen every example.
         failure: Why the checks ended before training did.
         stacked: Whether the folds trained as one stack to the end.
@@ -32,12 +38,27 @@ class Record:
     kept: Snapshot | None = None
     evidence: Evidence = field(default_factory=Evidence)
     keys: list[Key] = field(default_factory=list)
-    data_digest: str = ""
-    folds_digest: str = ""
+    fold_of: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    related: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    conflicts: list[list[Key]] = field(default_factory=list)
+    observations: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
     class_names: list[str] | None = None
     started_late: bool = False
     failure: str | None = None
     stacked: bool | None = None
+
+    def note_split(self, split: Split) -> Tensor:
+        """Take the folds that were drawn. Return what sorts their examples, listed fold by fold."""
+        place_of = {key: place for place, key in enumerate(split.keys)}
+        places = torch.tensor([place_of[key] for block in split.blocks for key in block.scored])
+        sizes = torch.tensor([len(block.scored) for block in split.blocks])
+        self.fold_of = torch.full((len(split.keys),), -1)
+        self.fold_of[places] = torch.repeat_interleave(sizes)
+        self.keys, self.related = split.keys, torch.tensor(split.related)
+        self.conflicts, self.observations = split.conflicts, split.observations
+        self.caveats = split.caveats
+        return places.argsort()
 
     def describing(self, kept_step: int | None) -> Snapshot | None:
         """The check of the weights restored from `kept_step`, or with None of the last."""
@@ -56,13 +77,10 @@ class Record:
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Record:
         """The record that gave `state`, on the CPU."""
-        latest, kept, evidence = (
-            apply_to_collection(state[name], Tensor, Tensor.cpu)
-            for name in ("latest", "kept", "evidence")
-        )
+        state = apply_to_collection(state, Tensor, Tensor.cpu)
         parts: dict[str, Any] = {
-            "latest": latest and Snapshot.from_state_dict(latest),
-            "kept": kept and Snapshot.from_state_dict(kept),
-            "evidence": Evidence(**evidence),
+            "latest": state["latest"] and Snapshot.from_state_dict(state["latest"]),
+            "kept": state["kept"] and Snapshot.from_state_dict(state["kept"]),
+            "evidence": Evidence(**state["evidence"]),
         }
         return cls(**{**state, **parts})

@@ -2,117 +2,179 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from torchstab.answers.baselines import baseline_accuracy, baseline_loss
+from torchstab.answers.calibration import Calibration
 from torchstab.answers.estimates import Estimate, Scores
+from torchstab.answers.intervals import Measurement, Widening, of_gap
+from torchstab.answers.metrics import measure
+from torchstab.answers.predictions import Predictions
+from torchstab.answers.signatures import Metrics
+from torchstab.answers.skill import Skill
+from torchstab.answers.task import Task
 from torchstab.measures import classes
-from torchstab.measures.metrics import Score, metric_scores
-from torchstab.measures.table import LossTable, Task
-from torchstab.studies.audit import intervals
+from torchstab.measures.metrics import KEPT_PREDICTIONS, predictions_in, storable
+from torchstab.measures.table import LossTable
 
-WHOLE_EXAMPLE_CLASSES = (Task.MULTI_CLASS, Task.BINARY, Task.MULTI_LABEL)
+_SAMPLED_NUMBERS = 2**20
+_ACCURACY_TITLES = {
+    Task.TOKENS: "accuracy (share of tokens or pixels)",
+    Task.MULTI_LABEL: "accuracy (share of yes-or-no answers)",
+}
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One check, with a row for each example, in the dataset's order.
+    """One check, with a row for each example that a fold scores, in the dataset's order.
 
     Attributes:
-        heldout: The shadows' scores by name: "loss", and "accuracy" or "metric" if there is one.
-        trained: The model's.
+        heldout: Each example's loss under its shadow.
+        trained: And under the model.
         has_own_losses: False where only the losses of whole batches are known.
-        probabilities: The shadows', if they are kept.
-        labels: With them, each example's class or its row of 0s and 1s; -1 where it is ignored.
+        measurements: The accuracy and the user's metrics, by their keys.
+        predictions: The shadows', if they are kept.
+        trained_predictions: With them the model's, for a sample of the examples if they are many.
+        are_sampled: Whether `predictions` are for only some of each example's tokens or pixels.
+        temperature: Where a classifier's predictions are not kept: the one that calibrates it.
     """
 
     step: int
     task: Task
     fold_of: Tensor
-    heldout: Mapping[str, Scores]
-    trained: Mapping[str, Scores]
+    heldout: Scores
+    trained: Scores
     has_own_losses: bool = True
-    probabilities: Tensor | None = None
-    labels: Tensor | None = None
+    measurements: Mapping[str, Measurement] = field(default_factory=dict)
+    predictions: Predictions | None = None
+    trained_predictions: Predictions | None = None
+    are_sampled: bool = False
+    temperature: float | None = None
 
     @classmethod
     def of(
-        cls, step: int, heldout: LossTable, trained: LossTable, order: Tensor, metric: Score | None
+        cls,
+        step: int,
+        heldout: LossTable,
+        trained: LossTable,
+        order: Tensor,
+        metrics: Metrics | None = None,
+        class_names: Sequence[str] | None = None,
     ) -> Snapshot:
         """From the shadows' table and the model's. `order` sorts their rows."""
         # Else the shadows would vouch for a model that has gone NaN.
         both = ~(heldout.left_out | trained.left_out)
-        scores = [_scores(table, both, order, metric) for table in (heldout, trained)]
+        heldout, trained, task = heldout.reweighted(both), trained.reweighted(both), heldout.task
+        unseen, seen = predictions_in(heldout), predictions_in(trained)
+        unseen, seen = unseen and unseen.in_order(order), seen and seen.thinned(_SAMPLED_NUMBERS)
+        measurements = {}
+        if task.is_classifier:
+            right = _in_order(classes.accuracy(heldout), order)
+            measurements["accuracy"] = accuracy_of(task, right, classes.accuracy(trained).mean)
+        if metrics is not None and unseen is not None:
+            measurements |= measure(metrics, unseen, seen, class_names, alone="metric")
+        losses = _in_order(heldout.scores(), order), _in_order(trained.scores(), order)
         own = heldout.batches is None and trained.batches is None
-        found = cls(step, heldout.task, heldout.shadows[order], scores[0], scores[1], own)
-        if heldout.task not in WHOLE_EXAMPLE_CLASSES or heldout.outputs is None:
-            return found
-        labels = classes.labels(heldout)
-        assert heldout.counted is not None
-        labels = labels.where(heldout.counted.reshape(labels.shape), -1)
-        labels = labels.to(torch.int8) if heldout.task is Task.MULTI_LABEL else labels
-        probabilities = classes.probabilities(heldout).float()
-        return replace(found, probabilities=probabilities[order], labels=labels[order])
+        found = cls(step, task, heldout.shadows[order], *losses, own, measurements)
+        if (kept := storable(unseen)) is not None:
+            found = replace(found, are_sampled=heldout.is_sampled or kept is not unseen)
+            return replace(found, predictions=kept, trained_predictions=seen)
+        if task.is_classifier and both.any():
+            return replace(found, temperature=classes.best_temperature(heldout))
+        return found
 
     @property
     def folds(self) -> int:
         """How many there are."""
         return int(self.fold_of.max()) + 1
 
-    def scores(self, name: str) -> Scores:
-        """The scores whose mean is the estimate of that name."""
-        if name != "gap":
-            return self.heldout[name]
-        loss = self.heldout["loss"]
-        return replace(loss, values=loss.values - self.trained["loss"].values)
+    @cached_property
+    def widening(self) -> Widening:
+        """What the intervals must add for the instability that this run has shown."""
+        return Widening.of(self.heldout, self.trained, self.folds)
+
+    @cached_property
+    def skill(self) -> Skill | None:
+        """How the folds do beside a baseline, if their predictions are kept."""
+        return self.predictions and Skill.of(self.predictions, self.trained_predictions)
+
+    def readings(self) -> dict[str, Estimate]:
+        """The estimates by their keys, without those baselines that take long to work out."""
+        return {
+            "loss": Measurement.of_loss(self.heldout, self.trained).estimate(self.widening),
+            "gap": of_gap(self.heldout, self.trained, self.widening),
+            **{key: each.estimate(self.widening) for key, each in self.measurements.items()},
+        }
 
     def estimates(self) -> dict[str, Estimate]:
-        """The estimates, by name."""
-        makers = {
-            "loss": (intervals.of_loss, "loss"),
-            "gap": (intervals.of_gap, "loss"),
-            "accuracy": (intervals.of_share, "accuracy"),
-            "metric": (intervals.of_model, "metric"),
-        }
-        return {
-            name: make(self.heldout[source], self.trained[source], self.folds)
-            for name, (make, source) in makers.items()
-            if source in self.heldout
-        }
+        """The estimates, by their keys."""
+        found = self.readings()
+        if self.predictions is not None:
+            loss = baseline_loss(self.predictions, self.heldout)
+            found["loss"] = replace(found["loss"], baseline=loss)
+            if "accuracy" in found and self.measurements["accuracy"].is_by_example:
+                accuracy = baseline_accuracy(self.predictions)
+                found["accuracy"] = replace(found["accuracy"], baseline=accuracy)
+        return found
+
+    def whole_predictions(self, purpose: str) -> Predictions:
+        """Every out-of-fold prediction, or else an error that says that `purpose` needs them."""
+        if self.predictions is None or self.are_sampled:
+            raise ValueError(
+                f"{purpose} needs all the out-of-fold predictions, and this audit does not hold "
+                f"them. {KEPT_PREDICTIONS} A metric= that is given before the fit needs none kept."
+            )
+        return self.predictions
+
+    def measure(self, metrics: Metrics, names: Sequence[str] | None) -> dict[str, Measurement]:
+        """More metrics, from the kept predictions."""
+        heldout = self.whole_predictions("A metric after the fit")
+        return measure(metrics, heldout, self.trained_predictions, names)
+
+    def calibration(self, bias: bool = True) -> Calibration | None:
+        """The calibration of these weights, unless their task has none or they are not finite."""
+        if bias:
+            return self._calibration
+        return Calibration.of(self.task, self.predictions, self.temperature, bias=False)
+
+    @cached_property
+    def _calibration(self) -> Calibration | None:
+        return Calibration.of(self.task, self.predictions, self.temperature)
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values, for a checkpoint."""
-        return vars(self) | {
+        state = {each.name: getattr(self, each.name) for each in fields(self)}
+        parts = ("heldout", "trained", "predictions", "trained_predictions")
+        return state | {
+            **{name: state[name] and state[name].state_dict() for name in parts},
             "task": self.task.value,
-            "heldout": {name: scores.state_dict() for name, scores in self.heldout.items()},
-            "trained": {name: scores.state_dict() for name, scores in self.trained.items()},
+            "measurements": {key: each.state_dict() for key, each in self.measurements.items()},
         }
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Snapshot:
         """The snapshot that gave `state`, whose tensors must be on the CPU."""
-        sides = {
-            side: {name: Scores.from_state_dict(scores) for name, scores in state[side].items()}
-            for side in ("heldout", "trained")
+        measurements = state["measurements"]
+        parts: dict[str, Any] = {
+            "task": Task(state["task"]),
+            "measurements": {k: Measurement.from_state_dict(v) for k, v in measurements.items()},
         }
-        fields: dict[str, Any] = {**state, **sides, "task": Task(state["task"])}
-        return cls(**fields)
+        parts |= {name: Scores.from_state_dict(state[name]) for name in ("heldout", "trained")}
+        for name in ("predictions", "trained_predictions"):
+            parts[name] = state[name] and Predictions.from_state_dict(state[name])
+        return cls(**{**state, **parts})
 
 
-def _scores(
-    table: LossTable, counted: Tensor, order: Tensor, metric: Score | None
-) -> dict[str, Scores]:
-    each = {"loss": table.scores()}
-    if table.task.is_classifier:
-        each["accuracy"] = classes.accuracy(table)
-    scores = {
-        name: Scores(found.values[order], (found.weights * counted)[order], found.units[order])
-        for name, found in each.items()
-    }
-    if metric is not None:
-        scores["metric"] = metric_scores(table.reweighted(counted), metric)
-    return scores
+def accuracy_of(task: Task, heldout: Scores, trained: float) -> Measurement:
+    """From the share of each example's predictions that its shadow gets right."""
+    title = _ACCURACY_TITLES.get(task, "accuracy")
+    return replace(Measurement.of_share(heldout, trained), title=title)
+
+
+def _in_order(scores: Scores, order: Tensor) -> Scores:
+    return Scores(scores.values[order], scores.weights[order], scores.units[order])

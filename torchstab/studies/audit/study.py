@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,23 +11,30 @@ import torch
 from numpy.typing import NDArray
 
 from torchstab import tags
+from torchstab.answers.by_class import by_class
+from torchstab.answers.calibration import FILE_NAME, Calibration
 from torchstab.answers.estimates import Estimate
+from torchstab.answers.metrics import measure
+from torchstab.answers.signatures import Metrics, members
+from torchstab.answers.task import Task
 from torchstab.dashboard.gallery import Gallery
 from torchstab.dashboard.report import AuditFindings, Ending, Report
 from torchstab.data.description import Column, DataDescription, Predict, Show
-from torchstab.data.folds import FoldPlan, folds_digest
+from torchstab.data.folds import FoldPlan, Folds
 from torchstab.data.samples import Sample
-from torchstab.data.splitter import Block
+from torchstab.data.splitter import Split
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import UnsupportedSetupError, describe, warn
-from torchstab.measures import classes
-from torchstab.measures.metrics import Score, metric_scores
+from torchstab.measures.metrics import KEPT_PREDICTIONS, predictions_in
 from torchstab.measures.table import Detail, LossTable
 from torchstab.shadows.original import State
 from torchstab.shadows.shadow import Shadow
-from torchstab.studies.audit.examples import PROBABILITY_LIMIT, tabulate
+from torchstab.studies.audit import format_2
+from torchstab.studies.audit.class_names import find_class_names
+from torchstab.studies.audit.examples import for_all_examples, missing_losses, tabulate
+from torchstab.studies.audit.flags import Flags, find_flags, opinions_of
 from torchstab.studies.audit.record import Record
-from torchstab.studies.audit.snapshot import WHOLE_EXAMPLE_CLASSES, Snapshot
+from torchstab.studies.audit.snapshot import Snapshot
 from torchstab.studies.heldout import HeldOut
 from torchstab.studies.probes import require_losses
 from torchstab.studies.run import Progress, Run
@@ -35,12 +43,6 @@ from torchstab.studies.study import Readings, Study
 if TYPE_CHECKING:
     import pandas as pd
 
-_TAGS = {
-    "loss": tags.AUDIT_LOSS,
-    "gap": tags.AUDIT_GAP,
-    "accuracy": tags.AUDIT_ACCURACY,
-    "metric": tags.AUDIT_METRIC,
-}
 _TRIAL_EXAMPLES = 256
 _STARTED_LATE = (
     "the folds' shadows start from weights that have already seen every example. The estimates "
@@ -51,12 +53,13 @@ _STARTED_LATE = (
 class Audit(Study):
     """Estimates test performance and the generalization gap, and finds wrong labels.
 
-    Each example is swapped out of exactly one shadow, which is then scored on it. The model itself
-    trains on everything.
+    Each fold's shadow trains without the fold's examples, and is then scored on them. The model
+    itself trains on everything.
 
     Args:
-        folds: How many shadows to train.
-        metric: A torchmetrics metric, or a function of predictions and targets, to estimate too.
+        folds: How many shadows to train; or as for scikit-learn's `cv=`, a splitter or
+            (train, test) pairs of indices.
+        metric: What else to estimate at every check. See `estimates`.
         groups: For each training example, its patient, document or user. A group is never split.
         gap: For overlapping windows: make the folds contiguous, and also take out, unscored, this
             many examples on each side of each.
@@ -80,9 +83,9 @@ class Audit(Study):
 
     def __init__(
         self,
-        folds: int = 5,
+        folds: Folds = 5,
         *,
-        metric: Score | None = None,
+        metric: Metrics | None = None,
         groups: Column | None = None,
         gap: int | None = None,
         stratify: bool | Column | None = None,
@@ -100,39 +103,77 @@ class Audit(Study):
             groups, gap, stratify, deduplicate, eval_dataset, example_key, predict, show
         )
         super().__init__(every_n_steps, seed, description, show_data)
-        if metric is not None and not callable(metric):
-            raise TypeError(f"metric must be a torchmetrics Metric or a function; got {metric!r}.")
+        if metric is not None:
+            members(metric)
         self._plan = FoldPlan(folds, seed)
         self.folds = self._plan.folds
         self.metric = metric
         self.stack = bool(stack)
-        self._blocks: list[Block] = []
+        self._split: Split | None = None
         self._heldout: HeldOut | None = None
         self._order = torch.zeros(0, dtype=torch.long)
-        self._record, self._gallery = Record(), Gallery()
+        self._set_progress({})
 
-    def estimates(self) -> dict[str, Estimate]:
-        """How the model will do on new data: "loss", "gap", and "accuracy" or "metric" if any.
+    def estimates(self, metrics: Metrics | None = None) -> dict[str, Estimate]:
+        """How the model will do on new data: "loss", "gap", and a classifier's "accuracy".
 
-        Each has a `value`, and a 95% interval from `low` to `high`.
+        Each has a `value`, a 95% interval from `low` to `high`, and the `baseline` of a model that
+        gives every example the same output.
+
+        Args:
+            metrics: More to estimate: a torchmetrics metric, a `MetricCollection`, a function of
+                outputs and targets, one of scikit-learn's, the `compute_metrics` of Hugging Face's
+                Trainer, or a dict of these. A value for each class gets a key like "recall/benign".
         """
-        return self.snapshot().estimates()
+        snapshot = self.snapshot()
+        more = {} if metrics is None else snapshot.measure(metrics, self._record.class_names)
+        return snapshot.estimates() | {k: v.estimate(snapshot.widening) for k, v in more.items()}
 
     def examples(self) -> pd.DataFrame:
         """A row for each training example, in the dataset's order, indexed by its key."""
-        return tabulate(self.snapshot(), self._record.evidence.means(), self._record.keys)[0]
+        snapshot = self.snapshot()
+        return tabulate(self._record, snapshot, self._flags(snapshot))
 
-    def probabilities(self) -> NDArray[np.float32]:
+    def predictions(self) -> NDArray[np.floating]:
+        """Out-of-fold outputs (logits, or values), in the order of `examples`.
+
+        A token model's are examples x positions x classes, with NaN where nothing is scored.
+        """
+        found = self.snapshot().whole_predictions("predictions()").by_example()
+        return for_all_examples(self._record, found)
+
+    def probabilities(self) -> NDArray[np.floating]:
         """Out-of-fold class probabilities, examples x classes, in the order of `examples`."""
         snapshot = self.snapshot()
-        if snapshot.probabilities is not None:
-            return snapshot.probabilities.numpy().copy()
-        if snapshot.task in WHOLE_EXAMPLE_CLASSES:
-            raise ValueError(f"Probabilities are kept only up to {PROBABILITY_LIMIT}.")
-        raise ValueError(
-            "Probabilities need a classifier of whole examples, with one of torch's "
-            "cross-entropy losses. Use the heldout_loss of examples() instead."
-        )
+        if not snapshot.task.is_classifier or snapshot.task is Task.TOKENS:
+            raise ValueError(
+                "Probabilities need a classifier of whole examples. Use predictions(), or the "
+                "heldout_loss of examples()."
+            )
+        found = snapshot.whole_predictions("probabilities()").probabilities()
+        return for_all_examples(self._record, found)
+
+    def calibration(self, bias: bool = True) -> Calibration:
+        """Calibrated probabilities, sets, thresholds and intervals for the model's outputs.
+
+        Args:
+            bias: With False, a classifier gets a temperature alone, for a last layer with no bias.
+        """
+        if (found := self.snapshot().calibration(bias)) is None:
+            raise ValueError(f"A calibration needs finite held-out predictions. {KEPT_PREDICTIONS}")
+        return found
+
+    def splits(self) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+        """For each fold, the examples that its shadow trained on, and those it was scored on."""
+        stored = filter(None, self._saved_group.get("swaps", ()))
+        left_out = [swap.indices for swap in self.swaps] or [record[0] for record in stored]
+        if not (left_out and self._record.keys):
+            raise RuntimeError(f"{self.name} draws its folds when training starts.")
+        keys, fold_of = np.array(self._record.keys), self._record.fold_of.numpy()
+        return [
+            (keys[~np.isin(keys, list(taken))], keys[fold_of == fold])
+            for fold, taken in enumerate(left_out)
+        ]
 
     def snapshot(self) -> Snapshot:
         """The check of the weights that the user ends with, or of the latest ones so far."""
@@ -142,23 +183,19 @@ class Audit(Study):
             warn(caveat)
         return snapshot
 
-    @property
-    def digests(self) -> tuple[str, str]:
-        """Of the data and of the folds. Audits can be paired if both are equal."""
-        return self._record.data_digest, self._record.folds_digest
-
     def heldout(self, run: Run) -> HeldOut:
         """The folds' tables, which a stopping rule may share. Key them by `Progress.batches`."""
         if self._heldout is None or self._heldout.meter is not run.meter:
-            dataset = run.data.scored
-            samples = [Sample(run.data, dataset, block.scored) for block in self._blocks]
-            self._heldout = HeldOut(run.meter, self._blocks, samples)
+            assert self._split is not None
+            blocks = self._split.blocks
+            samples = [Sample(run.data, run.data.scored, block.scored) for block in blocks]
+            self._heldout = HeldOut(run.meter, blocks, samples)
         return self._heldout
 
     def plan(self, data: TrainingData) -> Sequence[Shadow]:
         """Divide the examples into folds."""
-        self._blocks = self._plan.draw(data, self._stored_swaps(None)).blocks
-        return [Shadow(block.swap, may_stack=self.stack) for block in self._blocks]
+        self._split = self._plan.draw(data, self._stored_swaps(None))
+        return [Shadow(block.swap, may_stack=self.stack) for block in self._split.blocks]
 
     def begin(self, run: Run, start: Progress) -> None:
         """Refuse a run that cannot be scored, and note what its results will be of."""
@@ -169,7 +206,8 @@ class Audit(Study):
         self._record.started_late = was_late if any(self.hits) else has_trained
         detail = Detail.OWN_LOSSES | Detail.CLASSES
         self.heldout(run).need(detail if self.metric is None else detail | Detail.OUTPUTS)
-        self._note_examples(run.data)
+        assert self._split is not None
+        self._order, self._gallery = self._record.note_split(self._split), Gallery(run.data)
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
         """Score every example under the model and under its shadow."""
@@ -180,18 +218,20 @@ class Audit(Study):
         try:
             heldout = tables.of_shadows(self.shadows, progress.batches)
             trained = tables.of_model(self._run.model, progress.batches)
-            snapshot = Snapshot.of(progress.step, heldout, trained, self._order, self.metric)
+            names = self._class_names(self._run, heldout)
+            snapshot = Snapshot.of(progress.step, heldout, trained, self._order, self.metric, names)
         except Exception as error:  # A reading is not worth the user's run.
             cause = f"could not be scored at step {progress.step} ({describe(error)})."
             next(iter(self.group)).fail(cause)
             self.group.end()
             return {}
-        self._record.latest = snapshot
+        self._record.latest, self._judged = snapshot, None
         self._add_evidence(snapshot, trained)
-        readings = {tags.AUDIT_TRAIN_LOSS: snapshot.trained["loss"].mean}
-        for name, found in snapshot.estimates().items():
-            low, high = tags.interval(_TAGS[name])
-            readings |= {_TAGS[name]: found.value, low: found.low, high: found.high}
+        readings = {tags.AUDIT_TRAIN_LOSS: snapshot.trained.mean}
+        for key, found in snapshot.readings().items():
+            if "/" not in key:  # Classes may be many, and their names no valid tags.
+                low, high = tags.interval(tag := tags.AUDIT + key)
+                readings |= {tag: found.value, low: found.low, high: found.high}
         return readings
 
     def note_kept(self, progress: Progress) -> None:
@@ -207,28 +247,28 @@ class Audit(Study):
         if processes.count > 1 and self.ending is Ending.FINISHED:
             # Each has its own BatchNorm statistics, and the first one's model is what gets saved.
             first = processes.gather(None if processes.rank else self._progress())[0]
-            self._record = Record.from_state_dict(first or {})
-        self._blocks, self._heldout = [], None
+            self._record, self._judged = Record.from_state_dict(first or {}), None
+        self._split = self._heldout = None
         super().finish(in_step)
         if self.show_data and (snapshot := self._record.describing(self.kept_step)) is not None:
-            self._gallery.keep(self._findings(snapshot)[0].most_suspect().index.tolist())
+            self._gallery.keep(self._findings(snapshot).most_suspect().index.tolist())
 
     def contribute(self, report: Report) -> None:
-        """Add the estimates and the table."""
-        if (snapshot := self._record.describing(self.kept_step)) is not None:
-            report.audit, notes = self._findings(snapshot)
-            report.notes += self._caveats(snapshot) + notes
+        """Add the estimates, the table and the calibration."""
+        report.observations += self._record.observations
+        if (snapshot := self._record.describing(self.kept_step)) is None:
+            return
+        report.audit = self._findings(snapshot)
+        report.notes += missing_losses(snapshot) + self._flags(snapshot).notes
+        if (calibration := snapshot.calibration()) is not None:
+            report.files[FILE_NAME] = calibration.to_json()
 
-    def _note_examples(self, data: TrainingData) -> None:
-        record, names = self._record, getattr(data.dataset, "classes", None)
-        record.keys = list(data.candidates) if data.is_stream else sorted(data.candidates)
-        record.data_digest = str(len(record.keys))
-        record.folds_digest = folds_digest(self._blocks)
-        record.class_names = list(map(str, names)) if isinstance(names, list | tuple) else None
-        rows = (key for block in self._blocks for key in block.scored)
-        row_of = {key: row for row, key in enumerate(rows)}
-        self._order = torch.tensor([row_of[key] for key in record.keys])
-        self._gallery = Gallery(data)
+    def _class_names(self, run: Run, table: LossTable) -> list[str] | None:
+        found = predictions_in(table) if self._record.class_names is None else None
+        if found is not None and found.task.is_classifier:
+            count = found.outputs[0].numel() if found.task is Task.MULTI_LABEL else found.classes
+            self._record.class_names = find_class_names(run.model, run.data.dataset, count)
+        return self._record.class_names
 
     def _try_scoring(self, run: Run) -> None:
         if run.meter.problem is not None:
@@ -243,23 +283,22 @@ class Audit(Study):
         for sample in (few, Sample(data, dataset, data.candidates)):  # A few may lack a class.
             try:
                 (table,) = run.meter.tables(run.model, sample, detail=Detail.OUTPUTS)
-                metric_scores(table, self.metric)
+                if (predictions := predictions_in(table)) is None:
+                    raise ValueError("the model's outputs and targets were not found")
+                measure(self.metric, predictions)
                 return
             except Exception as error:
                 failure = error
         raise ValueError(
-            f"metric= cannot be computed ({describe(failure)}). It must give one number from the "
-            f"predictions and targets that the step gives its loss function."
+            f"metric= cannot be computed ({describe(failure)}). It must give numbers from the "
+            f"model's outputs and the examples' targets."
         ) from failure
 
     def _add_evidence(self, snapshot: Snapshot, trained: LossTable) -> None:
-        evidence = self._record.evidence
-        if not evidence.admits(snapshot.heldout["loss"].mean):
-            return
-        if snapshot.probabilities is not None:
-            evidence.add(snapshot.probabilities, classes.probabilities(trained)[self._order])
-        elif snapshot.has_own_losses:
-            evidence.add(snapshot.heldout["loss"].values, snapshot.trained["loss"].values)
+        evidence, loss = self._record.evidence, snapshot.heldout.mean
+        if evidence.admits(loss) and math.isfinite(loss):
+            seen = snapshot.predictions and predictions_in(trained)
+            evidence.add(*opinions_of(snapshot, seen and seen.in_order(self._order)))
 
     def _absence(self) -> list[str]:
         if failure := self._record.failure or self.group.failure:
@@ -270,6 +309,7 @@ class Audit(Study):
 
     def _caveats(self, snapshot: Snapshot) -> list[str]:
         caveats = [f"In this run {_STARTED_LATE}"] if self._record.started_late else []
+        caveats += self._record.caveats
         broke_off = self._record.failure or self.ending in (Ending.FAILED, Ending.INTERRUPTED)
         if broke_off and self.kept_step is None:
             caveats.append(
@@ -278,11 +318,30 @@ class Audit(Study):
             )
         return caveats
 
-    def _findings(self, snapshot: Snapshot) -> tuple[AuditFindings, list[str]]:
-        table, notes = tabulate(snapshot, self._record.evidence.means(), self._record.keys)
-        flagged = int(table["is_label_issue"].sum()) if "is_label_issue" in table else None
-        shown = self._gallery, self._record.class_names, flagged, self._record.stacked
-        return AuditFindings(snapshot.folds, snapshot.estimates(), table, *shown), notes
+    def _flags(self, snapshot: Snapshot) -> Flags:
+        if self._judged is None or self._judged[0] is not snapshot:
+            evidence = self._record.evidence.means()
+            self._judged = snapshot, find_flags(snapshot, evidence, self._record.class_names)
+        return self._judged[1]
+
+    def _findings(self, snapshot: Snapshot) -> AuditFindings:
+        record, flags = self._record, self._flags(snapshot)
+        classes = snapshot.predictions if snapshot.task.is_classifier else None
+        return AuditFindings(
+            snapshot.folds,
+            snapshot.estimates(),
+            tabulate(record, snapshot, flags),
+            self._gallery,
+            record.class_names,
+            int(flags.is_wrong.sum()) if flags.are_judged and flags.is_wrong is not None else None,
+            record.stacked,
+            {key: each.title for key, each in snapshot.measurements.items() if each.title},
+            snapshot.task,
+            snapshot.skill,
+            classes and by_class(classes, snapshot.widening, record.class_names),
+            self._caveats(snapshot),
+            record.conflicts,
+        )
 
     def _progress(self) -> State:
         return self._record.state_dict()
@@ -290,6 +349,10 @@ class Audit(Study):
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
         self._record = Record.from_state_dict(progress) if progress else Record()
         self._gallery = Gallery()
+        self._judged: tuple[Snapshot, Flags] | None = None
+
+    def _progress_from_format_2(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
+        return format_2.migrated(progress)
 
     def _restart_note(self) -> str:
         return _STARTED_LATE

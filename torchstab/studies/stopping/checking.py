@@ -43,6 +43,7 @@ class Checker:
     def take(self, progress: Progress, held: Held, outcome: Outcome) -> Check:
         """The first process's check, or that of one that failed."""
         failure = outcome.failure or self._group.failure
+        held.predictions.pop("latest", None)
         if failure is not None or not self._group.is_readable:
             own = Check(diverged=not is_finite(self._run.model), failure=failure)
         else:
@@ -56,6 +57,8 @@ class Checker:
     def keep(self, held: Held, with_weights: bool) -> None:
         """The check just taken is the one to keep."""
         held.form = Form.of(self._run.model)
+        if "latest" in held.predictions:
+            held.predictions["kept"] = held.predictions["latest"]
         if with_weights:
             with self._run.finished(self._run.model) as finished:
                 held.kept = Snapshot.of(finished)
@@ -79,6 +82,8 @@ class Checker:
         except Exception as error:  # A reading is not worth the user's run.
             cause = describe(error)
             return Check(failure=f"could not be scored at step {progress.step} ({cause}).")
+        if self._owns_group and self._scorer.predictions is not None:
+            held.predictions["latest"] = self._scorer.predictions
         check.readings |= readings
         check.is_altered = is_altered
         return check

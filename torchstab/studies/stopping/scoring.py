@@ -18,6 +18,7 @@ from torchstab.measures.distances import MaxLossChange
 from torchstab.measures.table import Detail, LossTable
 from torchstab.studies.heldout import HeldOut
 from torchstab.studies.run import Progress, Run
+from torchstab.studies.stopping.calibrating import BlockPredictions
 from torchstab.studies.stopping.judging import Check
 from torchstab.studies.stopping.learning import has_learnt
 from torchstab.studies.stopping.rules import NOISE_ERRORS, Evidence
@@ -63,6 +64,9 @@ class Lowest:
 class Scorer(Protocol):
     """Takes the readings that a rule judges."""
 
+    predictions: BlockPredictions | None
+    """Those of the check just taken, if it scored a block."""
+
     def check(
         self, shadows: Sequence[nn.Module], progress: Progress, lowest: Lowest | None, learnt: bool
     ) -> Check:
@@ -79,6 +83,7 @@ class CrossingScorer:
         self._run = run
         self._probe = probe
         self._training = training
+        self.predictions: BlockPredictions | None = None
         self._floor = floor
 
     def check(
@@ -129,6 +134,7 @@ class BlockScorer:
         self._floor = floor
         self._errors = NOISE_ERRORS if has_margin else 0.0
         self._scores: Scores | None = None
+        self.predictions: BlockPredictions | None = None
         heldout.need(yardstick.detail)
         blocks, dataset = heldout.blocks, heldout.samples[0].dataset
         keys = [key for block in blocks for key in block.scored]
@@ -147,6 +153,7 @@ class BlockScorer:
         """Take one check's readings, pooled over the blocks."""
         table = self._heldout.of_shadows(shadows, progress.batches).reweighted(self._draws)
         self._scores, temperature = self._yardstick.apply(table)
+        self.predictions = BlockPredictions.of(table, temperature)
         score, sign = _rounded(self._scores.mean), self._yardstick.sign
         check = Check({tags.SCORE: sign * score}, Evidence(score), temperature)
         check.left_out, check.scored = int(table.left_out.sum()), len(table)

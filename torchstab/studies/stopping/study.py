@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from torchstab import tags
+from torchstab.answers.calibration import FILE_NAME, Calibration
+from torchstab.answers.skill import Skill
 from torchstab.dashboard.report import Ending, Report
 from torchstab.data.blocks import BlockPlan
 from torchstab.data.description import Column, DataDescription, Predict, require_examples
@@ -18,14 +20,16 @@ from torchstab.data.samples import Sample
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import require_number, warn
 from torchstab.isolation.weights import is_finite
-from torchstab.measures.metrics import Score
+from torchstab.measures.metrics import KEPT_PREDICTIONS, Score
 from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.shadow import Shadow
+from torchstab.studies.audit import Audit
 from torchstab.studies.probes import choose_probe
 from torchstab.studies.run import Progress, Run
 from torchstab.studies.stopping import format_1
 from torchstab.studies.stopping.arguments import require_rule, require_scorable
 from torchstab.studies.stopping.blocks import BlockChoice
+from torchstab.studies.stopping.calibrating import BlockPredictions
 from torchstab.studies.stopping.checking import Checker, checks_per_epoch
 from torchstab.studies.stopping.judging import Check, Judge
 from torchstab.studies.stopping.keeping import Held
@@ -158,7 +162,7 @@ class Stopping(Study):
 
     @property
     def temperature(self) -> float:
-        """Divide the kept classifier's logits by this to calibrate them. 1.0 for other models."""
+        """What the kept classifier's logits were divided by to be judged. 1.0 for other models."""
         return self._outcome.temperature
 
     @property
@@ -178,6 +182,23 @@ class Stopping(Study):
         has_ended = is_restored or self.ending is not Ending.RUNNING
         found = self._outcome.explain(self.rule == "crossing", has_ended, is_restored)
         return " ".join(filter(None, [found, self._leak_note()]))
+
+    def calibration(self, bias: bool = True) -> Calibration:
+        """Calibrated probabilities, sets, thresholds and intervals for the model's outputs.
+
+        It describes the weights that you end with. Beside an audit, it is the audit's.
+
+        Args:
+            bias: With False, a classifier gets a temperature alone, for a last layer with no bias.
+        """
+        if audits := [study for study in self.companions if isinstance(study, Audit)]:
+            return audits[0].calibration(bias)
+        if (found := self._predictions and self._predictions.calibration(bias)) is None:
+            raise ValueError(
+                f'{self.name} has no calibration. That takes rule="minimum", and finite '
+                f"predictions from a check of the model's present weights. {KEPT_PREDICTIONS}"
+            )
+        return found
 
     def restore(self, model: nn.Module) -> None:
         """Give `model` the weights, buffers and plain attributes of the kept check."""
@@ -218,6 +239,7 @@ class Stopping(Study):
         self._rates.follow(self._run.optimization.optimizers)
         if self.stopped_epoch is not None:
             self.group.end()
+            self._held.predictions.pop("latest", None)
 
     def can_check(self, progress: Progress) -> bool:
         """There are no checks after the stop."""
@@ -294,6 +316,15 @@ class Stopping(Study):
         """Add where training stopped, and why."""
         is_rising = self._yardstick.sign < 0
         report.stop = self._outcome.findings(self.reason, self.rule, is_rising, self.kept_path)
+        if (own := self._predictions) and (calibration := own.calibration()):
+            report.files.setdefault(FILE_NAME, calibration.to_json())
+            report.stop.skill = own.predictions and Skill.of(own.predictions)
+
+    @property
+    def _predictions(self) -> BlockPredictions | None:
+        if self.kept_step is None and self.ending in (Ending.FAILED, Ending.INTERRUPTED):
+            return None  # The weights have moved on since the latest check.
+        return self._held.predictions.get("latest" if self.kept_step is None else "kept")
 
     @property
     def _outcome(self) -> Outcome:

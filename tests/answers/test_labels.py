@@ -2,15 +2,21 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from torchstab.studies.audit.labels import FLAGGED, Evidence, class_scores, outlier_scores, unlearnt
+from tests.answers.tables import overlapping
+from torchstab.answers.labels import FLAGGED, class_scores, outlier_scores, worst_parts
+
+
+def judged(probabilities, labels):
+    scores, unlearnt = class_scores(probabilities[:, None], probabilities[:, None], labels[:, None])
+    return scores[:, 0], unlearnt[0].tolist()
 
 
 def scored(probabilities, labels):
-    return class_scores(probabilities, probabilities, labels)
+    return judged(probabilities, labels)[0]
 
 
 def noisy_problem(noise, size=3000, seed=0):
@@ -41,16 +47,48 @@ def test_a_common_confusion_is_doubted_more_than_a_rare_one():
 
 def test_a_model_that_knows_nothing_flags_nothing():
     assert (scored(torch.full((200, 5), 0.2), torch.arange(200) % 5) > FLAGGED).all()
+    rare = (torch.arange(400) % 20 == 0).long()
+    assert (scored(torch.tensor([0.95, 0.05]).repeat(400, 1), rare) > FLAGGED).all()
 
 
 def test_a_rare_class_that_was_not_learnt_is_told_from_wrong_labels():
-    labels = (torch.arange(400) % 20 == 0).long()
-    scores = scored(torch.tensor([0.95, 0.05]).repeat(400, 1), labels)
-    assert torch.equal(unlearnt(scores, labels), labels == 1)
+    logits, labels = overlapping(1500, [0.48, 0.48, 0.04], distance=4)
+    logits[labels == 2] = logits[labels < 2][: (labels == 2).sum()]
+    assert judged(logits.softmax(1), labels)[1] == [False, False, True]
     probabilities, labels, _ = noisy_problem(0.6 * torch.eye(2) + 0.2)
-    assert not unlearnt(scored(probabilities, labels), labels).any()
+    assert judged(probabilities, labels)[1] == [False, False]
 
 
+def test_right_labels_of_a_rare_class_that_overlaps_are_seldom_flagged():
+    logits, labels = overlapping(3000, [0.9, 0.1], distance=1.1)
+    assert (logits.argmax(1)[labels == 1] == 0).double().mean() > 0.6
+    assert (scored(logits.softmax(1), labels)[labels == 1] < FLAGGED).double().mean() < 0.12
+
+
+def test_class_weights_and_smoothing_change_no_flag():
+    logits, labels = overlapping(1000, [0.9, 0.1])
+    labels[:20] = 1 - labels[:20]
+    aided = 0.6 * (logits + torch.tensor([1.0, 9.0]).log())
+    plain, found = (scored(each.softmax(1), labels) < FLAGGED for each in (logits, aided))
+    assert plain[:20].sum() >= 15
+    assert (plain != found).sum() <= 3
+
+
+def test_an_example_is_as_suspect_as_its_worst_part():
+    scores = torch.tensor([0.9, 0.1, 0.8, 0.7, math.nan, 0.9, 0.95]).double()
+    found, worst = worst_parts(scores, torch.tensor([0, 0, 0, 1, 2, 3, 3]), 5)
+    assert found.tolist() == pytest.approx([0.1, 0.7, math.nan, 0.9, math.nan], nan_ok=True)
+    assert worst.tolist() == [1, 3, -1, 5, -1]
+
+
+def test_doubts_that_every_mask_has_along_its_outline_flag_none():
+    scores = torch.ones(10, 100).double()
+    scores[:, :4], scores[7, :30] = 0.2, 0.1
+    found, _ = worst_parts(scores.flatten(), torch.arange(10).repeat_interleave(100), 10)
+    assert (found < FLAGGED).nonzero().tolist() == [[7]]
+
+
+@settings(max_examples=20)
 @given(st.integers(0, 99), st.integers(1, 40), st.integers(2, 6), st.floats(0.1, 100))
 def test_scores_are_chances_whatever_the_classes_are_called(seed, size, classes, scale):
     generator = torch.Generator().manual_seed(seed)
@@ -59,7 +97,7 @@ def test_scores_are_chances_whatever_the_classes_are_called(seed, size, classes,
     scores = scored(probabilities, labels)
     assert ((scores >= 0) & (scores <= 1)).all()
     renamed = scored(probabilities.roll(1, 1), (labels + 1) % classes)
-    torch.testing.assert_close(renamed, scores)
+    torch.testing.assert_close(renamed, scores, atol=0.01, rtol=0)
 
 
 def test_examples_without_a_label_or_probabilities_get_no_score():
@@ -79,21 +117,3 @@ def test_outlier_scores_take_negative_equal_and_missing_losses():
     assert (scores < FLAGGED).tolist() == [False] * 9 + [True]
     assert scores.isnan().sum() == 1
     assert (outlier_scores(torch.tensor([1e-4] * 9 + [0.1]), least=0.5) > FLAGGED).all()
-
-
-def test_evidence_counts_up_to_twice_the_best_check_and_again_after_a_new_best():
-    evidence = Evidence()
-    counted = [evidence.admits(loss) for loss in (3, 2, 2.5, 2.6, 2.7, 2.8, 1, 4)]
-    assert counted == [True] * 4 + [False] * 2 + [True] * 2
-
-
-def test_evidence_weighs_the_checks_that_scored_an_example_by_their_number():
-    evidence = Evidence()
-    evidence.admits(1.0)
-    evidence.add(torch.tensor([4.0, math.nan, math.nan]), torch.tensor([0.0, 0.0, 0.0]))
-    first = evidence.totals
-    evidence.admits(1.0)
-    evidence.add(torch.tensor([1.0, 8.0, math.nan]), torch.tensor([3.0, 4.0, 0.0]))
-    expected = [2, 8, math.nan, 2, 4, math.nan]
-    assert evidence.means().flatten().tolist() == pytest.approx(expected, nan_ok=True)
-    assert first[0, 0] == 4

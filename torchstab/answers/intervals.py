@@ -1,0 +1,190 @@
+"""95% intervals for how a model does on new data, from what its folds' shadows did.
+
+The spread of the examples' scores is enough for a stable algorithm (Bayle, Bayle, Janson and
+Mackey, 2020), and for a figure that is far from its limits. These intervals allow for the
+instability that a run has shown, and for figures that rest on a few errors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from scipy.special import betaincinv, gammaincinv, ndtri, stdtrit
+from torch import Tensor
+
+from torchstab.answers.estimates import Estimate, Scores
+
+_TAIL = 0.025
+_NORMAL = float(ndtri(1 - _TAIL))
+
+
+@dataclass(frozen=True)
+class Widening:
+    """What an interval must add because the folds' shadows are not the model.
+
+    Attributes:
+        factor: Of the standard error, since the shadows' training sets overlap.
+        gap_share: The share of its generalization gap by which the model may beat the shadows.
+    """
+
+    factor: float = 1.0
+    gap_share: float = 0.0
+
+    @classmethod
+    def of(cls, heldout: Scores, trained: Scores, folds: int) -> Widening:
+        """From each example's loss under its shadow, and under the model.
+
+        The factor goes from 1 to Nadeau and Bengio's, as leaving examples out accounts for none or
+        all of the losses' spread. Where the excess loss falls as 1 / examples, a shadow that trains
+        without one of K folds is worse than the model by the gap over 2 K - 1.
+        """
+        folds = max(folds, 2)
+        share = torch.tensor(heldout.minus(trained).error).div(heldout.estimate().error)
+        instability = float(share.nan_to_num(1).clamp(max=1))
+        return cls(math.sqrt(1 + instability * folds / (folds - 1)), 1 / (2 * folds - 1))
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A figure of out-of-fold predictions, with all that its interval needs. NaN means unknown.
+
+    Attributes:
+        heldout: Scores whose mean is the figure, and whose spread gives its error.
+        trained: The model's figure on its own training examples.
+        best: The figure of perfect predictions.
+        worst: That of predictions that are all wrong.
+        step: How far one more mistake, or one more group of them, moves the figure.
+        baseline: The figure of a model that gives every example the same output.
+        title: What it is, in words.
+        is_by_example: Whether `heldout` has a score for each example, and not for groups of them.
+    """
+
+    heldout: Scores
+    trained: float = math.nan
+    best: float = math.nan
+    worst: float = math.nan
+    step: float = 0.0
+    baseline: float = math.nan
+    title: str = ""
+    is_by_example: bool = True
+
+    @classmethod
+    def of_loss(cls, heldout: Scores, trained: Scores | None = None) -> Measurement:
+        """A loss, which has a floor, and whose mean a few large values may make up."""
+        both = [each.values[each.weights > 0] for each in (heldout, trained or heldout)]
+        if not (len(both[0]) and len(both[1])):
+            return cls(heldout)
+        floor, step = float(torch.cat(both).min()), float(heldout.by_unit()[1].max())
+        return cls(heldout, trained.mean if trained else math.nan, floor, step=max(step, 0.0))
+
+    @classmethod
+    def of_share(cls, heldout: Scores, trained: float = math.nan) -> Measurement:
+        """A share of right answers, such as an accuracy."""
+        step = float(heldout.by_unit()[0].square().sum())
+        return cls(heldout, trained, best=1.0, worst=0.0, step=step)
+
+    @property
+    def is_rising(self) -> bool | None:
+        """Whether higher is better, if that is known."""
+        for other in (self.worst, self.heldout.mean, self.baseline):
+            if abs(self.best - other) > 0:
+                return self.best > other
+        return None
+
+    def estimate(self, widening: Widening) -> Estimate:
+        """The figure with its interval.
+
+        The worse end allows for one more mistake than was seen, and no end passes a limit. Between
+        two limits this follows Clopper and Pearson's interval, with one Fay and Feuer's, and with
+        none Student's.
+        """
+        value, (shares, parts) = self.heldout.mean, self.heldout.by_unit()
+        if len(shares) < 2 or not math.isfinite(value):
+            return Estimate(value, math.nan, math.nan, baseline=self.baseline)
+        # A large group pulls the mean towards itself, and so hides some of its own deviation.
+        error = widening.factor * math.sqrt(float((parts.square() / (1 - shares)).sum()))
+        draws = max(1 / float(shares.square().sum()), 2)
+        spread = error * float(stdtrit(draws - 1, 1 - _TAIL)) / _NORMAL
+        low, high = sorted(self._ends(value, spread))
+        if math.isfinite(lead := widening.gap_share * (self.trained - value)):
+            low, high = low + min(lead, 0), high + max(lead, 0)
+        if (is_rising := self.is_rising) is not None:
+            low, high = (low, min(high, self.best)) if is_rising else (max(low, self.best), high)
+        return Estimate(value, min(low, value), max(high, value), error, self.baseline)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values, for a checkpoint."""
+        return vars(self) | {"heldout": self.heldout.state_dict()}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> Measurement:
+        """The measurement that gave `state`."""
+        return cls(**{**state, "heldout": Scores.from_state_dict(state["heldout"])})
+
+    def _ends(self, value: float, spread: float) -> tuple[float, float]:
+        best, step = self.best, self.step
+        if not math.isfinite(best):
+            reach = _NORMAL * math.hypot(spread, step) or math.nan  # Nothing was seen to vary.
+            return value - reach, value + reach
+        if not math.isfinite(span := self.worst - best):
+            sign, shortfall = -1 if self.is_rising else 1, abs(value - best)
+            most = _gamma(shortfall + step, math.hypot(spread, step), 1 - _TAIL)
+            return best + sign * _gamma(shortfall, spread, _TAIL), best + sign * most
+        if step > 0:  # Where many mistakes were seen, their spread already allows for one more.
+            step *= step / math.hypot(step, spread)
+        share, spread, step = (value - best) / span, spread / abs(span), step / (abs(span) + step)
+        share = min(max(share, 0.0), 1.0)
+        down, up = step * share, step * (1 - share)
+        # The standard deviations of one more draw's share of the weight.
+        below, above = (mean * math.sqrt((1 - mean) / (1 + mean)) for mean in (down, up))
+        least = _beta(share - down, math.hypot(spread, below), _TAIL)
+        most = _beta(share + up, math.hypot(spread, above), 1 - _TAIL)
+        return best + span * least, best + span * most
+
+
+def of_gap(heldout: Scores, trained: Scores, widening: Widening) -> Estimate:
+    """The expected generalization gap, from each example's two losses."""
+    gap = heldout.minus(trained)
+    reach, lead = widening.factor * (gap.high - gap.value), widening.gap_share * gap.value
+    low, high = gap.value - reach - max(lead, 0), gap.value + reach - min(lead, 0)
+    return Estimate(gap.value, low, high, widening.factor * gap.error, baseline=0.0)
+
+
+def of_difference(first: Scores, second: Scores, fold_of: Tensor | None, folds: int) -> Estimate:
+    """The difference between two runs on the same folds.
+
+    Pairing the examples shows only how the difference depends on the examples. The spread between
+    the folds, each of them a training run of its own, adds how it depends on chance in training.
+
+    Args:
+        first: One run's scores.
+        second: The other's, to subtract.
+        fold_of: Each score's fold. Without it, the two sources are taken to be of one size.
+        folds: How many there are.
+    """
+    paired = first.minus(second)
+    between = paired.error
+    if fold_of is not None and folds > 1:
+        between = replace(first, units=fold_of).minus(replace(second, units=fold_of)).error
+    error = math.hypot(paired.error, between)
+    reach = float(stdtrit(max(folds - 1, 1), 1 - _TAIL)) * error
+    return Estimate(paired.value, paired.value - reach, paired.value + reach, error)
+
+
+def _gamma(mean: float, spread: float, level: float) -> float:
+    """A quantile of the gamma distribution with this mean and standard deviation."""
+    if not (mean > 0 and spread > 0):
+        return mean
+    return float(gammaincinv((mean / spread) ** 2, level)) * spread**2 / mean
+
+
+def _beta(mean: float, spread: float, level: float) -> float:
+    """A quantile of the beta distribution with this mean and standard deviation."""
+    if not (0 < mean < 1 and spread > 1e-9):
+        return min(max(mean, 0.0), 1.0)
+    draws = max(mean * (1 - mean) / spread**2 - 1, 0.1)
+    return float(betaincinv(draws * mean, draws * (1 - mean), level))

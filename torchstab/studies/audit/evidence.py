@@ -1,0 +1,48 @@
+"""What the checks of a run have said of each example, which is what its label is judged by."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+REACH = 2
+
+
+@dataclass
+class Evidence:
+    """The mean of what the model and the shadows said of each example, before they memorized it.
+
+    A check counts if its number is at most `REACH` times that of the best check so far. Training
+    on past that point therefore changes nothing. The mean weighs each check by its number.
+    """
+
+    totals: Tensor | None = None
+    weights: Tensor | None = None
+    checks: int = 0
+    best_check: int = 1
+    best_loss: float = math.inf
+
+    def admits(self, heldout_loss: float) -> bool:
+        """Note a check, and return whether it counts."""
+        self.checks += 1
+        if heldout_loss < self.best_loss:
+            self.best_check, self.best_loss = self.checks, heldout_loss
+        return self.checks <= REACH * self.best_check
+
+    def add(self, heldout: Tensor, trained: Tensor) -> None:
+        """Add the last check's probabilities or losses, with a row for each example."""
+        both = torch.stack([heldout.float(), trained.float()]).reshape(2, len(heldout), -1)
+        known = both.isfinite().all(2, keepdim=True).all(0)
+        both.masked_fill_(~known, 0).mul_(self.checks)
+        weights = self.checks * known.float()
+        if self.totals is None or self.weights is None or self.totals.shape != both.shape:
+            self.totals, self.weights = both, weights
+        else:  # Not in place: a state that was handed out must stay as it was.
+            self.totals, self.weights = both.add_(self.totals), self.weights + weights
+
+    def means(self) -> Tensor | None:
+        """The shadows' and the model's, stacked. NaN for an example that no check could score."""
+        return None if self.totals is None or self.weights is None else self.totals / self.weights

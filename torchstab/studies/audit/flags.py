@@ -1,0 +1,145 @@
+"""Which labels look wrong, in the way that suits the task, and how far to trust that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from torchstab.answers import labels
+from torchstab.answers.predictions import Predictions, class_name
+from torchstab.answers.task import Task
+from torchstab.measures.table import OUTPUT_LIMIT
+from torchstab.studies.audit.snapshot import Snapshot
+
+MANY_FLAGGED = 0.05
+MANY_OF_A_CLASS = 0.15
+_NAMED_CLASSES = 10
+
+
+@dataclass
+class Flags:
+    """For each example of a snapshot.
+
+    Attributes:
+        scores: From 0 to 1. Low is suspect, and NaN is not judged.
+        is_wrong: None where the scores only rank the examples.
+        worst: For tokens and multi-label data: the index of its most suspect part among all parts.
+        notes: Whole sentences.
+        are_judged: False if the model was too poor to judge any label.
+    """
+
+    scores: Tensor
+    is_wrong: Tensor | None
+    worst: Tensor | None = None
+    notes: list[str] = field(default_factory=list)
+    are_judged: bool = True
+
+
+def opinions_of(snapshot: Snapshot, trained: Predictions | None) -> tuple[Tensor, Tensor]:
+    """What labels are judged by, from the shadows and from the model.
+
+    That is a classifier's probabilities, with a row for each example or token; or else the losses.
+    """
+    unseen = snapshot.predictions
+    if unseen is None or trained is None or not snapshot.task.is_classifier:
+        return snapshot.heldout.values[:, None], snapshot.trained.values[:, None]
+    if trained.counted.shape != unseen.counted.shape:  # Only a sample of the tokens was kept.
+        trained = unseen
+    return unseen.probabilities(), replace(trained, counted=unseen.counted).probabilities()
+
+
+def find_flags(snapshot: Snapshot, evidence: Tensor | None, names: Sequence[str] | None) -> Flags:
+    """Judge the labels by `evidence`, which is the mean of `opinions_of` the checks."""
+    task, size = snapshot.task, len(snapshot.fold_of)
+    if excuse := _excuse(snapshot):
+        scores = torch.full((size,), math.nan, dtype=torch.float64)
+        notes = [f"No labels were judged, since {excuse}."]
+        return Flags(scores, scores > 0, notes=notes, are_judged=False)
+    own = opinions_of(snapshot, snapshot.predictions)
+    if evidence is None or evidence.shape[1:] != own[0].shape:  # Other checks kept other things.
+        evidence = torch.stack(own)
+    if task.is_classifier and snapshot.predictions is not None:
+        flags = _of_classes(snapshot.predictions.flat(), evidence, names)
+    elif task.is_classifier and task is not Task.TOKENS:
+        flags = _only_ranked(evidence[0, :, 0].double().neg().exp().clamp(max=1))
+    else:
+        # Tokens that get better than even odds on average are not wrong, however good the rest.
+        least = math.log(2) if task is Task.TOKENS else 0.0
+        scores = labels.outlier_scores(labels.blended(*evidence)[:, 0], least)
+        flags = Flags(scores, scores < labels.FLAGGED)
+        if task is Task.TOKENS:
+            flags.notes.append(
+                "Each example's labels were judged by their mean loss, so one wrong token among "
+                "many right ones is not flagged."
+            )
+    if flags.is_wrong is not None and flags.is_wrong.double().mean() > MANY_FLAGGED:
+        flags.notes.append(
+            "Many labels are flagged, and noise in the labels is noise in the estimates: they are "
+            "for new data that is labelled as badly. On right labels the model may do better."
+        )
+    return flags
+
+
+def _excuse(snapshot: Snapshot) -> str | None:
+    if not math.isfinite(snapshot.heldout.mean):
+        return "the model or its shadows went NaN"
+    if snapshot.skill is not None and not snapshot.skill.beats_baseline:
+        return "the model is not clearly better than one that gives every example the same output"
+    has_classes = snapshot.task.is_classifier and snapshot.predictions is not None
+    return None if snapshot.has_own_losses or has_classes else "no example has a loss of its own"
+
+
+def _only_ranked(chances: Tensor) -> Flags:
+    note = (
+        f"Flags take at most {labels.MAX_CLASSES:,} classes and {OUTPUT_LIMIT:,} examples times "
+        f"classes, so label_score is only the probability of the label."
+    )
+    return Flags(chances, None, notes=[note])
+
+
+def _of_classes(p: Predictions, evidence: Tensor, names: Sequence[str] | None) -> Flags:
+    given, is_multi_label = p.labels.reshape(len(p.rows), -1), p.task is Task.MULTI_LABEL
+    if p.classes > labels.MAX_CLASSES:
+        chances = evidence[0].gather(1, given.clamp(min=0)).double()
+        return _only_ranked(chances.where(given >= 0, math.nan)[:, 0])
+    opinions = torch.stack([1 - evidence, evidence], -1) if is_multi_label else evidence[:, :, None]
+    scores, unlearnt = labels.class_scores(opinions[0], opinions[1], given)
+    is_unlearnt = unlearnt[torch.arange(len(unlearnt)), given.clamp(min=0)]
+    if is_multi_label or p.task is Task.TOKENS:
+        rows = p.rows.repeat_interleave(given.shape[1])
+        parts = scores.where(~is_unlearnt, scores.clamp(min=labels.FLAGGED)).flatten()
+        found, worst = labels.worst_parts(parts, rows, len(p.units))
+        flags = Flags(found, found < labels.FLAGGED, worst)
+    else:
+        is_wrong = ((scores < labels.FLAGGED) & ~is_unlearnt)[:, 0]
+        flags = Flags(scores[:, 0], is_wrong, notes=_of_rare_classes(is_wrong, given[:, 0], names))
+    if unlearnt.any():
+        flags.notes.append(
+            f"The model doubts many labels of {_listed(unlearnt.any(int(is_multi_label)), names)}, "
+            f"and has probably not learnt such a class, so they are not flagged."
+        )
+    return flags
+
+
+def _of_rare_classes(is_wrong: Tensor, given: Tensor, names: Sequence[str] | None) -> list[str]:
+    counts = given[given >= 0].bincount()
+    shares = given[is_wrong].bincount(minlength=len(counts)) / counts
+    is_hit = (counts < labels.RARE * counts.max()) & (shares > MANY_OF_A_CLASS)
+    is_hit &= shares > 2 * shares[counts.argmax()]
+    if not is_hit.any():
+        return []
+    return [
+        f"The flags fall mostly on a rare class: {_listed(is_hit, names)}, with up to "
+        f"{float(shares[is_hit].max()):.0%} of its labels. Where classes overlap, a right label "
+        f"of a rare class looks wrong too, so check these with more care."
+    ]
+
+
+def _listed(marks: Tensor, names: Sequence[str] | None) -> str:
+    numbers = marks.nonzero()[:, 0].tolist()
+    listed = ", ".join(class_name(number, names) for number in numbers[:_NAMED_CLASSES])
+    return f"class {listed}{' and others' if numbers[_NAMED_CLASSES:] else ''}"
