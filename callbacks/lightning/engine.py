@@ -159,7 +159,7 @@ class Engine:
         ValidationMirror(run, self._lockstep, self._in_validation).follow(patches)
         self._fit = _Fit.STARTED
         self._session.start(run.progress(Stage.STEP, is_counted=True))
-        self._stacking = Stacking()
+        self._stacking = Stacking(self._lockstep.shadows)
         self._start_checksum = Checksum.of(run.model)
 
     @contextmanager

@@ -7,6 +7,7 @@ they then stand.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -23,8 +24,9 @@ from torchstab.shadows.stack import Stack, optimizer_obstacle
 class Stacking:
     """Trains shadows on their batches, and steps the optimizers of folds as one `Stack`."""
 
-    def __init__(self) -> None:
+    def __init__(self, shadows: Sequence[Shadow]) -> None:
         self._stack = Stack()
+        self._has_several = sum(shadow.may_stack for shadow in shadows) > 1
 
     def train(self, shadow: Shadow, batch: Any, is_last: bool) -> None:
         """Train `shadow` on `batch`, inside its turn. Call `finish` after all the turns.
@@ -49,7 +51,7 @@ class Stacking:
     def _step(self, shadow: Shadow, optimizer: Optimizer) -> None:
         trainer = ShadowTrainer.of(shadow)
         # A scheduler warns unless it has seen its own optimizer take the first step.
-        if not shadow.may_stack or not trainer.trainer.global_step:
+        if not (self._has_several and shadow.may_stack and trainer.trainer.global_step):
             optimizer.step()
             return
         obstacle = optimizer_obstacle(optimizer) or _needs_new_weights(trainer)

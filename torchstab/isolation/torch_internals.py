@@ -99,16 +99,54 @@ def tensor_hooks(tensor: Tensor) -> Iterator[tuple[Callable[..., object], Callab
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """Whether `optimizer.step` runs other code than its class's, but for a scheduler's counter."""
     hooks = (
-        optimizer._optimizer_step_pre_hooks,
-        optimizer._optimizer_step_post_hooks,
-        [hook for hook in _global_optimizer_pre_hooks.values() if not _is_ours(hook)],
-        _global_optimizer_post_hooks,
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+        *(h for h in _global_optimizer_pre_hooks.values() if not _is_ours(h)),
+        *_global_optimizer_post_hooks.values(),
     )
     step: Any = vars(optimizer).get("step")
     is_replaced = step is not None and not (
         hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step
     )
-    return is_replaced or any(hooks)
+    return is_replaced or bool(hooks)
+
+
+def _is_ours(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torchstab.")
+
+
+def has_call_hooks(module: nn.Module) -> bool:
+    """Whether a call of `module` runs any hook of its own."""
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module` came from `torch.compile`, or was compiled in place."""
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def route_module_calls(route: Callable[..., Any] | None) -> None:
+    """Have `route(module, ...)` answer the call of every module that is not compiled in place."""
+    setattr(nn.Module, "_compiled_call_impl", route)  # noqa: B010
+
+
+def call_directly(module: nn.Module) -> Callable[..., Any]:
+    """What runs a module's hooks and its `forward`, whatever `route_module_calls` was given."""
+    return module._call_impl
+
+
+def never_compile(function: Any) -> None:
+    """Keep `torch.compile` from starting a graph in `function`. What it calls is not affected."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+is_under_compile: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+"""Gives something true inside a call of a compiled function, also between its graphs."""
+
+
+def tensor_without_data(cls: Any, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+    """An instance of a subclass of Tensor that has no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

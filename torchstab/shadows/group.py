@@ -64,6 +64,11 @@ class ShadowGroup:
                 notes.append(shadow.failure)
             elif shadow.swap is not None and not shadow.hits:
                 notes.append(f"Training never met {shadow.swap}, so it has no readings.")
+        if any(shadow.has_shared_frozen for shadow in self):
+            notes.append(
+                "The model's frozen part was seen to treat each example alone, so it was computed "
+                "once and shared. stack=False turns that off."
+            )
         if len(folds := [shadow for shadow in self if shadow.may_stack]) > 1:
             notes.append(f"The {len(folds)} folds trained {_way_of_training(folds)}.")
         return notes

@@ -20,6 +20,7 @@ from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.surroundings import Mark
 from torchstab.isolation.weights import can_be_nudged, nudge
 from torchstab.shadows.control import Agreement, Control
+from torchstab.shadows.frozen.part import FrozenPart
 from torchstab.shadows.original import Original
 from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.sizing import Sizing, Step, Trial
@@ -51,6 +52,7 @@ class Lockstep:
         self.dataset: object = None
         self.steps = 0
         self.sizing = Sizing()
+        self.frozen = FrozenPart(original)
         self._who = who
         self._data: TrainingData | None = None
         self._control = Control()
@@ -129,10 +131,12 @@ class Lockstep:
             if not (shadow.is_awake or shadow.has_ended):
                 self._wake_if_needed(shadow)
         weights = {self.shadows[at]: w for at, w in sizing.weights(variants, processes).items()}
+        self.frozen.expect_batch()
         return Versions(batch, swapped, [s for s in self.shadows if not s.has_ended], weights)
 
     def mark(self) -> Mark | None:
         """The model's turn is about to begin. The shadows' turns will start from the same state."""
+        self.frozen.watch(self.awake)
         return self.original.surroundings.mark() if self.awake else None
 
     def follow(
@@ -152,11 +156,13 @@ class Lockstep:
         shadows = self.awake if shadows is None else shadows
         if start is None or not shadows:
             return None
-        with interrupt_deferred(), self.original.surroundings.aside() as left:
+        frozen = self.frozen
+        with interrupt_deferred(), self.original.surroundings.aside() as left, frozen.sharing():
             for shadow in shadows:
                 if shadow.sandbox is not None:
                     loaders = partial(self.loader_for, shadow)
-                    with self.guard(shadow), shadow.sandbox.turn(start, loaders):
+                    turn = shadow.sandbox.turn(start, loaders)
+                    with self.guard(shadow), turn, frozen.serving(shadow):
                         work(shadow)
         return left
 
@@ -253,6 +259,7 @@ class Lockstep:
     def close(self) -> None:
         """Training is over."""
         self._control.end()
+        self.frozen.close()
 
     def _rehearse(self, work: Callable[[Shadow], object]) -> None:
         copy = Control()

@@ -29,6 +29,7 @@ class Shadow:
         hits: How many times training has met an example of the swap.
         failure: Why it has no more readings, if so.
         has_stacked: Whether it has taken a step in a stack.
+        has_shared_frozen: Whether it has reused what the model's frozen modules computed.
         stack_obstacle: Why it has taken a step outside one, as a clause.
     """
 
@@ -38,7 +39,7 @@ class Shadow:
         self.hits = 0
         self.failure: str | None = None
         self.has_ended = False
-        self.has_stacked = False
+        self.has_stacked = self.has_shared_frozen = False
         self.stack_obstacle: str | None = None
         self.sandbox: Sandbox | None = None
         self._replica: Replica | None = None

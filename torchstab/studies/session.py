@@ -279,7 +279,8 @@ class Session:
         scratch = surroundings.scratch(like=self._sandbox_of(model))
         with scratch, self._scoring.scorer(model) as scorer:
             surroundings.streams.seed(seed)
-            yield scorer
+            with self.lockstep.frozen.cached(scorer.model):
+                yield scorer
 
 
 def _ending(error: BaseException | None) -> Ending:

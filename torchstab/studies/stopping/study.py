@@ -219,7 +219,7 @@ class Stopping(Study):
         else:
             earlier = self._stored_swaps(self.replacements)
             swaps = self._choice.choose(data, self.companions, earlier)
-        return [Shadow(swap, may_stack=self.stack and len(swaps) > 1) for swap in swaps]
+        return [Shadow(swap, may_stack=self.stack) for swap in swaps]
 
     def begin(self, run: Run, start: Progress) -> None:
         """Refuse a run that cannot be scored, and honour a stop from before a resume."""
