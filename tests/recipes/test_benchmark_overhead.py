@@ -1,21 +1,29 @@
-import json
+import math
 
+import pandas as pd
 import pytest
 
 from tests.recipes.running import run
-from torchstab.recipes.benchmarks.overhead.cases import CASES
-from torchstab.recipes.benchmarks.overhead.measuring import Cost
+from torchstab.recipes.benchmarks.overhead.measuring import cost_table
 
 
-def test_the_benchmark_finds_that_a_checkpoint_holds_frozen_weights_once(tmp_path):
-    arguments = ["--quick", "--repeats=1", "--case=stopping-frozen", "--logdir", tmp_path]
-    assert run("benchmark", "overhead", *arguments) == 0
-    (cost,) = json.loads((tmp_path / "benchmark-overhead/results.json").read_text())["costs"]
-    assert 1 < cost["checkpoint_ratio"] < 1.1
-    assert "stopping-frozen" in (tmp_path / "benchmark-overhead/table.md").read_text()
+def test_the_benchmark_has_a_row_for_each_trainer(tmp_path):
+    arguments = ["--quick", "--cpu", "--repeats=1", "--case=top-third", "--size=small"]
+    assert run("benchmark", "overhead", *arguments, "--logdir", tmp_path) == 0
+    table = (tmp_path / "benchmark-overhead/results.md").read_text()
+    for trainer in ("lightning", "attach", "loop"):
+        assert f"| audit: top-third, small, {trainer} |" in table
 
 
-def test_the_interval_is_students_on_the_logs_of_the_ratios():
-    cost = Cost(CASES[0], "cpu", 1, [1.0, 4.0], 1, 1, 1, 1, 1, None)
-    assert cost.ratio == pytest.approx(2)
-    assert cost.margin == pytest.approx(12.706 * 0.6931, rel=1e-3)
+def test_costs_are_geometric_means_with_students_interval_on_their_logs():
+    seconds = {
+        ("mlp, small, loop", 0, "plain"): 2,
+        ("mlp, small, loop", 0, "audit"): 4,
+        ("mlp, small, loop", 0, "fold by hand"): 1.5,
+        ("mlp, small, loop", 1, "plain"): 2,
+        ("mlp, small, loop", 1, "audit"): 4.41,
+    }
+    trials = pd.Series(seconds).rename_axis(["task", "seed", "method"]).to_frame("seconds")
+    (row,) = cost_table(trials).itertuples(index=False)
+    margin = 100 * math.expm1(12.706 * math.log(1.05))
+    assert tuple(row) == pytest.approx((2, 2.1, margin, 4.75), rel=1e-3)

@@ -1,127 +1,124 @@
-"""The models, data and callbacks that are timed."""
+"""The fits that are timed: five kinds of work, each at two sizes."""
 
 from __future__ import annotations
 
-import time
+import io
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
 
-import lightning as L
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
-from torch.utils.data import Dataset
-from torchvision.transforms import v2
+from torch.utils.data import Dataset, TensorDataset
+from torchvision.models import VisionTransformer
+from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
-from torchstab import Swap
-from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
-from torchstab.recipes.benchmarks.overhead.networks import MODELS
 from torchstab.recipes.datasets.fashion_mnist import load_fashion_mnist
 
-BATCH_SIZE = 50
+BATCH_SIZE = 32
+Examples = Dataset[tuple[Tensor, ...]]
 
 
-def now() -> float:
-    """Seconds of this process's CPU time, which other jobs disturb least; or of a GPU's clock."""
-    return time.perf_counter() if torch.cuda.is_initialized() else time.process_time()
+def images(count: int, side: int = 28, channels: int = 1) -> TensorDataset:
+    """Distinct pictures: the embedded ones, each once as it is and then turned."""
+    pictures, labels = load_fashion_mnist("train")
+    pictures = torch.cat([pictures.rot90(turns, (2, 3)) for turns in range(4)])[:count] / 255
+    pictures = F.adaptive_avg_pool2d(pictures, side).repeat(1, channels, 1, 1)
+    return TensorDataset(pictures, labels.repeat(4)[:count])
 
 
-class Images(Dataset[tuple[Tensor, Tensor]]):
-    """`size` distinct images: the embedded ones, repeated with a little noise."""
+class Photographs(Examples):
+    """JPEG files of 320 x 320 pixels, which are decoded and shrunk on each reading."""
 
-    def __init__(self, size: int, side: int, augmented: bool) -> None:
-        images, labels = load_fashion_mnist("train")
-        rows = torch.arange(size) % len(labels)
-        self.images = images[rows] / 255 + 0.02 * torch.randn(size, 1, 28, 28)
-        self.images = F.adaptive_avg_pool2d(self.images, side)
-        self.labels = labels[rows]
-        steps = [v2.RandomCrop(28, padding=2), v2.RandomHorizontalFlip(), v2.RandomRotation(10)]
-        self.transform = v2.Compose(steps) if augmented else None
+    def __init__(self, count: int) -> None:
+        pictures, self.labels = images(count).tensors
+        self.files = []
+        for picture in pictures:
+            file = io.BytesIO()
+            to_pil_image(picture).convert("RGB").resize((320, 320)).save(file, "JPEG")
+            self.files.append(file.getvalue())
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image = self.images[index]
-        return image if self.transform is None else self.transform(image), self.labels[index]
+        picture = Image.open(io.BytesIO(self.files[index])).resize((7, 7)).convert("L")
+        return pil_to_tensor(picture) / 255, self.labels[index]
 
 
-class Classifier(L.LightningModule):
-    """An ordinary module."""
-
-    def __init__(self, net: nn.Module) -> None:
-        super().__init__()
-        self.net = net
-
-    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
-        loss = F.cross_entropy(self.net(batch[0]), batch[1])
-        self.log("train_loss", loss)
-        return loss
-
-    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self.log("val_loss", F.cross_entropy(self.net(batch[0]), batch[1]))
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+def mlp(width: int) -> nn.Module:
+    """For pictures of 7 x 7."""
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(49, 4 * width), nn.ReLU(), nn.Linear(4 * width, 10)
+    )
 
 
-class TimedClassifier(Classifier):
-    """Also adds up the time of its optimizer steps, which hold forward and backward."""
+def cnn(width: int) -> nn.Module:
+    """Two convolutions with BatchNorm."""
 
-    model_seconds = 0.0
+    def stage(inputs: int, outputs: int) -> list[nn.Module]:
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1)
+        return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        start = now()
-        super().optimizer_step(*args, **kwargs)
-        self.model_seconds += now() - start
+    head = nn.Linear(width * 7 * 7, 10)
+    return nn.Sequential(*stage(1, width // 2), *stage(width // 2, width), nn.Flatten(), head)
+
+
+def transformer(width: int, trained_layers: int) -> nn.Module:
+    """torchvision's, with three layers. Only the head and the last `trained_layers` train."""
+    model = VisionTransformer(28, 4, 3, 4, 2 * width, 8 * width, num_classes=10)
+    model.requires_grad_(False)
+    for part in [model.heads, *list(model.encoder.layers)[3 - trained_layers :]]:
+        part.requires_grad_(True)
+    assert isinstance(model, nn.Module)
+    return model
 
 
 @dataclass(frozen=True)
 class Case:
-    """One row of the table. With `checkpoints`, each epoch saves one, as Lightning's default is."""
+    """One kind of work.
 
-    name: str
-    model: str
-    study: Literal["monitor", "stopping", "audit"] = "monitor"
-    shadows: int = 1
-    augmented: bool = False
-    checkpoints: bool = False
-    examples: int = 2000
-    epochs: int = 4
-    repeats: int = 6
+    Attributes:
+        network: Builds the model at a width.
+        data: Builds that many examples.
+        examples: How many there are at the small and at the large size.
+        studies: Those that are timed, by their names in `STUDIES`.
+        widens_on_gpu: Whether the case is about arithmetic, of which a GPU needs more.
+    """
 
-    def build(self, kind: type[Classifier]) -> tuple[Classifier, Images]:
-        """The same module and data each time."""
-        torch.manual_seed(0)
-        side = 7 if self.model == "MLP" else 28
-        return kind(MODELS[self.model]()), Images(self.examples, side, self.augmented)
-
-    def callback(self, position: float) -> L.Callback:
-        """A shadow forks at its example, so `position`, from 0 to 1, says where in an epoch."""
-        if self.study == "stopping":
-            return StabilityEarlyStopping()
-        if self.study == "audit":
-            return StabilityAudit(self.shadows)
-        places = [int((i + position) / self.shadows * self.examples) for i in range(self.shadows)]
-        return StabilityMonitor([Swap(place, (place + 1) % self.examples) for place in places])
+    network: Callable[[int], nn.Module]
+    data: Callable[[int], Examples]
+    examples: tuple[int, int]
+    studies: tuple[str, ...]
+    epochs: int = 10
+    widens_on_gpu: bool = True
 
 
-CASES = (
-    Case("folds-mlp", "MLP", "audit", 5, epochs=20),
-    Case("ten-folds-mlp", "MLP", "audit", 10, epochs=20, repeats=4),
-    Case("folds-wide-mlp", "wide MLP", "audit", 5, epochs=20, repeats=4),
-    Case("folds-strided-cnn", "strided CNN", "audit", 5, epochs=10, repeats=4),
-    Case("folds-small-cnn", "small CNN", "audit", 5, repeats=3),
-    Case("folds-cnn", "large CNN", "audit", 5, examples=1000, repeats=2),
-    Case("mlp", "wide MLP", epochs=20, repeats=8),
-    Case("augmented", "small CNN", augmented=True, examples=4000, repeats=4),
-    Case("cnn", "large CNN", examples=4000, repeats=2),
-    Case("one-epoch", "large CNN", examples=6000, epochs=1, repeats=4),
-    Case("resnet", "ResNet-18", examples=2000, repeats=2),
-    Case("transformer", "transformer", examples=1000, repeats=2),
-    Case("eight", "small CNN", shadows=8, repeats=3),
-    Case("stopping", "large CNN", "stopping", examples=4000, repeats=2),
-    Case("stopping-frozen", "frozen embedding", "stopping", checkpoints=True, repeats=4),
-    Case("folds-10x-data", "MLP", "audit", 5, examples=20000, epochs=2, repeats=2),
-    Case("folds-10x-length", "MLP", "audit", 5, epochs=200, repeats=1),
-)
+CASES = {
+    "frozen": Case(
+        lambda width: transformer(width, trained_layers=0),
+        lambda count: images(count, channels=3),
+        (256, 384),
+        ("audit", "stopping"),
+    ),
+    "top-third": Case(
+        lambda width: transformer(width, trained_layers=1),
+        lambda count: images(count, channels=3),
+        (128, 192),
+        ("audit",),
+    ),
+    "loading": Case(mlp, Photographs, (128, 384), ("audit",), widens_on_gpu=False),
+    "arithmetic": Case(cnn, images, (160, 256), ("audit", "both", "stopping", "monitor")),
+    "mlp": Case(
+        mlp,
+        lambda count: images(count, side=7),
+        (640, 1600),
+        ("audit", "monitor"),
+        epochs=20,
+        widens_on_gpu=False,
+    ),
+}
+WIDTHS = (32, 48)
+"""At the small and at the large size."""
+GPU_WIDENING = 12

@@ -1,75 +1,67 @@
 """`torchstab benchmark overhead`."""
 
-import dataclasses
-import json
+import itertools
 import os
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
-from rich.console import Console
-from rich.markdown import Markdown
-from rich.progress import Progress
 
-from torchstab.recipes.benchmarks.overhead.cases import BATCH_SIZE, CASES
-from torchstab.recipes.benchmarks.overhead.measuring import Cost, measure
+from torchstab.recipes.benchmarks.harness import (
+    Jobs,
+    Logdir,
+    Trial,
+    markdown_tables,
+    run_trials,
+    trials_folder,
+    write_results,
+)
+from torchstab.recipes.benchmarks.overhead.cases import CASES
+from torchstab.recipes.benchmarks.overhead.measuring import SIZES, Setting, cost_table
+from torchstab.recipes.benchmarks.overhead.trainers import TRAINERS
 
-_NAMES = ", ".join(case.name for case in CASES)
+
+def _only(names: Collection[str]) -> object:
+    return typer.Option(help=f"Only these of: {', '.join(names)}.")
 
 
 def overhead(
-    logdir: Annotated[Path, typer.Option(help="Folder for the results.")] = Path("runs"),
-    case: Annotated[list[str] | None, typer.Option(help=f"Only these of: {_NAMES}.")] = None,
-    repeats: Annotated[int | None, typer.Option(min=1, help="Pairs of fits for each case.")] = None,
+    logdir: Logdir = Path("runs"),
+    case: Annotated[list[str] | None, _only(CASES)] = None,
+    size: Annotated[list[str] | None, _only(SIZES)] = None,
+    trainer: Annotated[list[str] | None, _only(TRAINERS)] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Fits of each kind.")] = 2,
+    scale: Annotated[float, typer.Option(min=0, max=5, help="Multiplies the examples.")] = 1.0,
+    cpu: Annotated[bool, typer.Option(help="Use the CPU even if there is a GPU.")] = False,
     quick: Annotated[bool, typer.Option(help="Tiny fits, to try the command.")] = False,
+    jobs: Jobs = 1,
 ) -> None:
-    """Time whole fits with and without the callbacks, on the CPU and on CUDA if present."""
-    if unknown := set(case or ()) - {known.name for known in CASES}:
-        raise ValueError(f"Unknown case {min(unknown)!r}. Choose from: {_NAMES}.")
-    cases = [known for known in CASES if not case or known.name in case]
-    if quick:
-        cases = [dataclasses.replace(one, examples=4 * BATCH_SIZE, epochs=1) for one in cases]
-    cases = [dataclasses.replace(one, repeats=repeats or one.repeats) for one in cases]
+    """Time whole fits with and without the studies, and the same answers by hand."""
+    chosen = _choose("case", case, CASES), _choose("size", size, SIZES)
+    trainers = _choose("trainer", trainer, TRAINERS)
+    device = "cuda" if torch.cuda.is_available() and not cpu else "cpu"
+    scale, epochs = (0.0, 1) if quick else (scale, None)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the memory profiler prints its progress.
-    torch.set_num_threads(1)  # Threads that wait for one another would count as work.
-    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     folder = logdir / "benchmark-overhead"
-    folder.mkdir(parents=True, exist_ok=True)
-    costs: list[Cost] = []
-    # A bar that redraws itself would take time from the fits.
-    with Progress(auto_refresh=False) as progress:
-        task = progress.add_task("Timing", total=len(devices) * sum(one.repeats for one in cases))
-        advance = partial(progress.update, task, advance=1, refresh=True)
-        for device in devices:
-            for one in cases:
-                costs.append(measure(one, device, advance))
-                rows = [dataclasses.asdict(cost) for cost in costs]
-                results = {"torch": torch.__version__, "costs": rows}
-                (folder / "results.json").write_text(json.dumps(results))
-    (folder / "table.md").write_text(_table(costs))
-    Console(width=150).print(Markdown(_table(costs)))
-    print(f"Wrote {folder}")
+    saved = trials_folder(folder) / f"{device}-{'quick' if quick else scale}"
+    times, peaks = [], []
+    for repeat, *names in itertools.product(range(repeats), *chosen, trainers):
+        setting = Setting(*names, device, scale, epochs)
+        task, file = ", ".join(names), "-".join(names)
+        path = saved / f"{file}-{repeat}.json"
+        times.append(Trial(task, repeat, path, partial(setting.measure, repeat)))
+        if not repeat and names[1:] == [chosen[1][0], trainers[0]]:
+            peaks.append(Trial(task, 0, saved / f"{file}-memory.json", setting.measure_memory))
+    costs = cost_table(run_trials(times, jobs))
+    memory = run_trials(peaks, jobs)["megabytes"].droplevel("seed").unstack("method")
+    tables = {f"time over a plain fit's, {device}": costs, "peak MB of tensors": memory}
+    write_results(folder, markdown_tables(tables, ".2f"))
 
 
-def _table(costs: list[Cost]) -> str:
-    lines = [
-        "| case | device | plain fit | measured (95%) | by hand | limit | ms a step | checkpoint "
-        "| peak MB (plain) |",
-        "|---" * 9 + "|",
-    ]
-    for cost in costs:
-        cells = [
-            cost.case.name,
-            cost.device,
-            f"{cost.plain_seconds:.1f} s",
-            f"{cost.ratio:.2f}x" + (f" ±{cost.margin:.0%}" if len(cost.ratios) > 1 else ""),
-            f"{cost.by_hand:.2f}x",
-            f"{cost.limit:.2f}x",
-            f"{cost.step_milliseconds:.1f}",
-            "" if cost.checkpoint_ratio is None else f"{cost.checkpoint_ratio:.2f}x",
-            f"{cost.peak_megabytes:.1f} ({cost.plain_megabytes:.1f})",
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+def _choose(option: str, given: list[str] | None, known: Collection[str]) -> list[str]:
+    if unknown := set(given or ()) - set(known):
+        raise ValueError(f"Unknown {option} {min(unknown)!r}. Choose from: {', '.join(known)}.")
+    return [name for name in known if not given or name in given]

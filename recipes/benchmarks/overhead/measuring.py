@@ -1,107 +1,149 @@
-"""Timing whole fits, and finding their peak memory."""
+"""Timing whole fits, finding their peak memory, and comparing them with plain ones."""
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import itertools
-import math
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
-from statistics import fmean, geometric_mean, stdev
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
-import lightning as L
+import numpy as np
+import pandas as pd
 import torch
-from scipy.special import stdtrit
+from scipy import stats
 from torch.profiler import ProfilerActivity, profile
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import Subset
 
-from torchstab import StabilityWarning
+from torchstab.recipes.benchmarks.harness import Figures
 from torchstab.recipes.benchmarks.overhead.cases import (
     BATCH_SIZE,
-    Case,
-    Classifier,
-    TimedClassifier,
-    now,
+    CASES,
+    GPU_WIDENING,
+    WIDTHS,
+    Examples,
 )
+from torchstab.recipes.benchmarks.overhead.trainers import FOLDS, TRAINERS, Fit
+
+SIZES = ("small", "large")
+_HELD_OUT = {"fold by hand": 1 / FOLDS, "block by hand": 1 / 3}
+_BY_HAND = {
+    "audit": ("fold by hand", FOLDS),
+    "both": ("fold by hand", FOLDS),
+    "stopping": ("block by hand", 1),
+    "monitor": ("plain", 1),
+}
+"""The fits that give the same answer by hand, besides the final plain one."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Cost:
-    """What one case costs. Times are ratios to the plain fit."""
+@dataclass(frozen=True)
+class Setting:
+    """One case at one size, under one trainer. `scale` multiplies its examples."""
 
-    case: Case
+    case: str
+    size: str
+    trainer: str
     device: str
-    plain_seconds: float
-    ratios: list[float]
-    by_hand: float
-    """The plain fit, and one more for each shadow. For a block or fold it validates too."""
-    limit: float
-    """1 + shadows x the share of a plain fit that is forward, backward and the optimizer."""
-    step_milliseconds: float
-    plain_megabytes: float
-    peak_megabytes: float
-    checkpoint_ratio: float | None
+    scale: float = 1.0
+    epochs: int | None = None
 
-    @property
-    def ratio(self) -> float:
-        """The geometric mean over the pairs of fits."""
-        return geometric_mean(self.ratios)
+    def measure(self, repeat: int) -> Figures:
+        """Time the plain fit and each study's. The first repeat also times those by hand."""
+        _warm_up(replace(self, size="small", scale=0, epochs=1))
+        studies = CASES[self.case].studies
+        methods = ["plain", *studies]
+        if not repeat:
+            methods += sorted({_BY_HAND[study][0] for study in studies} - {"plain"})
+        # In both orders, so that a machine that slows down favours neither.
+        return {m: {"seconds": self._seconds(m)} for m in methods[:: -1 if repeat % 2 else 1]}
 
-    @property
-    def margin(self) -> float:
-        """The half-width of its 95% interval, as a share of it."""
-        count = len(self.ratios)
-        if count < 2:
-            return math.nan
-        return float(stdtrit(count - 1, 0.975) * stdev(map(math.log, self.ratios)) / count**0.5)
+    def measure_memory(self) -> Figures:
+        """The peak of the plain fit and of each study's, which two epochs reach."""
+        short = replace(self, epochs=2)
+        methods = ["plain", *CASES[self.case].studies]
+        return {m: {"megabytes": _peak_megabytes(self.device, short.prepare(m))} for m in methods}
 
+    def prepare(self, method: str) -> Callable[[], None]:
+        """Build the same model and data each time, and return what trains them."""
+        case, size = CASES[self.case], SIZES.index(self.size)
+        count = max(2 * BATCH_SIZE, round(case.examples[size] * self.scale))
+        widening = GPU_WIDENING if self.device == "cuda" and case.widens_on_gpu else 1
+        torch.manual_seed(0)
+        network, data = case.network(WIDTHS[size] * widening), _data(self.case, count)
+        fit = Fit(network, data, self.epochs or case.epochs, self.device, "")
+        if method in _HELD_OUT:
+            cut = round(count * _HELD_OUT[method])
+            trained, held_out = Subset(data, range(cut, count)), Subset(data, range(cut))
+            fit = replace(fit, data=trained, validation=held_out)
+        elif method != "plain":
+            fit = replace(fit, study=method)
+        return partial(_train, self.trainer, fit)
 
-class Fit(NamedTuple):
-    """One whole fit, dashboard included."""
-
-    seconds: float
-    module: Classifier
-    checkpoint_bytes: int
-
-
-def fit(
-    case: Case,
-    device: str,
-    *callbacks: L.Callback,
-    kind: type[Classifier] = Classifier,
-    held_out: int = 0,
-) -> Fit:
-    """Train in order, so that swaps can be placed. The first `held_out` examples only validate."""
-    module, data = case.build(kind)
-    parts = [Subset(data, range(held_out, len(data))), Subset(data, range(held_out))]
-    loaders = [DataLoader(part, BATCH_SIZE) for part in (parts if held_out else [data])]
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = L.Trainer(
-            accelerator=device,
-            devices=1,
-            max_epochs=case.epochs,
-            callbacks=list(callbacks),
-            default_root_dir=folder,
-            num_sanity_val_steps=0,
-            enable_checkpointing=case.checkpoints,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
+    def _seconds(self, method: str) -> float:
+        train = self.prepare(method)
         gc.collect()
-        start = now()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The held-out loss only tracks", StabilityWarning)
-            trainer.fit(module, loaders[0], loaders[1:] or None)
-        seconds = now() - start
-        sizes = (file.stat().st_size for file in Path(folder).rglob("*.ckpt"))
-        return Fit(seconds, module, max(sizes, default=0))
+        start = _now(self.device)
+        train()
+        return _now(self.device) - start
 
 
-def peak_megabytes(device: str, work: Callable[[], object]) -> float:
+def cost_table(trials: pd.DataFrame) -> pd.DataFrame:
+    """For each task and study: its time over the plain fit's, a 95% interval, and that by hand.
+
+    Args:
+        trials: Has `seconds` for each task ("case, size, trainer"), repeat and method.
+    """
+    seconds = trials["seconds"].unstack("method")
+    studies = [study for study in _BY_HAND if study in seconds]
+    logs = pd.DataFrame(np.log(seconds[studies].div(seconds["plain"], axis=0))).stack().dropna()
+    groups = logs.groupby(["task", "method"], sort=False)
+    # A few repeats say little about their own spread, so a case's rows pool theirs.
+    kind = logs.index.get_level_values("task").str.partition(",").get_level_values(0)
+    squares = ((logs - groups.transform("mean")) ** 2).groupby(kind).sum()
+    freedom = (1 - 1 / groups.transform("size")).groupby(kind).sum().round()
+    margins = stats.t.ppf(0.975, freedom) * np.sqrt(squares / freedom)
+    means, rows = seconds.groupby("task").mean(), {}
+    for (task, study), own in groups:
+        method, count = _BY_HAND[study]
+        margin = np.expm1(margins[task.partition(",")[0]] / np.sqrt(len(own)))
+        rows[f"{study}: {task}"] = {
+            "plain fit (s)": means.loc[task, "plain"],
+            "measured": np.exp(own.mean()),
+            "95% interval (±%)": 100 * margin,
+            "by hand": 1 + count * means.loc[task, method] / means.loc[task, "plain"],
+        }
+    return pd.DataFrame.from_dict(rows, orient="index").sort_index()
+
+
+@cache
+def _data(case: str, count: int) -> Examples:
+    return CASES[case].data(count)
+
+
+@cache
+def _warm_up(setting: Setting) -> None:
+    """Imports, fonts and kernels are loaded once in a process, whatever it then trains."""
+    setting.prepare(CASES[setting.case].studies[0])()
+
+
+def _train(trainer: str, fit: Fit) -> None:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The held-out loss only tracks")
+        TRAINERS[trainer](replace(fit, folder=folder))
+
+
+def _now(device: str) -> float:
+    """This process's processor time, which other jobs disturb least; on a GPU, the clock."""
+    if device == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _peak_megabytes(device: str, work: Callable[[], object]) -> float:
     """The most memory that tensors made by `work` hold at once."""
     gc.collect()
     if device == "cuda":
@@ -111,42 +153,6 @@ def peak_megabytes(device: str, work: Callable[[], object]) -> float:
         return (torch.cuda.max_memory_allocated() - before) / 1e6
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
-    results = profiler.profiler.kineto_results
-    events = sorted(results.events(), key=lambda event: event.start_ns())
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = (event.nbytes() for event in events if event.name() == "[memory]")
     return float(max(itertools.accumulate(changes))) / 1e6
-
-
-def measure(case: Case, device: str, advance: Callable[[], None]) -> Cost:
-    """Time plain and measured fits in turn, with the swaps spread evenly over an epoch."""
-    # Peak memory is reached within a few steps. These fits also warm everything up.
-    short = dataclasses.replace(case, examples=min(case.examples, 6 * BATCH_SIZE), epochs=1)
-    plain_peak = peak_megabytes(device, lambda: fit(short, device))
-    peak = peak_megabytes(device, lambda: fit(short, device, short.callback(0.6)))
-    plain, measured = [], []
-    for repeat in range(case.repeats):
-        for is_plain in (True, False) if repeat % 2 else (False, True):
-            if is_plain:
-                plain.append(fit(case, device, kind=TimedClassifier))
-            else:
-                measured.append(fit(case, device, case.callback((repeat + 0.5) / case.repeats)))
-        advance()
-    seconds = separate = fmean(one.seconds for one in plain)
-    if case.study != "monitor":
-        parts = 3 if case.study == "stopping" else case.shadows
-        separate = fit(case, device, held_out=case.examples // parts).seconds
-    of_model = fmean(vars(one.module)["model_seconds"] for one in plain)
-    steps = case.epochs * case.examples / BATCH_SIZE
-    size = plain[0].checkpoint_bytes
-    return Cost(
-        case,
-        device,
-        plain_seconds=seconds,
-        ratios=[a.seconds / b.seconds for a, b in zip(measured, plain, strict=True)],
-        by_hand=1 + case.shadows * separate / seconds,
-        limit=1 + case.shadows * of_model / seconds,
-        step_milliseconds=1e3 * fmean(one.seconds for one in measured) / steps,
-        plain_megabytes=plain_peak,
-        peak_megabytes=peak,
-        checkpoint_ratio=measured[0].checkpoint_bytes / size if size else None,
-    )
