@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchstab.data.description import DataDescription
 from torchstab.data.samples import Sample
 from torchstab.data.training import TrainingData
+from torchstab.measures import discovery
 from torchstab.measures.losses import LossMeter, Scorer
 from torchstab.measures.table import Detail
 
@@ -28,9 +30,14 @@ def mlp(outputs=3):
 
 
 class Metered:
-    """`step(model, batch)` on a data set, which is by default `X` and `Y`."""
+    """`step(model, batch)` on a data set, which is by default `X` and `Y`.
 
-    def __init__(self, step, model=None, data=(X, Y), batch_size=8, predict=None, **loader):
+    It is scored in batches of the training size, as a large model is, unless `is_small`.
+    """
+
+    def __init__(
+        self, step, model=None, data=(X, Y), batch_size=8, predict=None, is_small=False, **loader
+    ):
         self.model = mlp() if model is None else model
         self.batches = []
         dataset = TensorDataset(*data) if isinstance(data, tuple) else data
@@ -51,7 +58,8 @@ class Metered:
         self.data = TrainingData(loader, description=DataDescription(predict=predict))
         self.sample = Sample(self.data, dataset, self.data.candidates)
         self.meter = LossMeter(scorer)
-        self.meter.calibrate(self.model, Sample(self.data, dataset, self.data.spread(64)))
+        with mock.patch.object(discovery, "_LARGE_BATCH_BYTES", 2**24 * is_small):
+            self.meter.calibrate(self.model, Sample(self.data, dataset, self.data.spread(64)))
         self.tried = self.batches.copy()
 
     def table(self, detail=Detail.NONE, **options):

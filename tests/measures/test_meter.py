@@ -84,7 +84,7 @@ STEPS = {
     "halved": (lambda m, b: cross_entropy(m, b) / 2, Y, Task.MULTI_CLASS, True),
     "penalised": (penalised, Y, Task.MULTI_CLASS, True),
     "regularised": (regularised, Y, Task.MULTI_CLASS, False),
-    "focal": (focal, Y, Task.MULTI_CLASS, False),
+    "focal": (focal, Y, Task.MULTI_CLASS, True),
     "adversarial": (adversarial, Y, Task.MULTI_CLASS, True),
     "two heads": (two_heads, Y, Task.OTHER, True),
     "gathered": (
@@ -134,7 +134,7 @@ STEPS = {
         True,
     ),
     "squares": (lambda m, b: F.mse_loss(m(b[0]), b[1]), SOFT, Task.REGRESSION, True),
-    "by hand": (lambda m, b: (m(b[0]) - b[1]).abs().mean(), SOFT, Task.REGRESSION, False),
+    "by hand": (lambda m, b: (m(b[0]) - b[1]).abs().mean(), SOFT, Task.REGRESSION, True),
     "nanmean": (
         lambda m, b: (m(b[0]) - b[1])[~b[1].isnan()].square().mean(),
         SOFT.masked_fill(SOFT < 0.3, math.nan),
@@ -150,9 +150,10 @@ def loss_of(step, model, *batch):
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_the_mean_is_the_steps_loss_on_all_the_examples_at_once(name):
+@pytest.mark.parametrize("is_small", [False, True])
+def test_the_mean_is_the_steps_loss_on_all_the_examples_at_once(name, is_small):
     step, targets, task, is_one_pass = STEPS[name]
-    metered = Metered(step, data=(X, targets))
+    metered = Metered(step, data=(X, targets), is_small=is_small)
     assert metered.meter.task is task
     expected = loss_of(step, metered.model, X, targets)
     assert metered.table().mean == pytest.approx(expected, rel=1e-5)
@@ -306,10 +307,52 @@ def test_an_autoencoder_of_bits_is_no_classifier():
 
 @pytest.mark.parametrize("batch_size", [1, 2, 3, 20])
 @pytest.mark.parametrize("step", [cross_entropy, regularised, dice])
-def test_no_batch_is_larger_than_in_training(step, batch_size):
+def test_no_batch_of_a_large_model_is_larger_than_in_training(step, batch_size):
     metered = Metered(step, batch_size=batch_size)
     assert math.isfinite(metered.table(Detail.CLASSES).mean)
     assert max(len(batch[0]) for batch in metered.tried + metered.batches) <= batch_size
+
+
+def wide():
+    return nn.Sequential(nn.Linear(6, 2**17), nn.Tanh(), nn.Linear(2**17, 3))
+
+
+@pytest.mark.parametrize(
+    ("step", "model", "batches"),
+    [
+        (cross_entropy, mlp, 1),
+        (cross_entropy, wide, 3),
+        (lambda m, b: cross_entropy(m, (b[0] + torch.zeros(16, 1)[: len(b[0])], b[1])), mlp, 3),
+        (lambda m, b: cross_entropy(m, (b[0][:16], b[1][:16])), mlp, 3),
+    ],
+    ids=["small", "much memory", "fails", "cuts off"],
+)
+def test_larger_batches_are_taken_only_where_they_are_small_and_work(step, model, batches):
+    metered = Metered(step, model(), batch_size=16, is_small=True)
+    expected = F.cross_entropy(metered.model(X), Y, reduction="none")
+    assert_close(metered.table(EVERYTHING).losses.float(), expected)
+    assert len(metered.batches) == batches
+
+
+@pytest.mark.parametrize("has_call", [True, False])
+def test_a_mean_under_the_examples_own_weights_is_taken_with_them(has_call):
+    def each(logits, y):
+        if has_call:
+            return F.cross_entropy(logits, y, reduction="none")
+        return logits.logsumexp(1) - logits[range(len(y)), y]
+
+    def step(model, batch):
+        return (each(model(batch[0]), batch[1]) * batch[2]).sum() / batch[2].sum()
+
+    weights = 10 * SOFT[:, 0] * (SOME >= 0)
+    metered = Metered(step, data=(X, Y, weights))
+    table, logits = metered.table(EVERYTHING), metered.model(X).detach()
+    assert table.mean == pytest.approx(loss_of(step, metered.model, X, Y, weights), rel=1e-5)
+    assert_close(table.losses[SOME >= 0].float(), each(logits, Y)[SOME >= 0])
+    expected = loss_of(step, lambda x: metered.model(x) / 1.7, X, Y, weights)
+    assert classes.tempered(table, 1.7).mean == pytest.approx(expected, rel=1e-5)
+    right = (logits.argmax(1) == Y)[SOME >= 0].double().mean().item()
+    assert classes.accuracy(table).mean == pytest.approx(right)
 
 
 def test_a_step_that_takes_only_full_batches():

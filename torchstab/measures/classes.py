@@ -58,7 +58,7 @@ def tempered(table: LossTable, temperature: float) -> Scores:
         losses = _from_outputs(table, partial(class_losses, temperature=temperature))
     else:
         losses = table.tempered.double() @ _interpolation(temperature)
-    return Scores(losses * table.counts / table.weights, table.weights, _units(table))
+    return Scores(losses * _counts(table) / table.weights, table.weights, _units(table))
 
 
 def accuracy(table: LossTable) -> Scores:
@@ -144,10 +144,18 @@ def _predictions(outputs: Tensor, loss: ClassLoss) -> Tensor:
     return (outputs > 0).long() if loss.is_binary else outputs.argmax(1)
 
 
+def _counts(table: LossTable) -> Tensor:
+    """What each example's mean of `class_losses` counts for. Class weights are in those already."""
+    loss = table.class_loss
+    return (
+        table.counts if loss and loss.weight is not None and not loss.is_binary else table.weights
+    )
+
+
 def _mean_curve(table: LossTable) -> Callable[[float], float]:
     if table.tempered is None:
         return lambda temperature: tempered(table, temperature).mean
-    counts = table.counts[~table.left_out]
+    counts = _counts(table)[~table.left_out]
     means = counts @ table.tempered[~table.left_out].double() / table.weights.sum()
     return lambda temperature: float(means @ _interpolation(temperature))
 

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchstab.data.unmixing import Unmixing
+from torchstab.measures.flow import DataFlow
 from torchstab.measures.loss_capture import MULTI_CLASS, LossCall, LossCapture
-from torchstab.measures.method import LossMethod, Reduction, Watch, by_group, divides
+from torchstab.measures.method import LossMethod, Reduction, Watch, WrittenMean, by_group, divides
+from torchstab.measures.recording import fields_of
 from torchstab.measures.step import Step, StepError, StepResult
 
 TRIAL_EXAMPLES = 8
 _LEAST_BATCHES = 10
+_LARGE_BATCH, _LARGE_BATCH_BYTES = 1024, 2**24
 _ROUNDING, _COARSE_ROUNDING = 1e-4, 2e-2
 
 
@@ -58,6 +63,30 @@ def discover(step: Step) -> tuple[LossMethod, Sequence[int]]:
     except StepError:
         method, rows = _compare(step, method, rows, lambda: None)
     return replace(method, reduction=Reduction.NONE, least_batches=1) if is_vector else method, rows
+
+
+def largest_batch(step: Step, method: LossMethod, rows: Sequence[int]) -> int:
+    """How many examples to score at once. For a small model, calls cost more than arithmetic.
+
+    It is more than in training only if that takes little memory, pads no example, and is seen to
+    give the same loss.
+    """
+    if not method.tells_examples_apart or method.is_random or len(set(rows)) < 4:
+        return 0
+    step, flow = replace(step, unmixing=Unmixing() if method.unmixes else None), DataFlow()
+    with suppress(StepError):
+        alone = [fields_of(step.batch([row] * method.copies)).values() for row in rows]
+        with flow:
+            few = step.run(step.batch(rows), None)
+        repeats = min(_LARGE_BATCH_BYTES // max(flow.bytes_written, 1), _LARGE_BATCH // len(rows))
+        is_padded = len({tuple(tensor.shape for tensor in own) for own in alone}) > 1
+        if few is None or is_padded or repeats * len(rows) <= step.sample.batch_size:
+            return 0
+        many = step.run(step.batch(sorted([*rows] * repeats), seed=0), None)
+        expected = few.loss.mean() * (repeats if method.reduction is Reduction.SUM else 1)
+        if many is not None and many.loss.mean().isclose(expected, rtol=_COARSE_ROUNDING / 10):
+            return repeats * len(rows)
+    return 0
 
 
 def _working_batch(step: Step) -> tuple[Sequence[int], StepResult]:
@@ -175,8 +204,29 @@ def _relate(method: LossMethod, trial: _Trial, rounding: float) -> LossMethod:
         slack = _COARSE_ROUNDING * scale
         is_alike = float(alone.min()) - slack <= total <= float(alone.max()) + slack
         reduction = Reduction.POOLED if is_alike else Reduction.BATCH
+    may_be_written = not is_exact and reduction is not Reduction.SUM and size > 2
+    if may_be_written and (written := _written(trial, alone)):
+        return replace(weighted, splits=splits, written=written)
     least = _LEAST_BATCHES if reduction.is_additive and not is_exact else 1
     return replace(method, reduction=reduction, splits=splits, least_batches=least)
+
+
+def _written(trial: _Trial, alone: Tensor) -> WrittenMean | None:
+    """The one of the step's own sums whose terms are the examples' losses, `alone`."""
+    together, places = trial.together, range(len(trial.together.totals))
+    divisor = float(together.divisor or math.nan)
+    weights = [p for p in places if math.isclose(together.totals[p].sum(), divisor, rel_tol=1e-4)]
+    for pair in product(reversed(places), [*weights, None]):
+        if (found := WrittenMean(*pair).split(together, trial.size)) is None:
+            continue
+        parts, shares = (column.cpu().double() for column in found)
+        factor = float(together.loss.mean() / parts.sum())
+        own = factor * parts * shares.sum() / shares
+        if (own - alone).abs().max() < min(
+            0.05 * alone.std(), _COARSE_ROUNDING * alone.abs().max()
+        ):
+            return WrittenMean(*pair, factor)
+    return None
 
 
 def _splits(method: LossMethod, trial: _Trial, rounding: float) -> bool:

@@ -30,6 +30,9 @@ class DataFlow(TorchDispatchMode):
 
     Sources belong to memory, so views share them, and a write in place adds to them.
 
+    Attributes:
+        bytes_written: The size of all the results so far.
+
     Example:
         >>> x, y, flow = torch.ones(2), torch.ones(2), DataFlow()
         >>> flow.mark(x, "x"), flow.mark(y, "y")
@@ -44,6 +47,7 @@ class DataFlow(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.bytes_written = 0
         self._sources = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
         self._probabilities = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
@@ -63,7 +67,8 @@ class DataFlow(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         value = func(*args, **(kwargs or {}))
         operator = getattr(func, "overloadpacket", func)
-        if operator in _READS_ONLY_SHAPES:
+        is_view = getattr(func, "is_view", False) and operator is not _aten.lift_fresh
+        if operator in _READS_ONLY_SHAPES or (is_view and _is_view(value, args[0])):
             return value
         if operator in _GIVES_PROBABILITIES or (
             operator in _COPIES and self.is_probability(args[0])
@@ -76,10 +81,15 @@ class DataFlow(TorchDispatchMode):
         sources: set[Hashable] = set().union(*map(self.sources, given))
         if operator is _aten.lift_fresh:
             sources.add(PythonValues())
-        for result in tree_leaves(value) if sources else ():
+        for result in tree_leaves(value):
             if isinstance(result, Tensor):
+                self.bytes_written += result.numel() * result.element_size()
                 self.mark(result, *sources)
         return value
+
+
+def _is_view(value: Any, base: Tensor) -> bool:
+    return isinstance(value, Tensor) and _memory(value) is _memory(base)
 
 
 def _is_mask(index: Tensor | None) -> bool:

@@ -28,6 +28,7 @@ ARGUMENT_NAMES: dict[Any, tuple[str, ...]] = {
 }
 _DIVISIONS = frozenset({torch.div, Tensor.div, Tensor.__truediv__})
 _MEANS = frozenset({torch.mean, Tensor.mean})
+_TOTALS = _MEANS | {torch.sum, Tensor.sum}
 _LOG_SOFTMAXES = frozenset({F.log_softmax, torch.log_softmax, Tensor.log_softmax})
 _GATHERS = frozenset({torch.gather, Tensor.gather})
 _NEGLIGIBLE = 1e-5
@@ -118,6 +119,7 @@ class LossCapture(TorchFunctionMode):
 
     Attributes:
         divisor: What the last division or mean that gave one number divided by.
+        totals: For each tensor that the step summed or averaged to one number: its rows' sums.
         is_plain: After `used`: whether the step returned one call's result as it was.
     """
 
@@ -126,6 +128,7 @@ class LossCapture(TorchFunctionMode):
         self._masks = masks
         self._calls: list[tuple[LossCall, Tensor, int]] = []
         self.divisor: Tensor | float | None = None
+        self.totals: list[Tensor] = []
         self.is_plain = False
         self._softmax: _LogSoftmax | None = None
 
@@ -147,6 +150,9 @@ class LossCapture(TorchFunctionMode):
             softmax.value, softmax.sign = value, -softmax.sign
         elif softmax and func in _GATHERS and (found := softmax.arguments(*args, **kwargs)):
             return -softmax.sign * self._record(F.cross_entropy, found).view_as(value).to(value)
+        if func in _TOTALS and args and value.ndim == 0:
+            rows = torch.atleast_1d(args[0].detach())
+            self.totals.append(rows.flatten(1).sum(1) if rows.ndim > 1 else rows.clone())
         if func in _MEANS and args and value.ndim == 0 and args[0].numel() > 1:
             self.divisor = args[0].numel()
         is_division = func in _DIVISIONS and len(args) == 2 and value.ndim == 0

@@ -16,7 +16,7 @@ from torchstab.data.fetching import progress
 from torchstab.data.samples import Sample
 from torchstab.data.unmixing import Unmixing
 from torchstab.errors import UnsupportedSetupError, describe
-from torchstab.measures.discovery import TRIAL_EXAMPLES, discover
+from torchstab.measures.discovery import TRIAL_EXAMPLES, discover, largest_batch
 from torchstab.measures.method import LossMethod, Reduction
 from torchstab.measures.passes import Masks, Pass
 from torchstab.measures.readout import OutdatedReadoutError, Readout
@@ -24,10 +24,12 @@ from torchstab.measures.readout_search import PredictError, ReadoutSearch
 from torchstab.measures.recording import TARGET
 from torchstab.measures.step import Needs, Scorer, Step, StepError, enable_training_outputs, loss_in
 from torchstab.measures.table import Detail, LossTable
+from torchstab.shadows.processes import Processes
 
 __all__ = ["LossMeter", "Scorer"]
 
 _NOT_THE_LOSS = "your loss is not at fault: torchstab failed to copy the model or read the examples"
+_LARGE_BUFFER = 2**16
 _MIXUP_TRIES = 32
 """Mixup may be applied to only some batches."""
 
@@ -41,6 +43,7 @@ class LossMeter:
 
     Args:
         scorer: Opens a `Scorer` for a model.
+        processes: Those of a distributed run, which may share the work.
 
     Attributes:
         method: How the loss is taken.
@@ -50,8 +53,9 @@ class LossMeter:
         has_read_predictions: Whether any table was to hold them, and so `observations` matter.
     """
 
-    def __init__(self, scorer: Scorers) -> None:
+    def __init__(self, scorer: Scorers, processes: Processes | None = None) -> None:
         self._scorer = scorer
+        self.processes = processes or Processes()
         self.method = LossMethod()
         self.readout: Readout | None = None
         self.problem: str | None = None
@@ -147,6 +151,15 @@ class LossMeter:
                 self.least_loss = min(self.least_loss, float(losses.min()))
         return tables
 
+    def buffers(self, model: nn.Module) -> dict[str, Tensor]:
+        """The running statistics, and other small buffers, with which `model` would be scored."""
+        if next(model.buffers(), None) is None:
+            return {}
+        with self._session(model, Needs.NOTHING) as scorer:
+            named = scorer.model.named_buffers()
+            small = [(name, buffer) for name, buffer in named if buffer.numel() < _LARGE_BUFFER]
+            return {name: buffer.to("cpu", copy=True) for name, buffer in small}
+
     def differentiable(
         self, model: nn.Module, sample: Sample
     ) -> Iterator[tuple[Tensor, list[Tensor]]]:
@@ -183,6 +196,7 @@ class LossMeter:
         if is_by_example and self.task is Task.TOKENS and method.is_random:
             # Random masks hide from `discover` that the terms, like their labels, are by example.
             self.method = replace(self.method, splits=True)
+        self.method = replace(self.method, batch_size=largest_batch(step, self.method, rows))
         self._inputs_note = "Mixup is turned off for scoring." if is_mixup else None
         if step.sample.data.description.eval_dataset is None and step.sample.is_augmented():
             self._inputs_note = (
@@ -221,10 +235,8 @@ class LossMeter:
         step = Step(scorer, sample, self.method.needs, Unmixing() if self.method.unmixes else None)
 
         def take() -> LossTable:
-            method, masks = (
-                None if self.problem else self.method,
-                self._masks.setdefault(sample, {}),
-            )
+            method = None if self.problem else self.method
+            masks = self._masks.setdefault(sample, {})
             return Pass(step, method, self.readout, masks, detail, among).table(advance)
 
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +47,26 @@ class Watch(Enum):
         return None if self is Watch.NOTHING else LossCapture(self is Watch.MASKS)
 
 
+class WrittenMean(NamedTuple):
+    """A loss that is written out as `factor * terms.sum() / weights.sum()`, or as a plain mean.
+
+    `terms` and `weights` are places in `StepResult.totals`.
+    """
+
+    terms: int
+    weights: int | None
+    factor: float = 1.0
+
+    def split(self, result: StepResult, size: int) -> tuple[Tensor, Tensor] | None:
+        """Each of `size` examples' part in the loss, and its weight, if `result` has this form."""
+        places = [place for place in (self.terms, self.weights) if place is not None]
+        if any(p >= len(result.totals) or len(result.totals[p]) % size for p in places):
+            return None
+        terms, *given = (by_group(result.totals[p], size).to(result.loss.device) for p in places)
+        weights = given[0] if given else torch.ones_like(terms)
+        return self.factor * terms / weights.sum(), weights
+
+
 @dataclass(frozen=True)
 class LossMethod:
     """How to take a step's loss.
@@ -57,6 +78,8 @@ class LossMethod:
         watch: How much of its inside is read.
         main: Which of its calls of loss functions is the main one, if any.
         splits: Whether their terms come example by example, so that one pass tells them apart.
+        written: The step's own last sum, if that is what tells them apart.
+        batch_size: The most examples that are scored at once, if more than in training.
         least_batches: Where only batches' means may be known, an error needs this many.
         is_random: Whether the same examples give another loss under other random draws.
         unmixes: Whether shuffles of a batch's rows are undone, which turns off mixup.
@@ -68,9 +91,17 @@ class LossMethod:
     watch: Watch = Watch.NOTHING
     main: int | None = None
     splits: bool = False
+    written: WrittenMean | None = None
+    batch_size: int = 0
     least_batches: int = 1
     is_random: bool = False
     unmixes: bool = False
+
+    @property
+    def tells_examples_apart(self) -> bool:
+        """Whether one batched pass can be expected to give each example's own loss."""
+        is_split = self.splits or self.written is not None
+        return self.reduction is Reduction.NONE or (is_split and self.reduction.is_additive)
 
     def main_call(self, result: StepResult) -> LossCall | None:
         """The call of a loss function that the step's loss is mostly about."""
@@ -108,6 +139,9 @@ class LossMethod:
             weights = counts = is_labelled
         if self.reduction is Reduction.NONE:
             parts = loss.reshape(size)
+        elif found := self.written and self.written.split(result, size):
+            parts, weights = found
+            counts = weights * (counts > 0) if call and call.is_classifying else weights
         elif groups == size and call is not None:
             first, *rest = (by_group(c.parts, size) for c in result.calls if divides(c, size))
             parts = sum(rest, first)

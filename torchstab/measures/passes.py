@@ -31,7 +31,7 @@ _ROUNDING = 1e-5
 
 def fixed_batches(sample: Sample, method: LossMethod) -> list[list[int]]:
     """Batches that are the same every time, and as even as the step allows."""
-    size, limit = len(sample), sample.batch_size
+    size, limit = len(sample), max(sample.batch_size, method.batch_size)
     order = np.arange(size)
     # Data sets are often sorted by class, and a loss over a batch must meet the mix of training.
     if sample.data.draws.is_shuffled:
@@ -89,10 +89,8 @@ class Pass:
     def table(self, advance: Callable[[int], object]) -> LossTable:
         """Run the pass. `advance` is told how many more examples are done."""
         method, size, readout = self._method, self._size, self._readout
-        is_additive = method.reduction.is_additive
-        is_told_apart = method.reduction is Reduction.NONE or (method.splits and is_additive)
         is_mixed = readout is not None and not readout.splits and self._task is not Task.OTHER
-        if is_mixed or (self._needs_own and not is_told_apart):
+        if is_mixed or (self._needs_own and not method.tells_examples_apart):
             runs = [[row] for row in range(size)]
         else:
             runs = fixed_batches(self._step.sample, method)
@@ -100,12 +98,12 @@ class Pass:
             self._take(rows)
             advance(len(rows))
         columns, numbers, is_own = self._gathered()
-        if again := self._to_repeat(columns, numbers, self._needs_own and not is_own):
-            for number in again:
+        while again := self._to_repeat(columns, numbers, self._needs_own and not is_own):
+            for number, count in again.items():
                 if self._outputs is not None:
                     self._outputs.discard(number)
-                for row in self._batches.pop(number).rows:
-                    self._take([row])
+                for part in np.array_split(self._batches.pop(number).rows, count):
+                    self._take(part.tolist())
             columns, numbers, is_own = self._gathered()
         losses, weights, counts = columns
         counts_in = (weights > 0) & ~losses.isnan() if self._has_loss else weights > 0
@@ -132,9 +130,8 @@ class Pass:
         seen, read = self._run(members)
         self._taken += 1
         if seen.result is None:
-            columns = torch.tensor([math.nan, 0, *[not self._has_loss] * 2])[:, None].expand(
-                4, size
-            )
+            weight = float(not self._has_loss)
+            columns = torch.tensor([[math.nan], [0], [weight], [weight]]).expand(4, size)
         else:
             columns = method.columns(seen.result, size)
             if size > len(rows) and method.reduction is Reduction.SUM:
@@ -143,9 +140,8 @@ class Pass:
         if read is not None and self._outputs is not None:
             self._outputs.add(number, rows, read, size, seen.call)
             is_whole_example = self._task.is_classifier and self._task is not Task.TOKENS
-            is_split = (
-                len(read.counted) == size if is_whole_example else len(read.counted) % size == 0
-            )
+            length = len(read.counted)
+            is_split = length == size if is_whole_example else length % size == 0
             if is_split and self._task is not Task.OTHER:
                 columns = self._with_counts(columns, read.counted.reshape(size, -1).sum(1))
         self._batches[number] = _Batch(rows, columns[:, : len(rows)], is_split)
@@ -154,9 +150,11 @@ class Pass:
         """Leave out the examples of which no prediction counts."""
         whole, parts, weights, counts = columns.to(counted.device)
         is_by_parts = self._task in (Task.TOKENS, Task.MULTI_LABEL)
+        if self._method.written is not None and not is_by_parts:
+            counts = torch.ones_like(counts)  # Its weights may be those of the classes.
         if is_by_parts and self._method.reduction is Reduction.WEIGHTED_MEAN:
             counts = counted.to(counts)
-            if not self._method.splits:  # The batch's weight was shared evenly.
+            if not self._method.tells_examples_apart:  # The batch's weight was shared evenly.
                 weights = weights.sum() * counts / counts.sum().clamp(min=1)
         return torch.stack([whole, parts, weights, counts * (counted > 0)])
 
@@ -230,11 +228,11 @@ class Pass:
         weights, counts = columns[2] * (columns[3] > 0), columns[3]
         return torch.stack([losses, weights, counts]), numbers, is_own or not self._has_loss
 
-    def _to_repeat(self, columns: Tensor, numbers: Tensor, lacks_own: bool) -> list[int]:
-        """The batches whose examples must be taken one by one."""
+    def _to_repeat(self, columns: Tensor, numbers: Tensor, lacks_own: bool) -> dict[int, int]:
+        """The batches that must be taken again, each with the number of pieces to cut it into."""
         method = self._method
         if not self._has_loss or method.reduction is Reduction.BATCH:
-            return []
+            return {}
         several = {n: batch for n, batch in self._batches.items() if len(batch.rows) > 1}
         # One example's NaN spoils the rest of its batch.
         spoilt = set(numbers[columns[0].isnan() & (columns[1] > 0)].tolist())
@@ -242,13 +240,13 @@ class Pass:
             spoilt and not is_finite(self._step.scorer.model)
         ):
             spoilt = set()
-        return [
-            number
+        again = {number: min(len(several[number].rows), 8) for number in spoilt & several.keys()}
+        return again | {
+            number: len(batch.rows)
             for number, batch in several.items()
-            if number in spoilt
-            or (lacks_own and columns[1, batch.rows].any())
+            if (lacks_own and columns[1, batch.rows].any() and not again)
             or (self._task is not Task.OTHER and not batch.is_split)
-        ]
+        }
 
 
 def _losses(reduction: Reduction, columns: Tensor, numbers: Tensor) -> tuple[Tensor, bool]:

@@ -57,6 +57,7 @@ class StepResult:
     calls: list[LossCall] = field(default_factory=list)
     divisor: Tensor | float | None = None
     is_plain: bool = False
+    totals: list[Tensor] = field(default_factory=list)
 
 
 @dataclass
@@ -112,7 +113,7 @@ class Step:
         if capture is None:
             return StepResult(loss.detach())
         calls = capture.used(loss)
-        return StepResult(loss.detach(), calls, capture.divisor, capture.is_plain)
+        return StepResult(loss.detach(), calls, capture.divisor, capture.is_plain, capture.totals)
 
 
 def enable_training_outputs(model: nn.Module) -> None:

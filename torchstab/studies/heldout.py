@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchstab.data.samples import Sample
 from torchstab.data.splitter import Block
+from torchstab.errors import describe
 from torchstab.measures.losses import LossMeter
 from torchstab.measures.table import Detail, LossTable
 
+T = TypeVar("T")
+Adjust = Callable[[int, nn.Module], None]
+"""Is given a block's number and the copy that is about to be scored on it, to load weights."""
+
 
 class HeldOut:
-    """Scores each shadow on the block that it never saw, and the user's model on them all.
+    """Scores each shadow on the block that it never saw, and the user's model on the same examples.
+
+    Under DDP each process scores a part of each block in `of_shadows` and `of_model`, so all must
+    call these together.
 
     Args:
         meter: Takes the losses.
@@ -31,9 +41,15 @@ class HeldOut:
         self.blocks = blocks
         self.samples = samples
         self._units = torch.tensor([unit for block in blocks for unit in block.units])
+        self._block_of = torch.repeat_interleave(torch.tensor(list(map(len, samples))))
+        # A loss that is not a mean over examples must keep its batches.
+        count = meter.processes.count if meter.method.reduction.is_additive else 1
+        self._parts = [
+            (number, part) for number, sample in enumerate(samples) for part in _cut(sample, count)
+        ]
         self._detail = Detail.NONE
         self._check: Hashable = None
-        self._tables: dict[str, LossTable] = {}
+        self._tables: dict[Hashable, LossTable] = {}
 
     def need(self, detail: Detail) -> None:
         """Add to what the tables of `of_shadows` and `of_model` hold."""
@@ -43,55 +59,111 @@ class HeldOut:
 
     def of_shadows(self, models: Sequence[nn.Module], check: Hashable) -> LossTable:
         """The held-out table, from one model for each block. `check` says when it is from."""
-        return self._once("shadows", check, lambda: self.score(models))
+        return self._once("shadows", check, models)
 
-    def of_model(self, model: nn.Module, check: Hashable) -> LossTable:
-        """The table of the user's model on the same examples, which it did see."""
-        return self._once("model", check, lambda: self.score_all(model))
+    def of_model(self, model: nn.Module, check: Hashable, blocks: int | None = None) -> LossTable:
+        """The table of the user's model, which did see them, on all the blocks or the first few."""
+        count = blocks or len(self.blocks)
+        return self._once(count, check, [model] * count)
 
     def score(
         self,
         models: Sequence[nn.Module],
-        adjust: Callable[[int, nn.Module], None] | None = None,
+        adjust: Adjust | None = None,
         detail: Detail | None = None,
     ) -> LossTable:
-        """A fresh table from one model for each block.
+        """A fresh table from one model for each block, taken by this process alone.
 
         Args:
             models: They are copied, and the copies evaluated.
-            adjust: Is applied first to each block's number and copy, to load stored weights.
+            adjust: Is applied to each copy first.
             detail: What the table holds. By default, all that was asked for with `need`.
         """
-        tables = []
-        for number, (model, sample) in enumerate(zip(models, self.samples, strict=True)):
-            tables += self._tables_of(model, [sample], detail, adjust and partial(adjust, number))
-        return self._joined(tables)
+        numbers = range(len(self._parts))
+        return self._joined(lambda: self._score_parts(numbers, models, adjust, detail))
 
-    def score_all(self, model: nn.Module, detail: Detail | None = None) -> LossTable:
-        """A fresh table of one model on every block."""
-        if self.meter.method.is_random:  # A fresh copy starts from the draws that the shadow had.
-            return self.score([model] * len(self.samples), detail=detail)
-        return self._joined(self._tables_of(model, self.samples, detail, None))
+    def release(self) -> None:
+        """Let go of the latest check's tables."""
+        self._tables.clear()
 
-    def _joined(self, tables: Sequence[LossTable]) -> LossTable:
-        return replace(LossTable.joined(tables), units=self._units)
-
-    def _tables_of(
-        self,
-        model: nn.Module,
-        samples: Sequence[Sample],
-        detail: Detail | None,
-        adjust: Callable[[nn.Module], None] | None,
-    ) -> list[LossTable]:
-        detail = self._detail if detail is None else detail
-        if not self.meter.method.reduction.is_additive:
-            detail &= ~Detail.OWN_LOSSES  # Their mean would not be the step's loss.
-        among = len(self._units)
-        return self.meter.tables(model, *samples, detail=detail, adjust=adjust, among=among)
-
-    def _once(self, name: str, check: Hashable, take: Callable[[], LossTable]) -> LossTable:
+    def _once(self, name: Hashable, check: Hashable, models: Sequence[nn.Module]) -> LossTable:
         if check != self._check:
             self._check, self._tables = check, {}
         if name not in self._tables:
-            self._tables[name] = take()
+            self._tables[name] = self._joined(partial(self._score_together, models))
         return self._tables[name]
+
+    def _joined(self, take: Callable[[], Mapping[int, LossTable]]) -> LossTable:
+        readout, tables = self.meter.readout, take()
+        if self.meter.readout != readout:  # Some parts were read in a way that others disproved.
+            tables = take()
+        table = LossTable.joined([tables[number] for number in sorted(tables)])
+        return replace(table, shadows=self._block_of[: len(table)], units=self._units[: len(table)])
+
+    def _score_together(self, models: Sequence[nn.Module]) -> dict[int, LossTable]:
+        meter, processes = self.meter, self.meter.processes
+        numbers = [n for n, (block, _) in enumerate(self._parts) if block < len(models)]
+        if processes.count == 1:
+            return self._score_parts(numbers, models)
+        # Each process has its own BatchNorm statistics, and the first one's model is what is saved.
+        distinct, readout = list(dict.fromkeys(models)), meter.readout
+        first = self._gather(lambda: [] if processes.rank else list(map(meter.buffers, distinct)))[
+            0
+        ]
+
+        def adjust(block: int, copy: nn.Module) -> None:
+            _load_buffers(copy, first[distinct.index(models[block])])
+
+        own = numbers[processes.rank :: processes.count]
+        found = self._gather(lambda: (self._score_parts(own, models, adjust), meter.readout))
+        meter.readout = next((theirs for _, theirs in found if theirs != readout), readout)
+        return {number: table for tables, _ in found for number, table in tables.items()}
+
+    def _gather(self, work: Callable[[], T]) -> list[T]:
+        """What `work` gives in each process. If it fails in one, all raise, and none waits."""
+        try:
+            own: T | RuntimeError = work()
+        except Exception as error:
+            own = RuntimeError(describe(error))
+        results = []
+        for result in self.meter.processes.gather(own):
+            if isinstance(result, RuntimeError):
+                raise result
+            results.append(result)
+        return results
+
+    def _score_parts(
+        self,
+        numbers: Sequence[int],
+        models: Sequence[nn.Module],
+        adjust: Adjust | None = None,
+        detail: Detail | None = None,
+    ) -> dict[int, LossTable]:
+        meter, detail = self.meter, self._detail if detail is None else detail
+        if not meter.method.reduction.is_additive:
+            detail &= ~Detail.OWN_LOSSES  # Their mean would not be the step's loss.
+        # One copy serves all of a model's parts, unless each must start from the same random draws.
+        jobs: dict[Hashable, list[int]] = {}
+        for number in numbers:
+            model = models[self._parts[number][0]]
+            jobs.setdefault(number if meter.method.is_random else model, []).append(number)
+        tables: dict[int, LossTable] = {}
+        for job in jobs.values():
+            block, samples = self._parts[job[0]][0], [self._parts[number][1] for number in job]
+            load = adjust and partial(adjust, block)
+            among = len(self._units)
+            found = meter.tables(models[block], *samples, detail=detail, adjust=load, among=among)
+            tables |= zip(job, found, strict=True)
+        return tables
+
+
+def _cut(sample: Sample, count: int) -> list[Sample]:
+    """`sample` in up to `count` runs of equal length."""
+    runs = np.array_split(np.arange(len(sample)), min(count, len(sample)))
+    keys = [[sample.keys[row] for row in run] for run in runs]
+    return [sample] if count == 1 else [Sample(sample.data, sample.dataset, own) for own in keys]
+
+
+def _load_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
+    for name, buffer in buffers.items():
+        model.get_buffer(name).copy_(buffer)

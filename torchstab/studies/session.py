@@ -83,7 +83,7 @@ class Session:
         original.surroundings.include_data(
             loader.dataset, loader.collate_fn, loader.generator, index_sampler(loader)
         )
-        meter = LossMeter(self._scorer)
+        meter = LossMeter(self._scorer, original.processes)
         meter.calibrate(original.model, Sample(data, data.examples, data.spread(64)))
         advice, stop = self._scoring.loss_advice, self._output.request_stop
         run = Run(original, self._optimization, data, meter, advice, self._finished, stop)
