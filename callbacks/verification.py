@@ -1,4 +1,4 @@
-"""Checking guarantees A, B and C on the user's own project."""
+"""Checking guarantees A, B, C and F on the user's own project."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import pickle
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
@@ -20,20 +21,22 @@ from torchstab.callbacks.base import StudyCallback
 from torchstab.callbacks.lightning.internals import Internals, Part
 from torchstab.callbacks.lightning.namespaces import DualCallback
 from torchstab.data.loaders import dataset_of, source_of
+from torchstab.data.partners import MIXING_CAVEAT, mixes_examples
 from torchstab.data.swapped import swap_loader
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.patches import Patches
-from torchstab.isolation.randomness import RandomStreams
+from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.monitor import Monitor
-from torchstab.swaps import Swap
+from torchstab.swaps import DataChange, Key, LeaveOut, Swap
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
 
 _Trace = list[tuple[int, dict[str, bytes]]]
 _RANDOM_STATE = "the random state"
+_NOT_MET = "cannot be checked: the run met no swapped example."
 _SHORT_RUN = {"max_epochs": 3, "limit_train_batches": 5, "limit_val_batches": 2, "devices": 1}
 _SILENT = {
     "logger": False,
@@ -45,23 +48,25 @@ _SILENT = {
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. It is true if all three guarantees hold; print it for the details.
+    """What `verify` found. It is true if every guarantee holds; print it for the details.
 
     Attributes:
         no_interference: None where guarantee A holds, and else where it first failed.
         null_swap: The same for B.
-        counterfactual: The same for C.
+        counterfactual: The same for C, of a swap and of a fold that is left out.
         draws_part_at: The step after which a separate run has drawn other random numbers, because
             their number depends on the data. C promises nothing from there on.
+        no_leak: The same for F: with other examples in a fold, its shadow stays the same.
     """
 
     no_interference: str | None
     null_swap: str | None
     counterfactual: str | None
     draws_part_at: int | None = None
+    no_leak: str | None = None
 
     def __bool__(self) -> bool:
-        return not (self.no_interference or self.null_swap or self.counterfactual)
+        return not (self.no_interference or self.null_swap or self.counterfactual or self.no_leak)
 
     def __str__(self) -> str:
         holds = "holds, bit for bit."
@@ -74,7 +79,8 @@ class Verification:
             f"A. No interference: {self.no_interference or holds}\n"
             f"B. Null swap: {self.null_swap or holds}\n"
             f"C. True counterfactual: "
-            f"{self.counterfactual or (holds if self.draws_part_at is None else excepted)}"
+            f"{self.counterfactual or (holds if self.draws_part_at is None else excepted)}\n"
+            f"F. No leak: {self.no_leak or holds}"
         )
 
 
@@ -88,7 +94,7 @@ def verify(
     seed: int = 0,
     **trainer_arguments: Any,
 ) -> Verification:
-    """Run a set-up plain, monitored, and on swapped data, and compare the runs step by step.
+    """Run a set-up plain, with shadows, and on the shadows' data, and compare step by step.
 
     Args:
         build: Returns new arguments for `Trainer.fit`: `(module, loader)`, `(module, loader,
@@ -101,12 +107,14 @@ def verify(
         **trainer_arguments: For the `Trainer`. By default 3 epochs of 5 batches, on one device.
             Raise `max_epochs` to reach whatever happens later, such as unfreezing.
     """
-    streams = RandomStreams()
+    is_on_cpu = trainer_arguments.get("accelerator") == "cpu"
+    streams = RandomStreams(devices=() if is_on_cpu else _accelerators())
+    options = {"example_key": example_key, "mirror": mirror, "loader": loader}
 
-    def fit(*added: Callback) -> _Recorder:
-        recorder = _Recorder(next((c for c in added if isinstance(c, _TrialCallback)), None))
+    def fit(*added: Callback, draws: Sequence[RandomState] = ()) -> _Recorder:
+        trial = next((one for one in added if isinstance(one, StudyCallback)), None)
+        recorder = _Recorder(streams, trial, draws)
         with streams.preserved(seed), tempfile.TemporaryDirectory() as folder:
-            torch.manual_seed(seed)
             module, *data = build()
             is_standalone = isinstance(module, pytorch_lightning.LightningModule)
             package: Any = pytorch_lightning if is_standalone else lightning.pytorch
@@ -122,62 +130,113 @@ def verify(
             f"cannot be checked: {unrepeatable} Seed all that is random inside build(), and on "
             f"CUDA pass deterministic=True."
         )
-        return Verification(fault, fault, fault)
-    monitor = _TrialCallback(example_key=example_key, mirror=mirror, loader=loader)
+        return Verification(fault, fault, fault, no_leak=fault)
+    monitor = _SwapsCallback(**options)
     try:
         monitored = fit(monitor)
     except UnsupportedSetupError as refusal:
         fault = f"refused. {refusal}"
-        return Verification(fault, fault, fault)
-    separate = fit(_OnSwappedData(monitor.study, loader))
-    null, swapped = monitored.shadows
-    pairs = zip(plain.model, separate.model, strict=False)
-    parted = (i for i, (a, b) in enumerate(pairs) if a[1][_RANDOM_STATE] != b[1][_RANDOM_STATE])
-    end = next(parted, None)
-    counterfactual = _first_difference(swapped[:end], separate.model[:end], "from a separate run")
+        return Verification(fault, fault, fault, no_leak=fault)
+    data, (null, swapped) = monitor.study.data, monitored.shadows
+    separate = fit(_OnChangedData(monitor.swaps[1], data, loader))
+    end = _first_other_draws(plain.model, separate.model)
     is_excepted = end is not None and _first_difference(swapped, separate.model, "") is not None
+    interference = _first_difference(plain.model, monitored.model, "from the plain run")
+    counterfactual = _first_difference(swapped[:end], separate.model[:end], "from a separate run")
+    of_fold = _check_fold(fit, partial(_FoldCallback, **options), plain, data, loader)
     return Verification(
-        _first_difference(plain.model, monitored.model, "from the plain run"),
+        interference or of_fold[0],
         _first_difference(null, monitored.model, "from the model"),
-        counterfactual if monitor.hits[1] else "cannot be checked: the run met no swapped example.",
+        (counterfactual or of_fold[1]) if monitor.hits[1] else _NOT_MET,
         plain.model[end or 0][0] if is_excepted else None,
+        of_fold[2],
     )
 
 
-class _TrialMonitor(Monitor):
+def _check_fold(
+    fit: Callable[..., _Recorder],
+    new_audit: Callable[[], _FoldCallback],
+    plain: _Recorder,
+    data: TrainingData,
+    loader: int,
+) -> tuple[str | None, str | None, str | None]:
+    """Where A, C and F first fail for a shadow that leaves a fold out, as an audit's does."""
+    audit, fold = new_audit(), _every_fourth(data)
+    try:
+        audited = fit(audit)
+        # A stream is told apart by its examples, so what takes their place is of the same fold.
+        copies = Swap(fold[1:] or fold, [fold[0]] * max(len(fold) - 1, 1))
+        changed = fit(new_audit(), _OnChangedData(copies, data, loader))
+    except UnsupportedSetupError as refusal:
+        return None, None, f"refused. {refusal}"
+    interference = _first_difference(plain.model, audited.model, "from the plain run")
+    (shadow,) = audited.shadows
+    if not audit.hits[0]:
+        return interference, None, _NOT_MET
+    # On fewer rows it would draw fewer numbers, so it starts each step from the model's state.
+    keeps_size = any(one.filling for one in audit.study.group)
+    separate = fit(_OnChangedData(audit.swaps[0], data, loader, keeps_size), draws=audited.draws)
+    end = _first_other_draws(audited.model, changed.model)
+    end = min(len(shadow), len(changed.shadows[0])) if end is None else end
+    leak = _first_difference(shadow[:end], changed.shadows[0][:end], "if its fold is changed")
+    return (
+        interference,
+        _first_difference(shadow, separate.model, "from a separate run without a fold"),
+        leak or (MIXING_CAVEAT if mixes_examples(data) else None),
+    )
+
+
+def _every_fourth(data: TrainingData) -> Sequence[Key]:
+    """Enough examples for a few batches to meet them."""
+    return data.candidates[1::4]
+
+
+class _Swaps(Monitor):
     def plan(self, data: TrainingData) -> list[Shadow]:
-        """A null swap, and a block large enough for a few batches to meet it."""
+        """A null swap, and the swap of a block."""
         self.data = data
-        keys = data.candidates
-        taken, fill = keys[1::4], keys[0::4]
-        swaps = (Swap(keys[0], keys[0]), Swap(taken, fill[: len(taken)]))
-        return [Shadow(swap) for swap in swaps]
+        keys, taken = data.candidates, _every_fourth(data)
+        return [Shadow(Swap(keys[0], keys[0])), Shadow(Swap(taken, keys[0::4][: len(taken)]))]
 
 
-class _TrialCallback(StudyCallback, study=_TrialMonitor):
-    study: _TrialMonitor
+class _Fold(Monitor):
+    def plan(self, data: TrainingData) -> list[Shadow]:
+        """One fold. An audit itself would read and score the whole data set."""
+        return [Shadow(LeaveOut(_every_fourth(data)))]
 
 
-class _OnSwappedData(DualCallback):
-    """Makes a plain run train on the trial monitor's swapped data, without the shadow engine."""
+class _SwapsCallback(StudyCallback, study=_Swaps):
+    study: _Swaps
 
-    def __init__(self, monitor: _TrialMonitor, position: int) -> None:
-        self._monitor = monitor
+
+class _FoldCallback(StudyCallback, study=_Fold):
+    pass
+
+
+class _OnChangedData(DualCallback):
+    """Makes a run train on a shadow's data, without the shadow engine."""
+
+    def __init__(
+        self, change: DataChange, data: TrainingData, position: int, keeps_size: bool = False
+    ) -> None:
         self._position = position
         self._patches = Patches()
+        self._apply = partial(
+            swap_loader, change=change, data=data, patches=self._patches, keeps_size=keeps_size
+        )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        def swap(load_states: Callable[[], None]) -> None:
+        def change(load_states: Callable[[], None]) -> None:
             assert internals.loaders is not None
             loaders = internals.loaders.flattened
             dataset = dataset_of(loaders[self._position])
             for loader in loaders:
                 if dataset_of(loader) is dataset and source_of(loader) not in self._patches.owners:
-                    swap_loader(loader, self._monitor.swaps[1], self._monitor.data, self._patches)
+                    self._apply(loader)
             load_states()
 
         internals = Internals(trainer)
-        internals.wrap(Part.LOADERS_READY, swap, self._patches)
+        internals.wrap(Part.LOADERS_READY, change, self._patches)
 
     def teardown(self, *args: object, **kwargs: object) -> None:
         self._patches.undo()
@@ -186,28 +245,54 @@ class _OnSwappedData(DualCallback):
 
 
 class _Recorder(DualCallback):
-    def __init__(self, monitor: _TrialCallback | None) -> None:
-        self._monitor = monitor
-        self._streams = RandomStreams()
+    """Notes digests of the model and its shadows before each batch.
+
+    Args:
+        streams: The random streams to follow.
+        study: Has the shadows, if any.
+        imposed: Another run's `draws`, which this one is then made to have.
+
+    Attributes:
+        draws: The random state at the start and the end of each batch.
+    """
+
+    def __init__(
+        self, streams: RandomStreams, study: StudyCallback | None, imposed: Sequence[RandomState]
+    ) -> None:
+        self._streams, self._study, self._imposed = streams, study, imposed
         self.model: _Trace = []
-        self.shadows: tuple[_Trace, _Trace] = ([], [])
+        self.shadows: list[_Trace] = []
+        self.draws: list[RandomState] = []
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, *args: object
     ) -> None:
+        self.on_train_batch_end()
         metrics = {
             f"the metric {name}": _digest(value)
             for name, value in trainer.callback_metrics.items()
             if not tags.is_ours(name)
         }
-        state = self._streams.capture()
-        streams = {_RANDOM_STATE: _digest(state[0]) + _digest(state[1]) + _digest(state[2][1])}
+        streams = {_RANDOM_STATE: b"".join(map(_digest, self.draws[-1]))}
         self.model.append((trainer.global_step, _weights(pl_module) | metrics | streams))
-        for trace, shadow in zip(self.shadows, self._monitor.shadows if self._monitor else ()):  # noqa: B905
+        shadows = self._study.shadows if self._study else []
+        self.shadows = self.shadows or [[] for _ in shadows]
+        for trace, shadow in zip(self.shadows, shadows, strict=True):
             trace.append((trainer.global_step, _weights(shadow)))
+
+    def on_train_batch_end(self, *args: object) -> None:
+        if len(self.draws) < len(self._imposed):
+            self._streams.restore(self._imposed[len(self.draws)])
+        self.draws.append(self._streams.capture())
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_train_batch_start(trainer, pl_module)
+
+
+def _accelerators() -> list[torch.device]:
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    count = 0 if kind is None else torch.accelerator.device_count()
+    return [torch.device(kind.type, index) for index in range(count) if kind is not None]
 
 
 def _weights(model: nn.Module) -> dict[str, bytes]:
@@ -219,6 +304,11 @@ def _digest(value: object) -> bytes:
     if isinstance(value, Tensor):
         value = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
     return hashlib.sha256(pickle.dumps(value)).digest()
+
+
+def _first_other_draws(ours: _Trace, theirs: _Trace) -> int | None:
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    return next((at for at, (a, b) in pairs if a[1][_RANDOM_STATE] != b[1][_RANDOM_STATE]), None)
 
 
 def _first_difference(ours: _Trace, theirs: _Trace, compared: str) -> str | None:

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data as tud
 
-from tests.callbacks.projects import SIZE, Augmented, Net, Points, Project, X, Y, shuffled
+from tests.callbacks.projects import SIZE, Augmented, Linear, Net, Points, Project, X, Y, shuffled
 
 
 class OwnGenerators(Points):
@@ -258,8 +258,10 @@ def sampled_by(sampler):
     return lambda data: tud.DataLoader(data, batch_size=4, sampler=sampler())
 
 
+TWO_EPOCHS = {"max_epochs": 2}
 DATA = {
     "in_order": Project(loaders=loader_with(shuffle=False)),
+    "batch_size_one": Project(Linear, Augmented, loader_with(batch_size=1), trainer=TWO_EPOCHS),
     "augmentation": Project(dataset=Augmented),
     "workers": Project(dataset=Augmented, loaders=loader_with(num_workers=2)),
     "persistent_workers": Project(

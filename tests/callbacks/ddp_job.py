@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.callbacks.projects import Augmented, Project, swapped_rows, with_validation
 from tests.callbacks.training_setups import ScoredGan, WithMetrics, optimized, plateau, sgd
+from tests.shadows.uneven_ranks import assert_lightning_trains_on_the_remaining_examples
 from torchstab import Swap
 from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
 
@@ -43,7 +44,7 @@ def results(project, folder):
             (kept, trainer.lightning_module.state_dict()),
             (monitor.shadows[1].state_dict(), plain()),
             (monitor.shadows[0].state_dict(), plain(rows=swapped_rows(SWAP))),
-            (stopping.shadows[0].state_dict(), plain(rows=swapped_rows(stopping.swaps[0]))),
+            (stopping.shadows[0].state_dict(), plain(without=stopping.swaps[0])),
         ],
     }
 
@@ -68,6 +69,8 @@ if __name__ == "__main__":
         ),
     }
     found = {name: results(project, f"{folder}/{name}") for name, project in projects.items()}
+    if nodes == 1:
+        assert_lightning_trains_on_the_remaining_examples(strategy="ddp", **layout)
     torch.save(found, f"{folder}/rank{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()
     os._exit(0)  # gloo's threads can abort the interpreter's own shutdown.

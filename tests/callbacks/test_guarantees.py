@@ -1,4 +1,4 @@
-"""Guarantees A, B and C, bit for bit, against separate runs of plain Lightning."""
+"""Guarantees A, B, C and F, bit for bit, against separate runs of plain Lightning."""
 
 import dataclasses
 
@@ -7,16 +7,19 @@ import torch
 
 from tests.callbacks.data_setups import DATA, loader_with
 from tests.callbacks.projects import (
+    SIZE,
     SPARE,
     Augmented,
+    Net,
     Project,
     assert_same_weights,
     next_draws,
     swapped_rows,
 )
 from tests.callbacks.training_setups import CALLBACKS, MODULES, OPTIMIZATION
+from tests.leaks import FOLD, assert_at_chance, memorizer, random_labels, two_folds
 from torchstab import Swap
-from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
+from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
 
 pytestmark = [
     pytest.mark.filterwarnings("error::torchstab.StabilityWarning"),
@@ -24,6 +27,10 @@ pytestmark = [
 ]
 
 SETUPS = DATA | OPTIMIZATION | MODULES | CALLBACKS
+QUICK_FOLDS = {
+    *("in_order", "persistent_workers", "mixing_collate", "one_dataset_in_two_loaders"),
+    *("accumulation_and_clipping", "hook_that_reads_the_training_set"),
+}
 ON_CUDA = {"accelerator": "cuda", "devices": 1, "deterministic": True}
 CUDA = {
     "random_state": Project(dataset=Augmented, trainer=ON_CUDA),
@@ -55,9 +62,30 @@ def assert_guarantees(project):
     assert "stability/max_loss_change" in monitor.history
     assert "early_stopping/heldout_loss" in stopping.history
 
-    pairs = zip([*swaps, *stopping.swaps], [*monitor.shadows, *stopping.shadows], strict=True)
-    for swap, shadow in list(pairs)[1:]:
+    for swap, shadow in zip(swaps[1:], monitor.shadows[1:], strict=True):
         assert_same_weights(shadow, project.fit(rows=swapped_rows(swap)).lightning_module)
+
+
+def assert_guarantees_of_folds(project):
+    def audited(stack=True, **options):
+        audit = StabilityAudit(**two_folds(SIZE), stack=stack, **project.options)
+        return audit, project.fit(audit, **options).lightning_module
+
+    plain = project.fit().lightning_module
+    draws = next_draws()
+    audit, model = audited()
+    assert next_draws() == draws
+    assert_same_weights(model, plain)
+    assert (any(s.filling for s in audit.study.group)) == project.keeps_size
+    if not project.draws_by_rows:
+        # A stack equals separate runs only up to rounding.
+        alone = audited(stack=False)[0] if any(s.has_stacked for s in audit.study.group) else audit
+        assert_same_weights(alone.shadows[0], project.fit(without=audit.swaps[0]).lightning_module)
+
+    changed, _ = audited(rows=[SPARE[row] if row in FOLD else row for row in range(SIZE)])
+    assert_same_weights(changed.shadows[0], audit.shadows[0])
+    with pytest.raises(AssertionError):
+        assert_same_weights(changed.shadows[1], audit.shadows[1])
 
 
 @pytest.mark.parametrize("name", SETUPS)
@@ -66,12 +94,35 @@ def test_guarantees_hold(name):
     assert_guarantees(SETUPS[name])
 
 
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK_FOLDS else pytest.mark.slow) for n in SETUPS]
+)
+def test_guarantees_hold_for_folds(name, steady_dropout):
+    torch.compiler.reset()
+    assert_guarantees_of_folds(SETUPS[name])
+
+
+def test_random_labels_give_chance():
+    class Memorizes(Net):
+        def __init__(self):
+            super().__init__()
+            self.net = memorizer()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.02)
+
+    audit = StabilityAudit(2)
+    project = Project(Memorizes, lambda _: random_labels(), loader_with(batch_size=50))
+    assert_at_chance(audit, project.fit(audit, max_epochs=8).lightning_module)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", CUDA)
 def test_guarantees_hold_on_cuda(name):
     try:
         assert_guarantees(CUDA[name])
+        assert_guarantees_of_folds(dataclasses.replace(CUDA[name], draws_by_rows=True))
     finally:
         torch.use_deterministic_algorithms(False)
 

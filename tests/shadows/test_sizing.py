@@ -109,3 +109,19 @@ def test_accumulated_batches_each_lack_their_own_rows():
     study = LeavingCallback()
     Project(Normalized, loaders=eights).fit(study, accumulate_grad_batches=2)
     assert_same_weights(study.shadows[0], by_hand(Normalized, REMAINING, accumulate_grad_batches=2))
+
+
+def test_a_step_that_begins_to_skip_short_batches_gets_whole_ones_from_then_on():
+    class SkipsLater(Scored):
+        steps = 0
+
+        def training_step(self, batch, batch_idx):
+            if self.current_epoch > 1 and len(batch[0]) < 8:
+                return None
+            self.steps += 1
+            return self.loss(batch)
+
+    study = LeavingCallback()
+    Project(SkipsLater, loaders=eights).fit(study, max_epochs=8)
+    assert study.shadows[0].steps == 8 * 3 - 2  # One to notice it, and one that was built already.
+    assert "because the step skips a shorter one" in study.summary()

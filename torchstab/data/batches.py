@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from torchstab.isolation.equality import are_equal
 from torchstab.isolation.torch_internals import version_of
 
 Path = tuple[Any, ...]
@@ -68,18 +69,19 @@ class Contents:
         is_in_place = list(origins.values()) == list(origins) == list(self.leaves)
         return is_in_place and self._containers == given._containers
 
-    def is_as(self, given: Contents, origins: Mapping[Path, Path]) -> bool:
+    def is_unmodified(self, given: Contents, origins: Mapping[Path, Path]) -> bool:
         """Whether `given` was neither repacked, moved nor cast."""
-        kinds = (map(_kind, contents.leaves.values()) for contents in (self, given))
-        return self.has_form_of(given, origins) and all(map(operator.eq, *kinds))
+        places = (map(_placement, contents.leaves.values()) for contents in (self, given))
+        return self.has_form_of(given, origins) and all(map(operator.eq, *places))
 
     def _holds(self, path: Path, leaf: Any, by_value: bool) -> bool:
         own = self.leaves[path]
-        if not isinstance(own, Tensor):
-            return _is_equal(own, leaf)
-        if version_of(own) != self._versions[id(own)]:
-            return False
-        return own is leaf or (by_value and _is_equal(own, leaf))
+        if isinstance(own, Tensor):
+            if version_of(own) != self._versions[id(own)]:
+                return False
+            if own is leaf or not by_value:
+                return own is leaf
+        return are_equal(_like(own, leaf) if isinstance(own, Tensor | np.ndarray) else own, leaf)
 
 
 def repack(
@@ -137,7 +139,7 @@ def _is_dense(leaf: Any) -> bool:
     return is_plain and leaf.layout is torch.strided
 
 
-def _kind(leaf: Any) -> object:
+def _placement(leaf: Any) -> object:
     return (leaf.device, leaf.dtype) if isinstance(leaf, Tensor) else None
 
 
@@ -147,18 +149,6 @@ def _like(leaf: Any, pattern: Any) -> Any:
         if isinstance(pattern, Tensor)
         else leaf
     )
-
-
-def _is_equal(own: Any, leaf: Any) -> bool:
-    if isinstance(own, Tensor | np.ndarray) and isinstance(leaf, Tensor):
-        own = _like(own, leaf)
-        if own.shape != leaf.shape:
-            return False
-        own, leaf = own.to_dense(), leaf.to_dense()
-        return torch.equal(own, leaf) or bool(((own == leaf) | (own.isnan() & leaf.isnan())).all())
-    if isinstance(own, np.ndarray) and isinstance(leaf, np.ndarray):
-        return np.array_equal(own, leaf, equal_nan=own.dtype.kind == "f")
-    return own is leaf or (type(own) is type(leaf) and (own == leaf) is True)
 
 
 def _parts(item: Any, path: Path) -> Mapping[Any, Any] | None:

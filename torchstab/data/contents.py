@@ -134,7 +134,7 @@ class Reader:
         if tensors_of(self.dataset, keys[:1]) is not None:
             results = map(self._of_tensors, tasks)
         elif data.is_stream or not data.loader.num_workers or len(keys) <= _WORTH_WORKERS:
-            results = self._of_examples(DataState(self.dataset).read_alike(self.dataset, keys))
+            results = self._of_examples(data.read(self.dataset, keys))
         else:
             results = DataLoader(
                 self,  # type: ignore[arg-type]

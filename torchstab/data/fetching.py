@@ -9,15 +9,18 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-import torch
 from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
 
+from torchstab.isolation.equality import are_equal
 from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.walk import reachable
 
+KEPT_BYTES = 2**29
+
+_BYTES_AROUND_AN_EXAMPLE = 1024
 _Saved = tuple[RandomState, list[int]]
 _LONGEST_RUN = 64
 
@@ -81,7 +84,7 @@ class DataState:
 
     def is_at(self, saved: _Saved) -> bool:
         """Whether nothing has advanced since `capture` gave `saved`."""
-        return _is_same(self.capture(), saved)
+        return are_equal(self.capture(), saved)
 
     @contextmanager
     def preserved(self, seed: int | None = None) -> Iterator[None]:
@@ -94,38 +97,56 @@ class DataState:
         finally:
             self.restore(saved)
 
-    def read_alike(self, dataset: Any, keys: Sequence[Any]) -> Iterator[Any]:
-        """Yield the examples at `keys`, each read with the same random draws."""
+    def read_alike(
+        self, dataset: Any, keys: Sequence[Any], kept: KeptExamples | None = None
+    ) -> Iterator[Any]:
+        """Yield the examples at `keys`, each read with the same random draws.
+
+        Those in `kept` are not read again, and those that took no draw are added to it.
+        """
+        known = {} if kept is None else kept
         with self.preserved(seed=0):
             same_draws = self.capture()
-            start = 0
-            while start < len(keys):
+            start, length = 0, 1
+            while run := keys[start : start + length]:
+                examples = [known[key] if key in known else dataset[key] for key in run]
+                now = self.capture()
+                has_moved = not are_equal(now, same_draws)
+                if has_moved:
+                    self.restore(same_draws)
+                if not has_moved or length == 1:
+                    # The last stream is the attributes: a counter or a cache is no draw.
+                    if kept is not None and are_equal(now[0][:-1], same_draws[0][:-1]):
+                        kept.add(run, examples)
+                    yield from examples
+                    start += length
                 # Most data sets draw nothing, so read ever longer runs while that holds.
-                run = keys[start : start + min(start + 1, _LONGEST_RUN)]
-                examples = [dataset[key] for key in run]
-                if not self.is_at(same_draws):
-                    break
-                yield from examples
-                start += len(run)
-            for key in keys[start:]:
-                self.restore(same_draws)
-                yield dataset[key]
+                length = 1 if has_moved else min(2 * length, _LONGEST_RUN)
 
 
-def _is_same(now: Any, then: Any) -> bool:
-    if now is then or type(now) is not type(then):
-        return now is then
-    if type(now) is Tensor:
-        return now.dtype is torch.uint8 and torch.equal(now, then)  # A generator's state.
-    if type(now) is np.ndarray:
-        return np.array_equal(now, then)
-    if type(now) is dict:
-        return now.keys() == then.keys() and all(map(_is_same, now.values(), then.values()))
-    if type(now) is tuple and all(type(part) is int for part in now[:8]) and len(now) > 600:
-        return bool(now == then)  # The state of Python's generator.
-    if type(now) in (list, tuple):
-        return len(now) == len(then) and all(map(_is_same, now, then))
-    return type(now) in (int, float, str, bytes) and now == then
+class KeptExamples(dict[Any, Any]):
+    """By key, examples that were read before training, so that scoring need not read them again.
+
+    Attributes:
+        size: In bytes. Past `KEPT_BYTES` no more are added.
+        are_read_alone: What `TrainingData.reads_rows_alone` found, if it was asked.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset  # It is known by its id, which is unique only while it lives.
+        self.size = 0
+        self.are_read_alone: bool | None = None
+
+    def holds(self, keys: Sequence[Any]) -> bool:
+        """Whether all of `keys` are kept."""
+        return all(key in self for key in keys)
+
+    def add(self, keys: Sequence[Any], examples: Sequence[Any]) -> None:
+        """Keep as many of `examples` as there is room for."""
+        for key, example in zip(keys, examples, strict=True):
+            if self.size < KEPT_BYTES and key not in self:
+                self[key] = example
+                self.size += bytes_of(example) + _BYTES_AROUND_AN_EXAMPLE
 
 
 def reads_in_batches(dataset: Any) -> bool:

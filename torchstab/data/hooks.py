@@ -1,4 +1,4 @@
-"""Standing in for a method of some loaders, through their class.
+"""Intercepting a method for some loaders only, by patching their class for a while.
 
 An instance attribute would miss `__iter__`, and the loaders that a trainer derives from the user's.
 It would also travel with every copy and pickle of the loader.

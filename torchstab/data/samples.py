@@ -18,6 +18,8 @@ from torchstab.swaps import Key
 
 CACHE_BYTES = 2**27
 """A sample keeps this much of its batches in memory, and reads the rest again each time."""
+_CHECKED_ONE_IN = 64
+_LARGE_BATCH = 2**20
 
 
 class Sample:
@@ -63,7 +65,10 @@ class Sample:
         key = (unmixing is None, *places)
         if key not in self._cache:
             batch = self.read(places, places[0], unmixing)
-            if self._cached_bytes > CACHE_BYTES:
+            # Stacking large examples that are in memory anyway is as fast as copying their batch.
+            is_cheap = self.data.collate is default_collate and bytes_of(batch) > _LARGE_BATCH
+            is_cheap &= self.data.kept(self.dataset).holds([self.keys[at] for at in places])
+            if is_cheap or self._cached_bytes > CACHE_BYTES:
                 return batch
             self._cache[key] = batch
             self._cached_bytes += bytes_of(batch)
@@ -76,7 +81,9 @@ class Sample:
         if data.collate is default_collate and (batch := tensors_of(self.dataset, keys)):
             return batch
         with self._state.preserved(seed):
-            if data.indexed_by_lists:
+            if self._are_kept(places, keys):
+                items = [data.kept(self.dataset)[key] for key in keys]
+            elif data.indexed_by_lists:
                 items = self.dataset[keys]
             elif reads_in_batches(self.dataset) and not data.items_are_batches:
                 items = fetch(self.dataset, keys)
@@ -88,6 +95,18 @@ class Sample:
             items = items if collate is default_collate else copy_batch(items)
             with unmixing or nullcontext():
                 return collate(items)
+
+    def _are_kept(self, places: Sequence[int], keys: Sequence[Key]) -> bool:
+        """A hook may have changed the data set since it was read, so check a few examples."""
+        kept = self.data.kept(self.dataset)
+        if not kept.holds(keys):
+            return False
+        checked = [key for at, key in zip(places, keys, strict=True) if at % _CHECKED_ONE_IN == 0]
+        checked = checked or [keys[0]] * (not self._cache)
+        with self._state.preserved():
+            if not all(are_equal(kept[key], self.dataset[key]) for key in checked):
+                kept.clear()
+        return bool(kept)
 
     def _read_each(self, places: Sequence[int], keys: Sequence[Key], seed: int) -> list[Any]:
         state = self._state

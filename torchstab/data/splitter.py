@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from torchstab.data.partners import MIXING_CAVEAT, mixes_examples
 from torchstab.data.relations import Relations, members_by_value
 from torchstab.data.training import TrainingData
 from torchstab.swaps import Key, LeaveOut, Swap
@@ -123,6 +124,7 @@ class Splitter:
             own_weights = None if weights is None else weights[own].tolist()
             split.blocks.append(Block(swap, relations.named(own), draws[own].tolist(), own_weights))
         split.caveats += self._caveats(split.blocks, unseen, leaking)
+        split.caveats += [MIXING_CAVEAT] if mixes_examples(self._data) else []
         return split
 
     def _caveats(self, blocks: Sequence[Block], unseen: int, leaking: int) -> list[str]:

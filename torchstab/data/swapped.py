@@ -1,4 +1,4 @@
-"""A loader over swapped data, made the direct way.
+"""Making a loader yield the data of one shadow, with no tap.
 
 It is what `verify` checks shadows against, and what a shadow gets if its own code reads the
 training set.
@@ -12,15 +12,16 @@ from typing import Any, cast
 from torch.utils.data import DataLoader
 
 from torchstab.data.edits import Demand, Replacing
-from torchstab.data.fetching import fetch
+from torchstab.data.fetching import fetch, reads_in_batches
 from torchstab.data.loaders import has_stages, source_of, untapped_copy
 from torchstab.data.reloads import edits_for
-from torchstab.data.tap import start_worker
+from torchstab.data.tap import iterator_of_bundles, start_worker, unbundling
 from torchstab.data.training import TrainingData
-from torchstab.data.variants import SwappingCollate, SwappingDataset
+from torchstab.data.variants import Bundle, SwappingCollate
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.patches import Patches
-from torchstab.swaps import DataChange, Swap
+from torchstab.isolation.torch_internals import MAKES_LOADER_ITERATOR
+from torchstab.swaps import DataChange, LeaveOut
 
 
 def swap_loader(
@@ -30,24 +31,23 @@ def swap_loader(
 
     With `keeps_size`, a batch that lacks rows is filled up.
     """
-    source, demand = source_of(loader), Demand(keeps_size)
-    batched = source.batch_sampler is not None
-    if data.key_of is None:
-        if isinstance(change, Swap):
-            (replacing,) = edits_for(source.dataset, [change], data)
-            patches.set(source, "dataset", _Swapped(source.dataset, cast(Replacing, replacing)))
-        else:
-            patches.set(source, "dataset", SwappingDataset.of(source, [change], data, demand))
-            patches.set(source, "collate_fn", _shadows_batch)
-        patches.set(source, "worker_init_fn", partial(start_worker, source.worker_init_fn))
-    elif has_stages(data.outer_loader):
+    source = source_of(loader)
+    if has_stages(data.outer_loader):
         raise UnsupportedSetupError(
             f"A {type(data.outer_loader).__name__} with stages of its own is swapped only on "
             f"its way to the step. Move its stages into the data set."
         )
+    if isinstance(change, LeaveOut):
+        iterate = partial(_iterate, source, change, data, Demand(keeps_size))
+        patches.wrap(source, MAKES_LOADER_ITERATOR, iterate)
+    elif data.is_stream:
+        batched = source.batch_sampler is not None
+        build = SwappingCollate(source.collate_fn, batched, [change], data, Demand())
+        patches.set(source, "collate_fn", partial(_collate, build))
     else:
-        build = SwappingCollate(source.collate_fn, batched, [change], data, demand)
-        patches.set(source, "collate_fn", partial(_shadows_batch, build=build))
+        (replacing,) = edits_for(source.dataset, [change], data)
+        patches.set(source, "dataset", _Swapped(source.dataset, cast(Replacing, replacing)))
+        patches.set(source, "worker_init_fn", partial(start_worker, source.worker_init_fn))
 
 
 def private_loader(
@@ -60,17 +60,42 @@ def private_loader(
     return own
 
 
-def _shadows_batch(given: Any, build: SwappingCollate | None = None) -> Any:
-    batch, variants = given if build is None else build(given)
-    if variants and variants[0].fault is not None:
-        raise ValueError(f"A shadow's batch cannot be built ({variants[0].fault}).")
-    return variants[0].of(batch) if variants else batch
+def _iterate(
+    source: DataLoader[Any], change: LeaveOut, data: TrainingData, demand: Demand, make: Any
+) -> Any:
+    iterator = iterator_of_bundles(source, make, [change], data, demand)
+    return unbundling(iterator, lambda fetch: _shadows_batch(fetch()))
+
+
+def _collate(build: SwappingCollate, examples: Any) -> Any:
+    return _shadows_batch(build(examples))
+
+
+def _shadows_batch(bundle: Bundle) -> Any:
+    variant = bundle.variants.get(0)
+    if variant is not None and variant.fault is not None:
+        raise ValueError(f"A shadow's batch cannot be built ({variant.fault}).")
+    return bundle.batch if variant is None else variant.of(bundle.batch)
 
 
 class _Swapped:
+    """A data set with a swap. Hooks that get or set its attributes reach the data set's own."""
+
+    dataset: Any
+    _swap: Replacing
+
     def __init__(self, dataset: Any, swap: Replacing) -> None:
-        self.dataset = dataset
-        self._swap = swap
+        # A loader uses `__getitems__` only if it is not None.
+        read_batch = self._read_batch if reads_in_batches(dataset) else None
+        vars(self).update(dataset=dataset, _swap=swap, __getitems__=read_batch)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.dataset, name, value)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -80,7 +105,7 @@ class _Swapped:
             return self._swap.source[self._swap.pairs[int(index)]]
         return self.dataset[self._moved(index)]
 
-    def __getitems__(self, indices: Any) -> Any:
+    def _read_batch(self, indices: Any) -> Any:
         if self._swap.source is not None:
             return [self[index] for index in indices]
         return fetch(self.dataset, self._moved(indices))

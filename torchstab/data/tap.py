@@ -1,4 +1,4 @@
-"""The tap on a loader: it yields what it always did, and the shadows' variants arrive beside."""
+"""Tapping a loader: it yields its usual batches, and each shadow's version is held beside them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from torchstab.isolation.patches import Patches
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.swaps import DataChange
 
-__all__ = ["Tap", "require_tappable", "start_worker"]
+__all__ = ["Tap", "iterator_of_bundles", "require_tappable", "start_worker", "unbundling"]
 
 
 class _Built(NamedTuple):
@@ -44,10 +44,10 @@ class _Pass:
 
 
 class Tap:
-    """Makes one loader build the variants for `swaps`, until `remove`.
+    """Until `remove`, makes a loader also build each shadow's version, or variant, of a batch.
 
-    The loader keeps its own iterator, sampler and workers. Only the data set and the collate
-    function that a new iterator takes from it are stood in for.
+    The loader keeps its own iterator, sampler and workers. A new iterator only gets stand-ins for
+    the data set and the collate function.
 
     Args:
         loader: A DataLoader of any subclass, or a wrapper around one.
@@ -151,7 +151,7 @@ class Tap:
     def _is_source(self, loader: DataLoader[Any]) -> bool:
         """Whether `loader` is the tapped one, or was made from it to skip an epoch's start."""
         source = self._source
-        if loader.collate_fn is _as_it_is or isinstance(loader.collate_fn, SwappingCollate):
+        if loader.collate_fn is _unchanged or isinstance(loader.collate_fn, SwappingCollate):
             return False  # A subclass's method was tapped already, and calls its base's.
         if loader.dataset is not source.dataset or loader.collate_fn != source.collate_fn:
             return False
@@ -164,24 +164,9 @@ class Tap:
         return is_derived and not is_untapped_copy(loader)
 
     def _tap_source(self, loader: DataLoader[Any], make_iterator: Callable[[], Any]) -> Any:
-        patches, wanted = Patches(), (self._swaps, self._data, self._demand)
-        if loader.num_workers:
-            self._demand.share_with_workers()
-        if self._data.is_stream:
-            stand_in = SwappingCollate(loader.collate_fn, loader.batch_sampler is not None, *wanted)
-            patches.set(loader, "collate_fn", stand_in)
-        else:
-            patches.set(loader, "dataset", SwappingDataset.of(loader, *wanted))
-            patches.set(loader, "collate_fn", _as_it_is)
-            patches.set(loader, "worker_init_fn", partial(start_worker, loader.worker_init_fn))
-        try:
-            iterator = make_iterator()
-        finally:
-            patches.undo()
-        cls: Any = type(iterator)
-        iterator.__class__ = _tapped_class(cls)
-        iterator.tap = (self._gate.reader(), partial(self._unbundle, self._new_pass(iterator)))
-        return iterator
+        iterator = iterator_of_bundles(loader, make_iterator, self._swaps, self._data, self._demand)
+        read, own = self._gate.reader(), self._new_pass(iterator)
+        return unbundling(iterator, lambda fetch: read(lambda: self._unbundle(own, fetch())))
 
     def _tap_output(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
         with self._gate.opened():
@@ -191,16 +176,47 @@ class Tap:
             return self._gate.guarded(self._by_rows(iterator) if self._taps_output else iterator)
 
     def _by_rows(self, batches: Iterator[Any]) -> Iterator[Any]:
-        bundle = SwappingCollate(_as_it_is, False, self._swaps, self._data, self._demand)
+        bundle = SwappingCollate(_unchanged, False, self._swaps, self._data, self._demand)
         own = self._new_pass(bundle)
         for batch in batches:
             yield self._unbundle(own, bundle(batch))
 
 
+def iterator_of_bundles(
+    loader: DataLoader[Any],
+    make_iterator: Callable[[], Any],
+    changes: Sequence[DataChange],
+    data: TrainingData,
+    demand: Demand,
+) -> Any:
+    """A new iterator of `loader`, which yields a `Bundle` in the place of each batch."""
+    patches, wanted = Patches(), (changes, data, demand)
+    if loader.num_workers:
+        demand.share_with_workers()
+    if data.is_stream:
+        stand_in = SwappingCollate(loader.collate_fn, loader.batch_sampler is not None, *wanted)
+        patches.set(loader, "collate_fn", stand_in)
+    else:
+        patches.set(loader, "dataset", SwappingDataset.of(loader, *wanted))
+        patches.set(loader, "collate_fn", _unchanged)
+        patches.set(loader, "worker_init_fn", partial(start_worker, loader.worker_init_fn))
+    try:
+        return make_iterator()
+    finally:
+        patches.undo()
+
+
+def unbundling(iterator: Any, next_batch: Callable[[Callable[[], Bundle]], Any]) -> Any:
+    """`iterator` itself, which now yields what `next_batch` gives for a way to read a `Bundle`."""
+    iterator.__class__ = _tapped_class(type(iterator))
+    iterator.tap = next_batch
+    return iterator
+
+
 def _repacked(
     built: _Built, batch: object, given: Contents, origins: dict[Path, Path]
 ) -> dict[int, Variant]:
-    if not built.variants or built.contents.is_as(given, origins):
+    if not built.variants or built.contents.is_unmodified(given, origins):
         return built.variants
     follow = partial(repack, built=built.contents, batch=batch, given=given, origins=origins)
     return {position: _followed(variant, follow) for position, variant in built.variants.items()}
@@ -221,11 +237,10 @@ def _tapped_class(cls: Any) -> type:
     """A subclass of a loader's iterator, which hands its `Bundle`s to the tap."""
 
     class Tapped(cls):  # type: ignore[misc]
-        tap: tuple[Callable[[Callable[[], Any]], Any], Callable[[Bundle], Any]]
+        tap: Callable[[Callable[[], Bundle]], Any]
 
         def __next__(self) -> Any:
-            read, unbundle = self.tap
-            return read(lambda: unbundle(cls.__next__(self)))
+            return self.tap(super().__next__)
 
     return Tapped
 
@@ -258,7 +273,7 @@ def _restart(source: Any) -> None:
         source.state_dict()
 
 
-def _as_it_is(bundle: Any) -> Any:
+def _unchanged(bundle: Any) -> Any:
     return bundle
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.utils.data import (
 
 from torchstab.data.description import DataDescription
 from torchstab.data.digests import digest
-from torchstab.data.fetching import DataState, fetch, reads_in_batches
+from torchstab.data.fetching import DataState, KeptExamples, fetch, reads_in_batches
 from torchstab.data.loaders import dataset_of, has_stages, source_of
 from torchstab.data.names import name_of
 from torchstab.data.rows import Rows
@@ -65,6 +65,7 @@ class TrainingData:
         self.is_stream = isinstance(self.dataset, IterableDataset)
         self.key_of = KeyOf(example_key) if self.is_stream and example_key else None
         self.surveys: dict[int, Any] = {}
+        self._kept: dict[int, KeptExamples] = {}
         self.rows: Rows | None = None
         self.candidates: Sequence[Key]
         self.gather = gather
@@ -159,24 +160,33 @@ class TrainingData:
 
     def spread_examples(self, dataset: Any, count: int) -> list[Any]:
         """The examples at `spread(count)`, each read with the same random draws."""
-        return list(DataState(dataset).read_alike(dataset, self.spread(count)))
+        return list(self.read(dataset, self.spread(count)))
 
-    @cached_property
-    def reads_rows_alone(self) -> bool:
+    def read(self, dataset: Any, keys: Sequence[Key]) -> Iterator[Any]:
+        """Yield the examples at `keys`, each read with the same draws, and add to `kept`."""
+        is_worth_keeping = not self.is_stream and self.reads_rows_alone(dataset)
+        kept = self.kept(dataset) if is_worth_keeping else None
+        return DataState(dataset).read_alike(dataset, keys, kept)
+
+    def kept(self, dataset: Any) -> KeptExamples:
+        """The examples of `dataset` that need not be read again."""
+        return self._kept.setdefault(id(dataset), KeptExamples(dataset))
+
+    def reads_rows_alone(self, dataset: Any) -> bool:
         """Whether the examples that are read together are as they would be if read one by one.
 
         A `__getitems__` may pad, mix or collate them instead.
         """
-        if self.indexed_by_lists or not reads_in_batches(self.dataset):
+        if self.indexed_by_lists or not reads_in_batches(dataset):
             return not self.indexed_by_lists
-        keys, state = self.spread(32), DataState(self.dataset)
-        try:
-            with state.preserved(seed=0):
-                together = fetch(self.dataset, keys)
-            with state.preserved(seed=0):
-                return are_equal(together, [fetch(self.dataset, [key])[0] for key in keys])
-        except Exception:  # It may need a worker's set-up.
-            return False
+        if (kept := self.kept(dataset)).are_read_alone is None:
+            keys, state, kept.are_read_alone = self.spread(32), DataState(dataset), False
+            with suppress(Exception):  # It may need a worker's set-up.
+                with state.preserved(seed=0):
+                    together = fetch(dataset, keys)
+                with state.preserved(seed=0):
+                    kept.are_read_alone = are_equal(together, [dataset[key] for key in keys])
+        return bool(kept.are_read_alone)
 
     def require_distinct(self) -> None:
         """Raise if the dataset ignores its index, so that any swap would read 0."""

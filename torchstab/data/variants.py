@@ -104,19 +104,18 @@ class _Builder:
         only_stacks = self.is_batched and self.collate is default_collate
         batch = self._collate(items) if only_stacks else None
         is_sliced = only_stacks and len(read) < len(selections) and has_rows(batch, len(items))
-        variants: dict[int, Variant] = {}
-        for name, selection in selections.items():
+
+        def build(name: _Name, selection: Selection) -> Variant:
             rows = None if name in read else selection.rows
-            variant = Variant(selection.hits, rows=rows, share=selection.share)
-            if name in read or not is_sliced:
-                own = read[name] if name in read else [items[row] for row in selection.rows]
-                own = self._attempt(self._collate_copy, own, selection)
-                is_failed = isinstance(own, _Failed)
-                variant = variant._replace(**{"fault": own.cause} if is_failed else {"batch": own})
-            position, is_filled = name
-            variants[position] = (
-                variants[position]._replace(filled=variant) if is_filled else variant
-            )
+            if is_sliced and name not in read:
+                return Variant(selection.hits, rows=rows, share=selection.share)
+            own = read[name] if name in read else [items[row] for row in selection.rows]
+            own = self._attempt(self._collate_copy, own, selection)
+            if isinstance(own, _Failed):
+                return Variant(selection.hits, fault=own.cause)
+            return Variant(selection.hits, own, rows=rows, share=selection.share)
+
+        variants = _by_position({name: build(name, own) for name, own in selections.items()})
         return Bundle(batch if only_stacks else self._collate(items), variants)
 
     def _collate(self, items: Any) -> Any:
@@ -138,22 +137,17 @@ class _Builder:
         return self._collate(list(map(copy_batch, items)) if is_repeated else copy_batch(items))
 
     def _attempt(self, function: Callable[..., Any], *arguments: Any, seed: Any = None) -> Any:
-        """Call `function`, and leave the data's state as it was."""
+        """What `function` returns, or `_Failed`. The data's state is left as it was."""
         with self.state.preserved(seed):
-            return _tried(function, *arguments)
+            try:
+                return function(*arguments)
+            except Exception as error:  # A shadow's bad example must not end the user's run.
+                return _Failed(describe(error))
 
 
 @dataclass
 class _Failed:
     cause: str
-
-
-def _tried(function: Callable[..., Any], *arguments: Any) -> Any:
-    """What `function` returns, or its error: a shadow's bad example must not end the user's run."""
-    try:
-        return function(*arguments)
-    except Exception as error:
-        return _Failed(describe(error))
 
 
 def _substituted(items: Any, others: Mapping[int, Any] | _Failed) -> list[Any] | _Failed:
@@ -175,8 +169,7 @@ class SwappingDataset(_Builder):
     """Stands in for a map-style dataset and its collate function, and returns `Bundle`s."""
 
     reads_rows_alone: bool
-    _reading_draws: bool | None = None
-    """Whether reading was ever seen to draw or to change something. None before the first try."""
+    """Whether a shadow can take examples that were read for the model along with others."""
 
     @staticmethod
     def of(
@@ -187,7 +180,9 @@ class SwappingDataset(_Builder):
         has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         cls = _StatefulSwappingDataset if has_state else SwappingDataset
         edits = edits_for(dataset, changes, data)
-        is_alone = not all(isinstance(one, Swap) for one in changes) and data.reads_rows_alone
+        is_alone = not all(isinstance(one, Swap) for one in changes) and data.reads_rows_alone(
+            dataset
+        )
         return cls(dataset, loader.collate_fn, is_batched, edits, demand, is_alone)
 
     def __len__(self) -> int:
@@ -214,54 +209,32 @@ class SwappingDataset(_Builder):
             return None
         if (batch := tensors_of(self.dataset, keys)) is None:
             return None
-        variants: dict[int, Variant] = {}
-        for (position, is_filled), own in selections.items():
-            variant = Variant(own.hits, rows=own.rows, share=own.share)
-            if own.others:
-                variant = Variant(own.hits, tensors_of(self.dataset, _keys_of(own, keys)))
-            variants[position] = (
-                variants[position]._replace(filled=variant) if is_filled else variant
-            )
-        return Bundle(batch, variants)
+        variants = {
+            name: Variant(own.hits, tensors_of(self.dataset, _keys_of(own, keys)))
+            if own.others
+            else Variant(own.hits, rows=own.rows, share=own.share)
+            for name, own in selections.items()
+        }
+        return Bundle(batch, _by_position(variants))
 
     def _read_one_by_one(self, indices: Sequence[Any], selections: _Selections) -> Bundle:
-        swaps = {name: own for name, own in selections.items() if own.others and own.seed is None}
         others = {
             name: self._attempt(_read_others, self.dataset, own, seed=own.seed)
             for name, own in selections.items()
             if own.seed is not None
         }
-        items, fresh = self._read_freely(indices, swaps) or self._read_in_step(indices, swaps)
-        read = {name: _substituted(items, own) for name, own in (others | fresh).items()}
-        return self._bundle(selections, items, read)
-
-    def _read_freely(self, indices: Sequence[Any], swaps: _Selections) -> Any:
-        """Read with no care for the state. None, with the state put back, if that moved it."""
-        if swaps and self._reading_draws is not False:
-            return None
-        before = self.state.capture() if swaps else None
-        items = [self.dataset[index] for index in indices]
-        fresh = {name: _tried(_read_others, self.dataset, own) for name, own in swaps.items()}
-        if before is None or self.state.is_at(before):
-            return items, fresh
-        self.state.restore(before)
-        self._reading_draws = True
-        return None
-
-    def _read_in_step(self, indices: Sequence[Any], swaps: _Selections) -> Any:
-        """Give each replacement the draws that the example in its place gets."""
-        before = self.state.capture() if self._reading_draws is None else None
+        swaps = {name: own for name, own in selections.items() if own.others and own.seed is None}
         items = []
-        fresh: dict[_Name, dict[int, Any]] = {name: {} for name in swaps}
         for place, index in enumerate(indices):
+            # A replacement gets the draws that the example in its place gets.
             for name, own in swaps.items():
                 if place in own.others:
                     source = self.dataset if own.source is None else own.source
-                    fresh[name][place] = self._attempt(source.__getitem__, own.others[place])
+                    other = self._attempt(source.__getitem__, own.others[place])
+                    others.setdefault(name, {})[place] = other
             items.append(self.dataset[index])
-        if before is not None:
-            self._reading_draws = not self.state.is_at(before)
-        return items, fresh
+        read = {name: _substituted(items, own) for name, own in others.items()}
+        return self._bundle(selections, items, read)
 
     def _read_at_once(self, indices: Any, selections: _Selections, read: Any) -> Bundle:
         def read_own(own: Selection) -> Any:
@@ -309,10 +282,9 @@ class SwappingCollate(_Builder):
             self._known = {key: data.examples[key] for key in needed}
 
     def __call__(self, given: Any) -> Bundle:
-        items = (
-            _Finished(self._rows.of(given)) if self._rows else given if self.is_batched else [given]
-        )
-        if isinstance(items, _Finished):
+        items = given if self.is_batched else [given]
+        if self._rows is not None:
+            items = _RowsOfBatch(self._rows.of(given))
             items.batch = given
         keys = list(map(self._key_of, items))
 
@@ -331,13 +303,21 @@ class SwappingCollate(_Builder):
     def _collate(self, items: Any) -> Any:
         if self._rows is None:
             return super()._collate(items)
-        return self.collate(items.batch if isinstance(items, _Finished) else self._rows(items))
+        return self.collate(items.batch if isinstance(items, _RowsOfBatch) else self._rows(items))
 
 
-class _Finished(list[Any]):
+class _RowsOfBatch(list[Any]):
     """The rows of a batch that the stream made itself, which the model must get as it is."""
 
     batch: Any
+
+
+def _by_position(variants: Mapping[_Name, Variant]) -> dict[int, Variant]:
+    return {
+        position: variant._replace(filled=variants.get((position, True)))
+        for (position, is_filled), variant in variants.items()
+        if not is_filled
+    }
 
 
 def _keys_of(selection: Selection, keys: Sequence[Any]) -> list[Any]:

@@ -73,6 +73,15 @@ class ShadowGroup:
             notes.append(f"The {len(folds)} folds trained {_way_of_training(folds)}.")
         return notes
 
+    @property
+    def observations(self) -> list[str]:
+        """A sentence on why the shadows' batches keep the size of the model's, if they do."""
+        return [
+            f"Batches must keep their size, because {cause}. A shadow fills the places of the rows "
+            f"that it leaves out by repeating its other rows."
+            for cause in {shadow.filling for shadow in self} - {None}
+        ]
+
     def follow(self, original: Original, saved: Mapping[str, Any]) -> str | None:
         """Start beside `original`, from the `saved` shadows. Return why not, if they don't fit."""
         self._original, self._final_checksum = original, None

@@ -118,7 +118,8 @@ class Lockstep:
         for position, variant in variants.items():
             if position < 0:  # It is for the trial.
                 continue
-            variant = (sizing.obstacle and variant.filled) or variant
+            if sizing.obstacle and isinstance(self.shadows[position].swap, LeaveOut):
+                variant, self.shadows[position].filling = variant.filled or variant, sizing.obstacle
             self._hits[position] += variant.hits
             if variant.fault is None:
                 swapped[self.shadows[position]] = variant
@@ -130,6 +131,9 @@ class Lockstep:
         for shadow in self.shadows:
             if not (shadow.is_awake or shadow.has_ended):
                 self._wake_if_needed(shadow)
+        if processes.count == 1:
+            short = [s.model for s, variant in swapped.items() if s.is_awake and variant.share < 1]
+            sizing.notice_skips(self.original.model, short)
         weights = {self.shadows[at]: w for at, w in sizing.weights(variants, processes).items()}
         self.frozen.expect_batch()
         return Versions(batch, swapped, [s for s in self.shadows if not s.has_ended], weights)

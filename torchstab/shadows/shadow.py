@@ -31,6 +31,7 @@ class Shadow:
         has_stacked: Whether it has taken a step in a stack.
         has_shared_frozen: Whether it has reused what the model's frozen modules computed.
         stack_obstacle: Why it has taken a step outside one, as a clause.
+        filling: Why its batches are filled up to the size of the model's, as a clause, if so.
     """
 
     def __init__(self, swap: DataChange | None, may_stack: bool = False) -> None:
@@ -38,6 +39,7 @@ class Shadow:
         self.may_stack = may_stack
         self.hits = 0
         self.failure: str | None = None
+        self.filling: str | None = None
         self.has_ended = False
         self.has_stacked = self.has_shared_frozen = False
         self.stack_obstacle: str | None = None

@@ -16,7 +16,7 @@ from torchstab.data.edits import REPEATED_TRIAL, SHORT_TRIAL, TRIAL_REPEATS, Dem
 from torchstab.data.variants import Variant
 from torchstab.errors import describe
 from torchstab.isolation.copying import copy_batch
-from torchstab.isolation.torch_internals import ExchangeRecorder
+from torchstab.isolation.torch_internals import ExchangeRecorder, version_of
 from torchstab.shadows.processes import Processes
 from torchstab.shadows.shadow import Shadow
 
@@ -38,6 +38,8 @@ class Sizing:
         self.demand = Demand()
         self.obstacle: str | None = None
         self._averages_locally = False
+        self._updates: dict[nn.Module, int] = {}
+        self._missed_updates = 0
 
     def decide(
         self, batch: Any, variants: Mapping[int, Variant], trial: Trial, processes: Processes
@@ -62,6 +64,20 @@ class Sizing:
                 # A sum grows with the rows, as does one that is divided by all processes' count.
                 self._averages_locally = not growth[0] > growth[1] * TRIAL_REPEATS**0.25
         self.obstacle, self.demand.keeps_size = obstacle, obstacle is not None
+
+    def notice_skips(self, model: nn.Module, short: Sequence[nn.Module]) -> None:
+        """Try the step again if it updated `model`, but not a shadow that had a short batch.
+
+        Call it before each batch, with the shadows that get a short one: a step may begin to skip
+        those at any time.
+        """
+        changed = {own: _updates_of(own) != count for own, count in self._updates.items()}
+        if changed.get(model) and not all(changed.values()):
+            self._missed_updates += 1
+            # A gradient scaler skips steps too, so try ever more seldom.
+            if self._missed_updates.bit_count() == 1 and self.obstacle is None:
+                self.demand.keeps_size = None
+        self._updates = {own: _updates_of(own) for own in (model, *short) if short}
 
     def weights(self, variants: Mapping[int, Variant], processes: Processes) -> dict[int, float]:
         """By a shadow's position, what its gradient counts for in this process. All call it.
@@ -126,6 +142,11 @@ def scaled_gradients(model: nn.Module, weight: float) -> AbstractContextManager[
     if weight == 1:
         return nullcontext()
     return _gradient_hooks(model, lambda gradient: None if gradient is None else gradient * weight)
+
+
+def _updates_of(model: nn.Module) -> int:
+    trained = (own for own in model.parameters() if own.requires_grad and not is_lazy(own))
+    return next(map(version_of, trained), 0)
 
 
 def _step_obstacle(trial: Trial, batch: Any, short: Any) -> str | None:

@@ -130,6 +130,7 @@ class Study:
             report.history |= study.history
             report.notes += study.group.notes
             report.wording |= study.wording
+            report.observations += study.group.observations
             report.show_data &= study.show_data
         for study in self.companions:
             study.contribute(report)

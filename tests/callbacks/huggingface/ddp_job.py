@@ -9,6 +9,7 @@ from tests.callbacks.huggingface.projects import assert_same_weights
 from tests.callbacks.huggingface.setups import CALLBACKS, MODELS, SETTINGS, STREAMS
 from tests.callbacks.huggingface.test_attach import assert_stream_is_swapped
 from tests.callbacks.huggingface.test_guarantees import assert_guarantees
+from tests.callbacks.huggingface.uneven_ranks import assert_trainer_trains_on_the_remaining_examples
 from torchstab import Audit, Monitor, StabilityWarning, Stopping, Swap, UnsupportedSetupError
 from torchstab.dashboard import figures
 
@@ -21,6 +22,8 @@ for name in ("accumulation", "lora", "resnet", "sft", "plateau"):
     project = SETUPS[name]
     project.arguments["ddp_backend"] = "gloo"
     assert_guarantees(project)
+
+assert_trainer_trains_on_the_remaining_examples()
 
 stream = STREAMS["torch"]
 stream.arguments["ddp_backend"] = "gloo"

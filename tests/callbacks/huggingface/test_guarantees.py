@@ -1,6 +1,9 @@
-"""Guarantees A, B and C, bit for bit, against separate runs of a plain Trainer."""
+"""Guarantees A, B, C and F, bit for bit, against separate runs of a plain Trainer."""
+
+import dataclasses
 
 import pytest
+import torch.nn.functional as F
 
 from tests.callbacks.huggingface.projects import (
     Project,
@@ -11,7 +14,8 @@ from tests.callbacks.huggingface.projects import (
     tokenizer,
 )
 from tests.callbacks.huggingface.setups import CALLBACKS, MODELS, SETTINGS, with_unused_columns
-from torchstab import Monitor, Stopping, Swap
+from tests.leaks import FOLD, assert_at_chance, memorizer, random_labels, two_folds
+from torchstab import Audit, Monitor, Stopping, Swap
 
 pytestmark = [
     pytest.mark.filterwarnings("error::torchstab.StabilityWarning"),
@@ -25,6 +29,7 @@ QUICK = {
     *("loaded_with_a_batch_of_one", "accumulation", "gradient_checkpointing", "usual_settings"),
     *("freezes", "uses_global_trainer"),
 }
+QUICK_FOLDS = {"token_classification", "accumulation"}
 
 
 def assert_guarantees(project):
@@ -56,9 +61,58 @@ def test_guarantees_hold(name):
     assert_guarantees(SETUPS[name])
 
 
+def assert_guarantees_of_folds(project):
+    def audited(project):
+        audit = Audit(**two_folds(project.size), **project.options)
+        return audit, project.train(audit)
+
+    def other_example(number):
+        return project.example(number + 200 * (number in FOLD))
+
+    plain = project.train()
+    draws = next_draws()
+    audit, trainer = audited(project)
+    assert next_draws() == draws
+    assert_same_weights(trainer.model, plain.model)
+    assert own_rows(trainer) == own_rows(plain)
+    if not any(shadow.filling for shadow in audit.group):
+        assert_same_weights(audit.shadows[0], project.train(swap=audit.swaps[0]).model)
+
+    changed, _ = audited(dataclasses.replace(project, example=other_example))
+    assert_same_weights(changed.shadows[0], audit.shadows[0])
+    with pytest.raises(AssertionError):
+        assert_same_weights(changed.shadows[1], audit.shadows[1])
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK_FOLDS else pytest.mark.slow) for n in SETUPS]
+)
+def test_guarantees_hold_for_folds(name, steady_dropout):
+    assert_guarantees_of_folds(SETUPS[name])
+
+
+def test_random_labels_give_chance():
+    class Memorizes(type(memorizer())):
+        def forward(self, x, labels):
+            logits = super().forward(x)
+            return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+    data, audit = random_labels(), Audit(2)
+    project = Project(
+        lambda: Memorizes(*memorizer()),
+        lambda number: dict(zip(("x", "labels"), data[number], strict=True)),
+        arguments={"per_device_train_batch_size": 50, "lr_scheduler_type": "constant"},
+        size=len(data),
+    )
+    model = project.train(audit, num_train_epochs=8).model
+    assert_at_chance(audit, lambda x: model(x, data.tensors[1])["logits"])
+
+
 @pytest.mark.slow
 def test_guarantees_hold_for_a_compiled_model():
-    assert_guarantees(Project(arguments={"torch_compile_backend": "aot_eager"}))
+    project = Project(arguments={"torch_compile_backend": "aot_eager"})
+    assert_guarantees(project)
+    assert_guarantees_of_folds(project)
 
 
 def test_a_probe_and_replacements_may_have_the_unused_columns_too():
