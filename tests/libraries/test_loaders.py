@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.callbacks.projects import (
     SIZE,
+    SPARE,
     Linear,
     Net,
     Project,
@@ -187,9 +188,13 @@ def test_guarantees_hold(name, fit, kinds):
     assert_same_weights(fit(project, *added), plain)
     assert next_draws() == draws
     assert len(added[2].examples()) == SIZE
-    for study in added:
-        for swap, shadow in zip(study.swaps, study.shadows, strict=True):
-            assert_same_weights(shadow, fit(project, rows=swapped_rows(swap)))
+    monitor, _, audit = added
+    for swap, shadow in zip(monitor.swaps, monitor.shadows, strict=True):
+        assert_same_weights(shadow, fit(project, rows=swapped_rows(swap)))
+    changed = kinds[2](audit.splits(), stack=False, stratify=False, **project.options)
+    fold = audit.swaps[0].indices
+    fit(project, changed, rows=[SPARE[row] if row in fold else row for row in range(SIZE)])
+    assert_same_weights(changed.shadows[0], audit.shadows[0])
 
 
 def test_litdata_resumes_a_fit_inside_an_epoch(tmp_path):
