@@ -229,7 +229,7 @@ def test_a_batch_that_was_changed_after_loading_is_refused():
 
 def test_the_core_does_not_import_lightning():
     script = (
-        "import sys, torchstab.loop, torchstab.optim, torchstab.stacked, torchstab.stopping; "
+        "import sys, torchstab.loop, torchstab.optim, torchstab.stacked, torchstab.rules; "
         "assert not {'lightning', 'pytorch_lightning'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -55,6 +55,11 @@ class BlockPlan:
             return list(self.block.indices)
         return list(self.block) if isinstance(self.block, Iterable) else []
 
+    @property
+    def is_default(self) -> bool:
+        """Whether the user asked for no particular blocks."""
+        return self.blocks == 1 and self.block is None and self.replacements is None
+
     def draw(self, data: TrainingData, stored: Sequence[LeaveOut | Swap] = ()) -> Split:
         """Choose the blocks. A resumed run goes on by the swaps that it `stored`, if they fit."""
         splitter = Splitter(data, self.seed)

@@ -2,33 +2,39 @@
 
 import io
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from torchstab import tags
 from torchstab.studies.run import Progress, Stage
-from torchstab.studies.stopping.judging import IDLE_CHECKS, Check, Judge
-from torchstab.studies.stopping.rules import Evidence, WithinNoiseRule
+from torchstab.studies.stopping.judging import IDLE_CHECKS, Judge
+from torchstab.studies.stopping.reason import explain
+from torchstab.studies.stopping.rules import Check, WithinNoiseRule
 
 
 def check(score, margin=0.0, training=1.0, **flags):
     readings = {tags.SCORE: score, tags.HELDOUT_LOSS: score, tags.OPTIMIZATION_ERROR: training}
-    return Check(readings, Evidence(score, margin=margin), scored=50, **flags)
+    return Check(readings=readings, score=score, margin=margin, scored=50, **flags)
 
 
 def follow(checks, judge=None, anneals=False, first=0, **progress):
     judge = judge or Judge(WithinNoiseRule())
+    judge.schedule.holds = lambda progress, run: anneals
     for epoch, each in enumerate(checks, first):
         now = Progress(epoch, epoch, epoch, epoch, Stage.EPOCH, epoch_fraction=1.0, **progress)
-        judge.take(each, now)
-        if judge.decide(now, lambda: anneals):
+        judge.take(replace(each, epoch=epoch, step=epoch, position=epoch + 1.0), now)
+        if judge.decide(now, None):
             break
-    return judge.outcome
-
-
-def reason(outcome):
-    return outcome.explain(is_crossing=False, has_ended=True, is_restored=True)
+    kept, stopped = judge.kept or Check(epoch=None), judge.stopped or Check(epoch=None)
+    return SimpleNamespace(
+        best_epoch=kept.epoch,
+        best_score=kept.score,
+        stopped_epoch=stopped.epoch,
+        reason=explain(judge, "loss", has_ended=True, is_restored=True),
+    )
 
 
 VALLEY = [check(score, 0.15) for score in [3.0, 1.0, 1.1, 1.2, 1.1] + [2.0] * 30]
@@ -37,8 +43,8 @@ VALLEY = [check(score, 0.15) for score in [3.0, 1.0, 1.1, 1.2, 1.1] + [2.0] * 30
 def test_the_latest_check_within_noise_is_kept_and_patience_counts_from_the_lowest():
     outcome = follow(VALLEY)
     assert (outcome.best_epoch, outcome.best_score, outcome.stopped_epoch) == (4, 1.1, 11)
-    assert "not improved since epoch 1 " in reason(outcome)
-    assert "weights of epoch 4 (step 4), the latest check within noise" in reason(outcome)
+    assert "not improved since epoch 1." in outcome.reason
+    assert "weights of epoch 4, the latest check within noise" in outcome.reason
 
 
 @pytest.mark.parametrize(
@@ -47,7 +53,14 @@ def test_the_latest_check_within_noise_is_kept_and_patience_counts_from_the_lowe
 def test_only_the_default_patience_waits_for_a_schedule(patience, train_to_end, stop):
     outcome = follow(VALLEY, Judge(WithinNoiseRule(patience), train_to_end), anneals=True)
     assert outcome.stopped_epoch == stop
-    assert ("schedule" in reason(outcome)) == (stop is None)
+    assert ("schedule" in outcome.reason) == (stop is None)
+
+
+def test_a_stop_at_the_kept_check_does_not_claim_to_restore_anything():
+    assert follow([check(1.0)] + [check(1.1, 0.2)] * 20).reason == (
+        "Stopped at epoch 10: the loss has not improved since epoch 0. "
+        "The last weights are kept, as they are within noise of the best."
+    )
 
 
 def test_a_stop_waits_until_the_objective_has_settled():
@@ -60,7 +73,7 @@ def test_patience_does_not_run_on_a_plateau():
     plateau = [check(0.69 + 0.01 * epoch, has_learnt=False) for epoch in range(30)]
     outcome = follow(plateau)
     assert (outcome.stopped_epoch, outcome.best_epoch) == (None, 29)
-    assert "nothing to stop for" in reason(outcome)
+    assert "nothing to stop for" in outcome.reason
     assert follow([*plateau, check(0.8), *[check(0.9)] * 40]).best_epoch == 30
 
 
@@ -76,8 +89,8 @@ def test_a_rule_that_cannot_fire_ends_only_a_run_that_has_no_other_end(each, sto
     assert follow([each] * 2 * IDLE_CHECKS).stopped_epoch is None
     outcome = follow([each] * 2 * IDLE_CHECKS, is_endless=True)
     assert outcome.stopped_epoch == stop
-    assert cause in reason(outcome)
-    assert "nothing else would end the run" in reason(outcome)
+    assert cause in outcome.reason
+    assert "nothing else would end the run" in outcome.reason
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ from tests.callbacks.projects import (
 from tests.callbacks.training_setups import Gan, optimized, plateau, sgd
 from torchstab import StabilityWarning, Swap
 from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
-from torchstab.rules import MinimumRule, WithinNoiseRule
+from torchstab.rules import WithinNoiseRule
 
 EXACT = {"metric": "loss", "smooth": False}
 HELDOUT = "early_stopping/heldout_loss"
@@ -386,14 +386,27 @@ def test_numpy_arguments_leave_a_checkpoint_that_loads(tmp_path):
     assert results[0] == results[1]
 
 
-def test_a_run_resumed_from_format_1_keeps_its_criterion():
+def test_a_run_resumed_from_format_1_goes_on_by_its_plain_loss_and_its_swap(tmp_path):
     path = Path(__file__).parents[2] / "callbacks/format_1.ckpt"
-    stopping, rule = StabilityEarlyStopping(block=[0, 1, 2], patience=9), MinimumRule(9)
-    fit(stopping, ckpt_path=path, max_epochs=12)
-    for pair in zip(values(stopping), values(stopping, "early_stopping/stability"), strict=True):
-        rule.update(*pair)
-    assert stopping.best_epoch == rule.best_check - 1
-    assert "smoothed held-out loss" in stopping.reason
+    first, second = (StabilityEarlyStopping(patience=99, smooth=False) for _ in range(2))
+    saver = cb.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    fit(first, saver, ckpt_path=path, max_epochs=4, enable_checkpointing=True)
+    fit(second, ckpt_path=tmp_path / "epoch=2.ckpt", max_epochs=12)
+    assert first.swaps == second.swaps
+    assert second.swaps[0].indices == (0, 1, 2)
+    assert values(second, "early_stopping/score") == pytest.approx(values(second)[2:])
+    assert second.best_epoch == np.argmin(values(second))
+    assert second.best_score == pytest.approx(min(values(second)))
+
+
+def test_the_results_of_format_2_are_there_without_training():
+    path, stopping = Path(__file__).parents[2] / "callbacks/format_2.ckpt", StabilityEarlyStopping()
+    state = torch.load(path, weights_only=True)["callbacks"][stopping.state_key]
+    stopping.load_state_dict(state)
+    for name in ("best_epoch", "best_step", "best_score", "temperature", "stopped_epoch"):
+        assert getattr(stopping, name) == state["progress"]["outcome"][name]
+    stopping.restore(module := Net())
+    assert_same_weights(module, state["progress"]["kept"]["weights"])
 
 
 def test_a_callback_may_prune_the_restored_model_at_the_end():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torchstab.errors import require_count
@@ -14,25 +14,45 @@ NOISE_ERRORS = 1.5
 """A check is within noise of the lowest if their paired difference is under this many errors."""
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """What one check tells a rule. A lower score is better.
+@dataclass
+class Check:
+    """What one check found. Plain values only: it goes to every process, and into checkpoints.
 
     Attributes:
-        lowest: The score of the lowest check so far, taken in the same way as `score`: on the same
-            examples, and under the same objective. NaN if it stands as it was.
+        batches: How many the run had done.
+        position: The same in epochs.
+        score: What the rule judges. Lower is better.
+        lowest_score: That of the lowest check so far, taken as `score` was: on the same examples,
+            and under the same objective. NaN if it stands as it was.
         margin: The noise in the difference of the two.
+        has_learnt: Whether this check, or an earlier one, was better than an untrained model.
+        objective_changed: Whether the loss is another function than at the last check.
+        is_altered: Whether the model was pruned, or changed in its layout, since the kept check.
+        left_out: How many of the `scored` examples had no loss.
+        diverged: Whether the model has a weight that is NaN or infinite.
+        failure: Why the shadows have no more readings.
     """
 
+    epoch: int = 0
+    step: int = 0
+    batches: int = 0
+    position: float = 0.0
+    readings: dict[str, float] = field(default_factory=dict)
     score: float = math.nan
-    lowest: float = math.nan
+    lowest_score: float = math.nan
     margin: float = 0.0
-    stability: float = math.nan
-    optimization_error: float = math.nan
+    temperature: float = 1.0
+    has_learnt: bool = True
+    objective_changed: bool = False
+    is_altered: bool = False
+    left_out: int = 0
+    scored: int = 0
+    diverged: bool = False
+    failure: str | None = None
 
 
 class Rule:
-    """What all rules keep.
+    """What all rules have in common. Each takes one check's readings with its `update`.
 
     Attributes:
         checks: How many checks the rule has seen.
@@ -46,10 +66,6 @@ class Rule:
         self.warmup = require_count("warmup", warmup, 0)
         self.checks = 0
         self.best_check = 0
-
-    def judge(self, evidence: Evidence) -> bool:
-        """Take one check. Return whether its weights are now the ones to keep."""
-        raise NotImplementedError
 
     @property
     def is_at_lowest(self) -> bool:
@@ -77,7 +93,7 @@ class Rule:
 class WithinNoiseRule(Rule):
     """Keep the latest check whose score is within noise of the lowest. This is the default.
 
-    A shadow has fewer distinct examples than the model, and so overfits sooner. Where its block
+    A shadow has fewer examples than the model, and so overfits sooner. Where its block
     cannot tell two checks apart, the later one is the better bet.
 
     Args:
@@ -114,12 +130,6 @@ class WithinNoiseRule(Rule):
                 self.best_check = self.checks
         return self.best_check == self.checks
 
-    def judge(self, evidence: Evidence) -> bool:
-        """`update`, with the lowest score as the check found it."""
-        if self.lowest_check and not math.isnan(evidence.lowest):
-            self.lowest_score = evidence.lowest
-        return self.update(evidence.score, evidence.margin)
-
     @property
     def is_at_lowest(self) -> bool:
         """Whether the last check had the lowest score."""
@@ -130,79 +140,6 @@ class WithinNoiseRule(Rule):
         """Whether patience has run out."""
         patience = self.patience or max(MIN_PATIENCE, self.lowest_check)
         return self.lowest_check > 0 and self.checks - self.lowest_check >= patience
-
-
-class MinimumRule(Rule):
-    """Stop once stability plus optimization error has set no new low for `patience` checks.
-
-    It needs no standard errors. A run resumed from a checkpoint of format 1 is judged by it.
-
-    The sum is followed twice: as it was read, and with stability averaged over the checks so far.
-    The best check is the last to set a new low of either. The average drops the shadow's noise but
-    keeps the model's own, which its test loss shares. It also lags, which makes up for a shadow
-    that has fewer distinct examples, and so overfits sooner than the model.
-
-    Args:
-        patience: By default 10 checks, or half the best check's number if that is more.
-        warmup: This many first checks are ignored.
-
-    Attributes:
-        best_value: The least sum, as read.
-        smoothed_value: The latest sum, with stability averaged.
-
-    Example:
-        >>> rule = MinimumRule(patience=2)
-        >>> [rule.update(loss) for loss in (3.0, 1.0, 2.0, 2.5)], rule.should_stop
-        ([True, True, False, False], True)
-    """
-
-    _COUNTERS = (
-        *Rule._COUNTERS,
-        "best_value",
-        "smoothed_value",
-        "best_smoothed_value",
-        "mean_stability",
-        "averaged",
-    )
-    best_value = smoothed_value = best_smoothed_value = math.inf
-    mean_stability = 0.0
-    averaged = 0
-
-    def update(self, value: float, stability: float = 0.0) -> bool:
-        """Take one check's readings. Return whether it is the best.
-
-        Args:
-            value: Stability plus optimization error, or anything else that should be low.
-            stability: The part of `value` to average. Without it, the least value is the best.
-        """
-        self.checks += 1
-        if self.checks > self.warmup and math.isfinite(value + stability):
-            self.smoothed_value = value - stability + self._average(stability)
-            if value < self.best_value or self.smoothed_value < self.best_smoothed_value:
-                self.best_check = self.checks
-            self.best_value = min(value, self.best_value)
-            self.best_smoothed_value = min(self.smoothed_value, self.best_smoothed_value)
-        return self.best_check == self.checks
-
-    def judge(self, evidence: Evidence) -> bool:
-        """`update`, with nothing to average if the check gives no stability."""
-        stability = 0.0 if math.isnan(evidence.stability) else evidence.stability
-        return self.update(evidence.score, stability)
-
-    def _average(self, stability: float) -> float:
-        # Reading k has weight k (k + 1), so the lag is a quarter of the run at any rate of checks.
-        self.averaged += 1
-        mean = self.mean_stability + 3 / (self.averaged + 2) * (stability - self.mean_stability)
-        # Within a factor of 2 of the reading, or one wild check would outweigh all that follow.
-        low, high = sorted((stability / 2, stability * 2))
-        self.mean_stability = min(max(mean, low), high)
-        return self.mean_stability
-
-    @property
-    def should_stop(self) -> bool:
-        """Whether patience has run out."""
-        patience = self.patience or max(MIN_PATIENCE, self.best_check / 2)
-        return self.best_check > 0 and self.checks - self.best_check >= patience
 
 
 class CrossingRule(Rule):
@@ -227,10 +164,6 @@ class CrossingRule(Rule):
             if self.streak <= 1:
                 self.best_check = self.checks
         return self.best_check == self.checks
-
-    def judge(self, evidence: Evidence) -> bool:
-        """`update`, on the check's two terms."""
-        return self.update(evidence.stability, evidence.optimization_error)
 
     @property
     def should_stop(self) -> bool:

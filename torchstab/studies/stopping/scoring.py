@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -13,212 +13,239 @@ from torch import nn
 
 from torchstab import tags
 from torchstab.answers.estimates import Scores
+from torchstab.answers.task import Task
 from torchstab.data.samples import Sample
+from torchstab.errors import Problems, describe
+from torchstab.measures import classes
 from torchstab.measures.distances import MaxLossChange
+from torchstab.measures.metrics import Score, metric_scores
 from torchstab.measures.table import Detail, LossTable
 from torchstab.studies.heldout import HeldOut
-from torchstab.studies.run import Progress, Run
-from torchstab.studies.stopping.calibrating import BlockPredictions
-from torchstab.studies.stopping.judging import Check
+from torchstab.studies.probes import require_losses
+from torchstab.studies.run import Run
+from torchstab.studies.stopping.best_state import BestState, BlockPredictions
 from torchstab.studies.stopping.learning import has_learnt
-from torchstab.studies.stopping.rules import NOISE_ERRORS, Evidence
-from torchstab.studies.stopping.snapshot import Snapshot
-from torchstab.studies.stopping.yardstick import Yardstick
+from torchstab.studies.stopping.model_state import ModelState
+from torchstab.studies.stopping.rules import NOISE_ERRORS, Check
 
 SENTINEL_EXAMPLES = 8
 """A fixed model is scored on this many fixed examples, to notice that the objective has changed."""
 SAME_OBJECTIVE = 1e-5
 DIGITS = 12
 """Scores that agree to this many digits are tied, as two accuracies often are."""
+_TRIAL_EXAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """What a block is judged by. It turns a table into scores, of which lower is better.
+
+    Attributes:
+        metric: The user's metric; `"loss"`; or None, for a classifier's loss after its best
+            temperature and any other model's loss.
+        sign: What turns the judged value into a score: -1 if higher is better.
+    """
+
+    PLAIN_LOSS: ClassVar[str] = "held-out loss"
+    metric: Score | Literal["loss"] | None = None
+    sign: int = 1
+
+    @classmethod
+    def of(cls, metric: Score | Literal["loss"] | None, mode: str | None) -> Self:
+        """From `Stopping`'s arguments."""
+        if not (metric is None or callable(metric) or metric == "loss"):
+            raise (ValueError if isinstance(metric, str) else TypeError)(
+                f'metric must be a torchmetrics Metric, a function or "loss"; got {metric!r}.'
+            )
+        if mode not in (None, "min", "max") or (mode == "max" and not callable(metric)):
+            raise ValueError(f'mode must be "min", or "max" with a metric=; got {mode!r}.')
+        is_rising = mode == "max"
+        if mode is None and callable(metric):
+            if (says := getattr(metric, "higher_is_better", None)) is None:
+                raise ValueError(
+                    'This metric= does not say what is better. Pass mode="min" or "max".'
+                )
+            is_rising = says
+        return cls(metric, -1 if is_rising else 1)
+
+    @property
+    def is_metric(self) -> bool:
+        """Whether it is the user's metric."""
+        return callable(self.metric)
+
+    @property
+    def detail(self) -> Detail:
+        """What a table must hold."""
+        return Detail.CLASSES | Detail.OUTPUTS if self.is_metric else Detail.CLASSES
+
+    def name(self, task: Task) -> str:
+        """The judged value, as a noun."""
+        if self.is_metric:
+            return "held-out metric"
+        is_calibrated = self.metric is None and task.is_classifier
+        return f"{self.PLAIN_LOSS} after calibration" if is_calibrated else self.PLAIN_LOSS
+
+    def apply(self, table: LossTable) -> tuple[Scores, float]:
+        """The table's scores, and its best temperature."""
+        temperature = classes.best_temperature(table) if table.task.is_classifier else 1.0
+        if callable(self.metric):
+            scores = metric_scores(table, self.metric)
+        elif self.metric is None and table.task.is_classifier:
+            scores = classes.tempered(table, temperature)
+        else:
+            scores = table.scores()
+        return replace(scores, values=self.sign * scores.values), temperature
+
+    def require_scorable(self, name: str, run: Run) -> None:
+        """Raise unless training examples give the loss, or the metric, to judge by."""
+        sample = Sample(run.data, run.data.scored, run.data.spread(_TRIAL_EXAMPLES))
+        with Problems() as problems:
+            if run.meter.problem is not None and not self.is_metric:
+                why = run.meter.explain(run.loss_advice)
+                problems.refuse(f"{name} needs a loss, and cannot take it: {why}")
+            with problems.collected():
+                if sample.dataset is not run.data.examples:
+                    require_losses("eval_dataset", sample, run)
+                if callable(self.metric):
+                    _try_metric(run, sample, self.metric)
 
 
 @dataclass
-class Lowest:
-    """The check with the lowest score, in enough detail to score it again.
-
-    Attributes:
-        shadows: What each shadow had learnt by then.
-        sentinel: The loss of the first of them on a few fixed examples.
-    """
-
-    scores: Scores
-    shadows: list[Snapshot]
-    sentinel: float = math.nan
-
-    def load(self, number: int, model: nn.Module) -> None:
-        """Take a throw-away copy of a shadow back to that check, under the present settings."""
-        self.shadows[number].load_into(model)
-
-    def state_dict(self, model: nn.Module | None) -> dict[str, Any]:
-        """Plain values and tensors, less the frozen weights that `model` has too."""
-        shadows = [snapshot.state_dict(model) for snapshot in self.shadows]
-        return {"scores": self.scores.state_dict(), "shadows": shadows, "sentinel": self.sentinel}
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
-        """The check that gave `state`."""
-        shadows = [Snapshot.from_state_dict(shadow) for shadow in state["shadows"]]
-        return cls(Scores.from_state_dict(state["scores"]), shadows, state["sentinel"])
-
-
-class Scorer(Protocol):
-    """Takes the readings that a rule judges."""
-
-    predictions: BlockPredictions | None
-    """Those of the check just taken, if it scored a block."""
-
-    def check(
-        self, shadows: Sequence[nn.Module], progress: Progress, lowest: Lowest | None, learnt: bool
-    ) -> Check:
-        """Score the shadows, against the `lowest` check so far. `learnt` is what is known."""
-
-    def as_lowest(self, shadows: Sequence[nn.Module]) -> Lowest | None:
-        """The check just taken, for later ones to be compared with."""
-
-
 class CrossingScorer:
     """The largest change of loss on a probe, beside the loss on all the training data."""
 
-    def __init__(self, run: Run, probe: Sample, training: Sample, floor: float) -> None:
-        self._run = run
-        self._probe = probe
-        self._training = training
-        self.predictions: BlockPredictions | None = None
-        self._floor = floor
+    run: Run
+    probe: Sample
+    floor: float
 
-    def check(
-        self, shadows: Sequence[nn.Module], progress: Progress, lowest: Lowest | None, learnt: bool
-    ) -> Check:
-        """Take both terms of the paper's bound. Their sum is the score."""
-        meter, model = self._run.meter, self._run.model
+    def __post_init__(self) -> None:
+        self._training = Sample(self.run.data, self.run.data.scored, self.run.data.candidates)
+
+    def score(self, check: Check, shadows: Sequence[nn.Module]) -> None:
+        """Give `check` both terms of the paper's bound. Their sum is its score."""
+        meter, model = self.run.meter, self.run.model
         own, other = (
-            meter.tables(each, self._probe, detail=Detail.OWN_LOSSES)[0]
+            meter.tables(each, self.probe, detail=Detail.OWN_LOSSES)[0]
             for each in (model, *shadows)
         )
         largest, both = MaxLossChange(sync_on_compute=False), ~(own.left_out | other.left_out)
         largest.update(own.values[both], other.values[both])
         # Near its floor, the training loss is too small to estimate from a part of the data.
         (training,) = meter.tables(model, self._training)
-        stability, error = float(largest.compute()), training.mean - self._floor
-        return Check(
-            {tags.OPTIMIZATION_ERROR: error, tags.STABILITY: stability},
-            Evidence(stability + error, stability=stability, optimization_error=error),
-            left_out=int(training.left_out.sum()),
-            scored=len(training),
-        )
-
-    def as_lowest(self, shadows: Sequence[nn.Module]) -> None:
-        """This rule compares no check with another."""
+        stability, error = float(largest.compute()), training.mean - self.floor
+        check.readings |= {tags.OPTIMIZATION_ERROR: error, tags.STABILITY: stability}
+        check.score, check.has_learnt = stability + error, True
+        check.left_out, check.scored = int(training.left_out.sum()), len(training)
 
 
+@dataclass
 class BlockScorer:
     """Each shadow's score on the block that it never saw, beside the model's loss, which did.
 
-    Args:
+    Attributes:
+        best: Holds the lowest check, with which each new one is paired.
         shown: The model's loss is only for display, and is taken on at most this many examples.
         has_margin: Whether a check within noise of the lowest counts as its equal.
+        calibrates: Whether to hold the blocks' predictions. An audit holds its own.
     """
 
-    def __init__(
-        self,
-        run: Run,
-        heldout: HeldOut,
-        yardstick: Yardstick,
-        floor: float,
-        shown: int | None,
-        has_margin: bool,
-    ) -> None:
-        self._run = run
-        self._heldout = heldout
-        self._yardstick = yardstick
-        self._floor = floor
-        self._errors = NOISE_ERRORS if has_margin else 0.0
-        self._scores: Scores | None = None
-        self.predictions: BlockPredictions | None = None
-        heldout.need(yardstick.detail)
-        blocks, dataset = heldout.blocks, heldout.samples[0].dataset
-        keys = [key for block in blocks for key in block.scored]
+    run: Run
+    heldout: HeldOut
+    criterion: Criterion
+    best: BestState
+    floor: float
+    shown: int
+    has_margin: bool
+    calibrates: bool
+
+    def __post_init__(self) -> None:
+        self.heldout.need(self.criterion.detail)
+        blocks, data = self.heldout.blocks, self.run.data
+        keys, first = [key for block in blocks for key in block.scored], blocks[0].scored
         # The run minimises the risk under its sampler's weights, so the blocks are weighed alike.
         draws = [draw for block in blocks for draw in block.weights or [1.0] * len(block.scored)]
         self._draws = torch.tensor(draws, dtype=torch.float64)
-        self._places = _spread(len(keys), shown or len(keys))
-        self._shown = Sample(run.data, dataset, [keys[place] for place in self._places])
-        first = blocks[0].scored
+        self._places = _spread(len(keys), self.shown)
+        self._shown = Sample(data, data.scored, [keys[place] for place in self._places])
         fixed = [first[place] for place in _spread(len(first), SENTINEL_EXAMPLES)]
-        self._sentinel = Sample(run.data, dataset, fixed)
+        self._sentinel = Sample(data, data.scored, fixed)
 
-    def check(
-        self, shadows: Sequence[nn.Module], progress: Progress, lowest: Lowest | None, learnt: bool
-    ) -> Check:
-        """Take one check's readings, pooled over the blocks."""
-        table = self._heldout.of_shadows(shadows, progress.batches).reweighted(self._draws)
-        self._scores, temperature = self._yardstick.apply(table)
-        self.predictions = BlockPredictions.of(table, temperature)
-        score, sign = _rounded(self._scores.mean), self._yardstick.sign
-        check = Check({tags.SCORE: sign * score}, Evidence(score), temperature)
+    def score(self, check: Check, shadows: Sequence[nn.Module]) -> None:
+        """Give `check` its readings, pooled over the blocks."""
+        table = self.heldout.of_shadows(shadows, check.batches).reweighted(self._draws)
+        self._scores, check.temperature = self.criterion.apply(table)
+        check.score = _rounded(self._scores.mean)
         check.left_out, check.scored = int(table.left_out.sum()), len(table)
+        check.readings[tags.SCORE] = self.criterion.sign * check.score
         if table.task.is_classifier:
-            check.readings[tags.TEMPERATURE] = temperature
-        if self._yardstick.is_metric:
-            check.readings[tags.HELDOUT_METRIC] = sign * score
-        if self._run.meter.problem is None:
-            check.readings |= self._losses(table, progress)
-            if self._errors and not self._yardstick.is_metric:
-                check.evidence = Evidence(score, stability=check.readings[tags.STABILITY])
-            check.has_learnt = learnt or (
-                math.isfinite(score) and has_learnt(table, self._heldout, shadows)
+            check.readings[tags.TEMPERATURE] = check.temperature
+        if self.criterion.is_metric:
+            check.readings[tags.HELDOUT_METRIC] = check.readings[tags.SCORE]
+        has_loss, has_score = self.run.meter.problem is None, math.isfinite(check.score)
+        if has_loss:
+            check.readings |= self._losses(table, check)
+        if not check.has_learnt:
+            check.has_learnt = not has_loss or (
+                has_score and has_learnt(table, self.heldout, shadows)
             )
-        if lowest is not None and math.isfinite(score):
-            check.objective_changed = self._bring_up_to_date(lowest, shadows)
-            rise = self._scores.minus(lowest.scores)
-            noise = max(rise.error, 10**-DIGITS * (abs(score) or 1))
-            margin = self._errors * noise if math.isfinite(rise.error) else 0.0
-            # With no example in common, the objective has left the old check behind.
-            before = _rounded(score - rise.value) if math.isfinite(rise.value) else math.inf
-            check.evidence = replace(check.evidence, lowest=before, margin=margin)
-        check.readings[tags.SCORE_MARGIN] = check.evidence.margin
-        return check
+        if self.best.scores is not None and has_score and not check.is_altered:
+            self._pair_with_lowest(check, shadows)
+        check.readings[tags.SCORE_MARGIN] = check.margin
+        if self.calibrates:
+            self.best.predictions["latest"] = BlockPredictions.of(table, check.temperature)
 
-    def as_lowest(self, shadows: Sequence[nn.Module]) -> Lowest:
-        """The check just taken, with the shadows as they are."""
-        assert self._scores is not None
-        lowest = Lowest(self._scores, [])
+    def note_lowest(self, shadows: Sequence[nn.Module]) -> None:
+        """Hold the check just taken, for later ones to be paired with."""
+        self.best.scores, self.best.shadows = self._scores, []
         for shadow in shadows:
-            with self._run.finished(shadow) as finished:
-                lowest.shadows.append(Snapshot.of_learnt(finished, self._run.model))
-        lowest.sentinel = self._sentinel_loss(lowest, shadows)
-        return lowest
+            with self.run.finished(shadow) as finished:
+                self.best.shadows.append(ModelState.of_learnt(finished, self.run.model))
+        self.best.sentinel = self._sentinel_loss(shadows)
 
-    def _losses(self, table: LossTable, progress: Progress) -> dict[str, float]:
+    def _losses(self, table: LossTable, check: Check) -> dict[str, float]:
         if len(self._places) == len(table):
-            trained = self._heldout.of_model(self._run.model, progress.batches)
+            trained = self.heldout.of_model(self.run.model, check.batches)
         else:
-            (trained,) = self._run.meter.tables(self._run.model, self._shown)
-        loss, training = (
-            table.scores().estimate(),
-            trained.reweighted(self._draws[self._places]).mean,
-        )
+            (trained,) = self.run.meter.tables(self.run.model, self._shown)
+        loss = table.scores().estimate()
+        training = trained.reweighted(self._draws[self._places]).mean
         return {
-            tags.OPTIMIZATION_ERROR: training - self._floor,
+            tags.OPTIMIZATION_ERROR: training - self.floor,
             tags.STABILITY: loss.value - training,
             tags.HELDOUT_LOSS: loss.value,
             tags.HELDOUT_ERROR: loss.error,
         }
 
-    def _bring_up_to_date(self, lowest: Lowest, shadows: Sequence[nn.Module]) -> bool:
-        """If the objective has changed, score `lowest` under the present one and return True."""
-        now = self._sentinel_loss(lowest, shadows)
-        if np.isclose(now, lowest.sentinel, rtol=SAME_OBJECTIVE, atol=0, equal_nan=True):
-            return False
-        table = self._heldout.score(shadows, lowest.load).reweighted(self._draws)
-        lowest.scores, lowest.sentinel = self._yardstick.apply(table)[0], now
-        return True
+    def _pair_with_lowest(self, check: Check, shadows: Sequence[nn.Module]) -> None:
+        """Compare the two example by example, and both under the present objective."""
+        best, sentinel = self.best, self._sentinel_loss(shadows)
+        if not np.isclose(sentinel, best.sentinel, rtol=SAME_OBJECTIVE, atol=0, equal_nan=True):
+            table = self.heldout.score(shadows, lambda i, copy: best.shadows[i].load_into(copy))
+            best.scores = self.criterion.apply(table.reweighted(self._draws))[0]
+            best.sentinel, check.objective_changed = sentinel, True
+        assert best.scores is not None
+        rise = self._scores.minus(best.scores)
+        if self.has_margin and math.isfinite(rise.error):
+            check.margin = NOISE_ERRORS * max(rise.error, 10**-DIGITS * (abs(check.score) or 1))
+        # With no example in common, the objective has left the old check behind.
+        is_paired = math.isfinite(rise.value)
+        check.lowest_score = _rounded(check.score - rise.value) if is_paired else math.inf
 
-    def _sentinel_loss(self, lowest: Lowest, shadows: Sequence[nn.Module]) -> float:
-        meter = self._run.meter
+    def _sentinel_loss(self, shadows: Sequence[nn.Module]) -> float:
+        meter, load = self.run.meter, self.best.shadows[0].load_into
         if meter.problem is not None:
             return math.nan
-        return meter.tables(shadows[0], self._sentinel, adjust=lowest.shadows[0].load_into)[0].mean
+        return meter.tables(shadows[0], self._sentinel, adjust=load)[0].mean
+
+
+def _try_metric(run: Run, sample: Sample, metric: Score) -> None:
+    try:
+        metric_scores(run.meter.tables(run.model, sample, detail=Detail.OUTPUTS)[0], metric)
+    except Exception as error:
+        raise ValueError(
+            f"metric= cannot be computed ({describe(error)}). It must give one number from "
+            f"the model's predictions and the examples' targets."
+        ) from error
 
 
 def _rounded(score: float) -> float:

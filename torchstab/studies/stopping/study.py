@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
+from statistics import fmean
 from typing import Any, Literal
 
 from torch import nn
@@ -12,35 +14,35 @@ from torch.utils.data import Dataset
 from torchstab import tags
 from torchstab.answers.calibration import FILE_NAME, Calibration
 from torchstab.answers.skill import Skill
-from torchstab.dashboard.report import Ending, Report
+from torchstab.dashboard.report import Ending, Report, StopFindings
 from torchstab.data.blocks import BlockPlan
 from torchstab.data.description import Column, DataDescription, Predict, require_examples
 from torchstab.data.folds import folds_digest
 from torchstab.data.samples import Sample
+from torchstab.data.splitter import Split
 from torchstab.data.training import ExampleKey, TrainingData
-from torchstab.errors import require_number, warn
+from torchstab.errors import describe, require_number, warn
 from torchstab.isolation.weights import is_finite
+from torchstab.measures.distances import parameter_distance
 from torchstab.measures.metrics import KEPT_PREDICTIONS, Score
 from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.audit import Audit
+from torchstab.studies.heldout import HeldOut
 from torchstab.studies.probes import choose_probe
 from torchstab.studies.run import Progress, Run
-from torchstab.studies.stopping import format_1
-from torchstab.studies.stopping.arguments import require_rule, require_scorable
-from torchstab.studies.stopping.blocks import BlockChoice
-from torchstab.studies.stopping.calibrating import BlockPredictions
-from torchstab.studies.stopping.checking import Checker, checks_per_epoch
-from torchstab.studies.stopping.judging import Check, Judge
-from torchstab.studies.stopping.keeping import Held
-from torchstab.studies.stopping.outcome import Outcome, leak_note
-from torchstab.studies.stopping.rules import CrossingRule, MinimumRule, WithinNoiseRule
-from torchstab.studies.stopping.schedule import Rates
-from torchstab.studies.stopping.scoring import BlockScorer, CrossingScorer, Scorer
-from torchstab.studies.stopping.yardstick import Yardstick
+from torchstab.studies.stopping import formats
+from torchstab.studies.stopping.best_state import ArchitectureSignature, BestState, BlockPredictions
+from torchstab.studies.stopping.judging import Judge
+from torchstab.studies.stopping.model_state import ModelState
+from torchstab.studies.stopping.reason import explain, leak_note
+from torchstab.studies.stopping.rules import Check, CrossingRule, WithinNoiseRule
+from torchstab.studies.stopping.scoring import BlockScorer, Criterion, CrossingScorer
 from torchstab.studies.study import Readings, Study
-from torchstab.swaps import Key, Swap, draw_swaps
+from torchstab.swaps import DataChange, Key, Swap, draw_swaps
 
+SHORT_RUN_CHECKS = 8
+"""A run of fewer epochs than this is also checked inside its epochs."""
 SHOWN_EXAMPLES = 256
 """How many of the block's examples the user's model is scored on, at one check an epoch."""
 
@@ -62,7 +64,7 @@ class Stopping(Study):
         warmup: The rule ignores this many first checks.
         restore_best: End training with the model as it was at the kept check.
         loss_floor: The lowest training loss that can be reached.
-        replacements: A Dataset of fresh examples to swap in. By default, training examples.
+        replacements: A Dataset of fresh examples to swap in. By default a block is just left out.
         probe: For `"crossing"`: a Dataset of held-out examples to compare losses on.
         every_n_steps: Check every so many optimizer steps. By default at the end of each epoch,
             and inside epochs too if that would give fewer than 8 checks and neither `patience`
@@ -70,11 +72,11 @@ class Stopping(Study):
         seed: Fixes the block or the swap.
         blocks: Train this many shadows on disjoint blocks, and pool their scores.
         groups: For each training example, its patient, document or user. A group is never split.
-        gap: For overlapping windows: make the block contiguous, and also take out, unscored, this
-            many examples on each side of it.
+        gap: For examples in time order: hold out stretches, and also take out, unscored, this many
+            examples on each side. By default, what overlapping windows are found to need.
         stratify: Balance the block over classes. By default, where examples have class labels.
             False turns it off. A sequence gives the labels.
-        deduplicate: Keep exact duplicates on one side of the block.
+        deduplicate: False turns off the search for copies, near copies and overlapping windows.
         metric: What to judge the block by: a torchmetrics metric, a function of predictions and
             targets, or `"loss"`. By default the loss, after its best temperature for a classifier.
         mode: Whether the metric's `"min"` or `"max"` is best, where the metric does not say.
@@ -92,7 +94,6 @@ class Stopping(Study):
 
     prefixes = (tags.STOPPING,)
     can_stop = True
-    _blocks_digest: str | None
 
     def __init__(
         self,
@@ -128,9 +129,8 @@ class Stopping(Study):
         super().__init__(every_n_steps, seed, description, show_data)
         require_examples("probe", probe)
         require_examples("replacements", replacements)
-        of_blocks = {"block": block, "groups": groups, "gap": gap, "stratify": stratify}
-        of_scores = {"blocks": None if blocks == 1 else blocks, "metric": metric}
-        require_rule(rule, loss_floor, probe, {**of_blocks, **of_scores})
+        of_blocks = {"block": block, "blocks": None if blocks == 1 else blocks, "metric": metric}
+        _require_rule(rule, loss_floor, probe, of_blocks)
         self.rule = "crossing" if rule == "crossing" else "minimum"
         self.patience, self.warmup = patience, warmup
         self.restore_best = bool(restore_best)
@@ -139,31 +139,34 @@ class Stopping(Study):
         self.metric = metric
         self.train_to_end = None if train_to_end is None else bool(train_to_end)
         self.smooth, self.stack = bool(smooth), bool(stack)
-        self._yardstick = Yardstick.of(metric, mode)
-        self._choice = BlockChoice(BlockPlan(block, blocks, replacements, self.seed))
-        self._checker: Checker | None = None
+        self._criterion = Criterion.of(metric, mode)
+        self._plan = BlockPlan(block, blocks, replacements, self.seed)
+        self._split: Split | None = None
+        self._audit: Audit | None = None
+        self._scorer: BlockScorer | CrossingScorer | None = None
         self._check = Check()
         self._set_progress({})
 
     @property
     def best_epoch(self) -> int | None:
         """The epoch of the kept check, counted from 0."""
-        return self._outcome.best_epoch
+        return None if self._judge.kept is None else self._judge.kept.epoch
 
     @property
     def best_step(self) -> int | None:
         """The step of the kept check, on the axis of `history`."""
-        return self._outcome.best_step
+        return None if self._judge.kept is None else self._judge.kept.step
 
     @property
     def best_score(self) -> float | None:
         """The judged value at the kept check, to tune by. A metric keeps its own sign."""
-        return self._outcome.best_score
+        kept = self._judge.kept
+        return None if kept is None else kept.readings.get(tags.SCORE, kept.score)
 
     @property
     def temperature(self) -> float:
         """What the kept classifier's logits were divided by to be judged. 1.0 for other models."""
-        return self._outcome.temperature
+        return 1.0 if self._judge.kept is None else self._judge.kept.temperature
 
     @property
     def best_model_path(self) -> str | None:
@@ -173,14 +176,14 @@ class Stopping(Study):
     @property
     def stopped_epoch(self) -> int | None:
         """The epoch in which this stopped training, or None if it did not."""
-        return self._outcome.stopped_epoch
+        return None if self._judge.stopped is None else self._judge.stopped.epoch
 
     @property
     def reason(self) -> str:
         """What happened and why, in words, also when the rule never fired."""
         is_restored = self.kept_step is not None
         has_ended = is_restored or self.ending is not Ending.RUNNING
-        found = self._outcome.explain(self.rule == "crossing", has_ended, is_restored)
+        found = explain(self._judge, self._judged, has_ended, is_restored)
         return " ".join(filter(None, [found, self._leak_note()]))
 
     def calibration(self, bias: bool = True) -> Calibration:
@@ -191,7 +194,7 @@ class Stopping(Study):
         Args:
             bias: With False, a classifier gets a temperature alone, for a last layer with no bias.
         """
-        if audits := [study for study in self.companions if isinstance(study, Audit)]:
+        if audits := self._audits():
             return audits[0].calibration(bias)
         if (found := self._predictions and self._predictions.calibration(bias)) is None:
             raise ValueError(
@@ -202,44 +205,57 @@ class Stopping(Study):
 
     def restore(self, model: nn.Module) -> None:
         """Give `model` the weights, buffers and plain attributes of the kept check."""
-        if self._held.kept is None:
+        if self._best.model is None:
             raise RuntimeError(f"No weights were kept: that takes restore_best=True. {self.reason}")
         # A last hook that has pruned the restored model keeps its work.
-        if not (self.is_running and self.kept_step is not None and self._held.would_undo(model)):
-            self._held.kept.load_into(model)
+        if not (self.is_running and self.kept_step is not None and self._best.would_undo(model)):
+            self._best.model.load_into(model)
 
     def named_keys(self) -> list[Key]:
         """The training examples that `block` names."""
-        return self._choice.named_keys()
+        swap = self._plan.block
+        is_own = isinstance(swap, Swap) and swap.source is None
+        return [
+            *self._plan.named,
+            *(swap.replacements if isinstance(swap, Swap) and is_own else ()),
+        ]
 
     def plan(self, data: TrainingData) -> list[Shadow]:
-        """Choose the blocks, or draw the one swap."""
+        """Choose the blocks, or an audit's folds in their place, or draw the one swap."""
+        plan, stored = self._plan, self._stored_swaps(self.replacements)
+        self._audit = self._split = None
+        swaps: Sequence[DataChange] = []
         if self.rule == "crossing":
             swaps = draw_swaps(1, data.candidates, replacements=self.replacements, seed=self.seed)
+        elif plan.is_default and self._audits() and not plan.can_resume(data, stored):
+            self._audit = self._audits()[0]
         else:
-            earlier = self._stored_swaps(self.replacements)
-            swaps = self._choice.choose(data, self.companions, earlier)
+            self._split = plan.draw(data, stored)
+            swaps = [block.swap for block in self._split.blocks]
         return [Shadow(swap, may_stack=self.stack) for swap in swaps]
 
     def begin(self, run: Run, start: Progress) -> None:
         """Refuse a run that cannot be scored, and honour a stop from before a resume."""
-        metric = self.metric if callable(self.metric) else None
-        require_scorable(self.name, run, run.data.scored, metric)
+        self._criterion.require_scorable(self.name, run)
         super().begin(run, start)
-        scorer, group = self._new_scorer(run, start), self._judged_group
-        self._checker = Checker(run, scorer, group, owns_group=group is self.group)
-        for snapshot in self._held.snapshots():
-            snapshot.share_with(run.model)
+        if self.rule == "crossing":
+            self._judged = "stability plus optimization error"
+            probe = choose_probe(run, self.probe, self.swaps, self.seed)
+            self._scorer = CrossingScorer(run, probe, self.loss_floor or 0.0)
+        else:
+            self._scorer = self._block_scorer(run, start)
+        for state in self._best.states:
+            state.share_with(run.model)
         if self._judge.resume():
             run.request_stop()
 
     def before_update(self) -> None:
         """Follow the learning rate, and let the shadows rest if the user trains on after a stop."""
         assert self._run is not None
-        self._rates.follow(self._run.optimization.optimizers)
+        self._judge.schedule.follow(self._run.optimization.optimizers)
         if self.stopped_epoch is not None:
             self.group.end()
-            self._held.predictions.pop("latest", None)
+            self._best.predictions.pop("latest", None)
 
     def can_check(self, progress: Progress) -> bool:
         """There are no checks after the stop."""
@@ -247,75 +263,99 @@ class Stopping(Study):
 
     def is_check(self, progress: Progress) -> bool:
         """At the end of each epoch, and more often in a short run."""
-        per_epoch = self._checks_per_epoch(progress)
-        now, last = progress.epoch + progress.epoch_fraction, self._outcome.last_position
-        if per_epoch > 1 and int(now * per_epoch + 1e-9) > int(last * per_epoch + 1e-9):
+        per_epoch, last = self._checks_per_epoch(progress), self._judge.last or Check()
+        now = progress.epoch + progress.epoch_fraction
+        if per_epoch > 1 and int(now * per_epoch + 1e-9) > int(last.position * per_epoch + 1e-9):
             return self.can_check(progress)
         return super().is_check(progress)
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
-        """The rule's readings, once every shadow has met its swap."""
+        """The rule's readings, once every shadow has met its swap. All processes get the same."""
         if not is_check:
             return {}
-        assert self._checker is not None
-        self._check = self._checker.take(progress, self._held, self._outcome)
-        return dict(self._check.readings)
+        assert self._run is not None
+        position, failure = progress.epoch + progress.epoch_fraction, self._failure
+        check = Check(progress.epoch, progress.step, progress.batches, position)
+        check.has_learnt = self._judge.has_learnt
+        self._best.predictions.pop("latest", None)
+        if failure is None and self._judged_group.is_readable:
+            check = self._scored(check, self._run.model)
+        else:
+            check.diverged, check.failure = not is_finite(self._run.model), failure
+        checks = self._run.original.processes.gather(check)
+        self._check = check = next((each for each in checks if each.failure), checks[0])
+        if check.failure is not None and failure is None:
+            check.failure = self._lose_shadows(check.failure)
+        return dict(check.readings)
 
     def judge(self, readings: Mapping[str, float], progress: Progress) -> Readings:
         """Hand the check to the rule, and act on its answer."""
-        run, checker = self._run, self._checker
+        run, judge, check = self._run, self._judge, self._check
         assert run is not None
-        assert checker is not None
-        if self._judge.take(self._check, progress):
-            checker.keep(self._held, self.restore_best)
-            if self._judge.has_new_lowest:
-                checker.compare_with(self._held)
-
-        def is_annealing() -> bool:
-            with run.original.surroundings.scratch():  # Looking ahead calls the user's functions.
-                found = self._rates.are_annealing(run.optimization, progress)
-            return run.original.processes.gather(found)[0]
-
-        if self._judge.decide(progress, is_annealing):
+        judge.take(check, progress)
+        if judge.kept is check:
+            self._best.signature = ArchitectureSignature.of(run.model)
+            if "latest" in self._best.predictions:
+                self._best.predictions["kept"] = self._best.predictions["latest"]
+            if self.restore_best:
+                with run.finished(run.model) as finished:
+                    self._best.model = ModelState.of(finished)
+            if judge.lowest is check and judge.has_learnt and isinstance(self._scorer, BlockScorer):
+                self._scorer.note_lowest(self._judged_group.models)
+        if judge.decide(progress, run):
             run.request_stop()
-        self._rates.count_check()
         return {} if self.best_score is None else {tags.BEST_SCORE: self.best_score}
 
     @property
     def held_step(self) -> int | None:
         """The kept check's step, if its weights are held."""
-        return None if self._held.kept is None else self.best_step
+        return None if self._best.model is None else self.best_step
 
     def should_restore(self, model: nn.Module) -> bool:
         """Unless a sound model has gone unjudged since, or has been changed on purpose."""
-        if not self.restore_best or self.held_step is None:
+        judge = self._judge
+        if not self.restore_best or self.held_step is None or not (judge.kept and judge.last):
             return False
         if not is_finite(model):
             return True
-        outcome = self._outcome
-        if is_altered := self._held.would_undo(model):
-            outcome.altered_epoch = outcome.last_epoch
-        if is_altered or (self._failure is not None and not outcome.is_stopped_by_rule):
-            outcome.temperature = 1.0  # It was found for weights that the user will not get.
+        if is_altered := self._best.would_undo(model):
+            judge.altered_epoch = judge.last.epoch
+        if is_altered or (self._failure is not None and not judge.is_stopped_by_rule):
+            judge.kept.temperature = 1.0  # It was found for weights that the user will not get.
             return False
-        return outcome.has_learnt
+        return judge.has_learnt
 
     def finish(self, in_step: bool) -> None:
         """Say if the block seems to have leaked, and let go of the data."""
         assert self._run is not None
         if note := self._leak_note():
             warn(note)
-        if not self._outcome.is_stopped_by_rule:
-            self._outcome.failure = self._failure
-        for snapshot in self._held.snapshots():
-            snapshot.part_from(self._run.model)
-        self._checker = None
+        if not self._judge.is_stopped_by_rule:
+            self._judge.failure = self._failure
+        for state in self._best.states:
+            state.part_from(self._run.model)
+        self._scorer = self._split = None
         super().finish(in_step)
 
     def contribute(self, report: Report) -> None:
         """Add where training stopped, and why."""
-        is_rising = self._yardstick.sign < 0
-        report.stop = self._outcome.findings(self.reason, self.rule, is_rising, self.kept_path)
+        kept, stopped = self._judge.kept, self._judge.stopped
+        report.observations += [] if self._audits() else self._observations
+        report.notes += self._caveats
+        report.stop = StopFindings(
+            self.reason,
+            self.rule,
+            kept_epoch=self.best_epoch,
+            kept_step=self.best_step,
+            stopped_epoch=self.stopped_epoch,
+            stopped_step=None if stopped is None else stopped.step,
+            judged=self._judged,
+            higher_is_better=self._criterion.sign < 0,
+            best_score=self.best_score,
+            margin=None if kept is None else kept.margin,
+            temperature=self.temperature,
+            best_model_path=self.kept_path,
+        )
         if (own := self._predictions) and (calibration := own.calibration()):
             report.files.setdefault(FILE_NAME, calibration.to_json())
             report.stop.skill = own.predictions and Skill.of(own.predictions)
@@ -324,43 +364,75 @@ class Stopping(Study):
     def _predictions(self) -> BlockPredictions | None:
         if self.kept_step is None and self.ending in (Ending.FAILED, Ending.INTERRUPTED):
             return None  # The weights have moved on since the latest check.
-        return self._held.predictions.get("latest" if self.kept_step is None else "kept")
-
-    @property
-    def _outcome(self) -> Outcome:
-        return self._judge.outcome
+        return self._best.predictions.get("latest" if self.kept_step is None else "kept")
 
     @property
     def _judged_group(self) -> ShadowGroup:
-        return (self._choice.audit or self).group
+        return (self._audit or self).group
 
     @property
     def _failure(self) -> str | None:
-        return self._outcome.failure or self._judged_group.failure
+        return self._judge.failure or self._judged_group.failure
+
+    def _audits(self) -> list[Audit]:
+        return [study for study in self.companions if isinstance(study, Audit)]
 
     def _checks_per_epoch(self, progress: Progress) -> int:
-        is_default = self.every_n_steps is None and self.patience is None and not self.warmup
-        return checks_per_epoch(progress) if is_default else 1
+        if self.every_n_steps or self.patience or self.warmup or not progress.planned_epochs:
+            return 1
+        return math.ceil(SHORT_RUN_CHECKS / progress.planned_epochs)
 
-    def _new_scorer(self, run: Run, start: Progress) -> Scorer:
-        floor = self.loss_floor or 0.0
-        if self.rule == "crossing":
-            self._outcome.judged = "stability plus optimization error"
-            training = Sample(run.data, run.data.scored, run.data.candidates)
-            probe = choose_probe(run, self.probe, self.swaps, self.seed)
-            return CrossingScorer(run, probe, training, floor)
-        heldout, yardstick = self._choice.heldout(run), self._yardstick
+    def _block_scorer(self, run: Run, start: Progress) -> BlockScorer:
+        if (split := self._split) is None:
+            assert self._audit is not None
+            heldout = self._audit.heldout(run)
+        else:
+            samples = [Sample(run.data, run.data.scored, block.scored) for block in split.blocks]
+            heldout = HeldOut(run.meter, split.blocks, samples)
         blocks = folds_digest(heldout.blocks)
         if self._blocks_digest not in (None, blocks):  # An audit was given other folds.
             self._set_progress({})
-        self._blocks_digest = blocks
-        shown: int | None = max(SHOWN_EXAMPLES // self._checks_per_epoch(start) ** 2, 32)
-        if self._began_in_format_1 and not yardstick.is_metric:
-            yardstick, shown = Yardstick("loss"), None
-        judged = yardstick.name(run.meter.task)
-        averages = self._began_in_format_1 and self.smooth and not yardstick.is_metric
-        self._outcome.judged = f"smoothed {judged}" if averages else judged
-        return BlockScorer(run, heldout, yardstick, floor, shown, self.smooth)
+        self._blocks_digest, criterion = blocks, self._criterion
+        if split is not None:
+            self._observations, self._caveats = split.observations, split.caveats
+        # A resumed run goes on with the score that its earlier checks have.
+        if self._judged == Criterion.PLAIN_LOSS and criterion.metric is None:
+            criterion = Criterion("loss")
+        self._judged = criterion.name(run.meter.task)
+        shown = max(SHOWN_EXAMPLES // self._checks_per_epoch(start) ** 2, 32)
+        floor = self.loss_floor or 0.0
+        return BlockScorer(
+            run, heldout, criterion, self._best, floor, shown, self.smooth, not self._audits()
+        )
+
+    def _scored(self, check: Check, model: nn.Module) -> Check:
+        """`check`, with this process's readings, or with why there are none."""
+        assert self._scorer is not None
+        shadows = self._judged_group.models
+        distance = fmean(parameter_distance(model, shadow) for shadow in shadows)
+        scored = replace(check, readings={tags.STOPPING_DISTANCE: distance})
+        if not math.isfinite(distance):
+            if not is_finite(model):
+                return replace(scored, diverged=True)
+            return replace(scored, failure=f"went NaN or infinite by step {check.step}.")
+        try:
+            scored.is_altered = self._best.would_undo(model, shadows[0])
+            self._scorer.score(scored, shadows)
+        except Exception as error:  # A reading is not worth the user's run.
+            cause = f"could not be scored at step {check.step} ({describe(error)})."
+            return replace(check, failure=cause)
+        return scored
+
+    def _lose_shadows(self, cause: str) -> str:
+        """End the shadows, since scores of fewer blocks could not be compared. Return why."""
+        group = self._judged_group
+        culprit = next((each for each in group if not is_finite(each.model)), next(iter(group)))
+        if self._audit is None:
+            culprit.fail(cause)
+            group.end()
+        else:
+            warn(f"Early stopping ends here: {culprit} {cause}")
+        return f"{culprit} {cause}"
 
     def _leak_note(self) -> str | None:
         given = [study.description for study in self.companions]
@@ -369,29 +441,61 @@ class Stopping(Study):
 
     def _progress(self) -> dict[str, Any]:
         return {
-            **self._judge.state_dict(),
-            **self._held.state_dict(None if self._run is None else self._run.model),
-            "rates": asdict(self._rates),
+            "judge": self._judge.state_dict(),
+            "best": self._best.state_dict(None if self._run is None else self._run.model),
+            "judged": self._judged,
             "blocks": self._blocks_digest,
-            "began_in_format_1": self._began_in_format_1,
+            "observations": self._observations,
+            "caveats": self._caveats,
         }
 
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
-        self._began_in_format_1: bool = progress.get("began_in_format_1", False)
-        minimum = MinimumRule if self._began_in_format_1 else WithinNoiseRule
-        rule = (CrossingRule if self.rule == "crossing" else minimum)(self.patience, self.warmup)
-        self._judge = Judge(rule, self.train_to_end)
-        self._judge.load_state_dict(progress)
-        self._held = Held.from_state_dict(progress)
-        self._rates = Rates(**progress.get("rates", {}))
-        self._blocks_digest = progress.get("blocks")
+        rule = CrossingRule if self.rule == "crossing" else WithinNoiseRule
+        self._judge = Judge(rule(self.patience, self.warmup), self.train_to_end)
+        if progress:
+            self._judge.load_state_dict(progress["judge"])
+        self._best = BestState.from_state_dict(progress.get("best", {}))
+        self._judged: str = progress.get("judged", "score")
+        self._blocks_digest: str | None = progress.get("blocks")
+        self._observations: list[str] = progress.get("observations", [])
+        self._caveats: list[str] = progress.get("caveats", [])
 
     def _progress_from_format_1(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
-        return format_1.migrated(progress)
+        return formats.from_format_1(progress)
+
+    def _from_format_2(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        last_step = max((points[-1][0] for points in state["history"].values()), default=0)
+        progress = formats.from_format_2(state["progress"], last_step)
+        return super()._from_format_2({**state, "progress": progress})
 
     def _restart_note(self) -> str:
         return (
             "the shadows start from the model's present weights, and the rule starts again. "
-            "Those weights have already seen the swapped examples, so the rule will tend to stop "
+            "Those weights have already seen the held-out examples, so the rule will tend to stop "
             "late. For a sound stop, train from the start."
+        )
+
+
+def _require_rule(
+    rule: str, loss_floor: float | None, probe: Any, of_blocks: Mapping[str, object]
+) -> None:
+    """Raise unless `rule` has what it needs, and would ignore nothing that was given."""
+    if rule not in ("minimum", "crossing"):
+        raise ValueError(f'Unknown rule {rule!r}. Use rule="minimum" or rule="crossing".')
+    if rule == "minimum" and probe is not None:
+        raise ValueError(
+            'rule="minimum" scores its block and would ignore probe=. Leave it out, or use '
+            'rule="crossing".'
+        )
+    if rule == "crossing" and loss_floor is None:
+        raise ValueError(
+            'rule="crossing" needs loss_floor=, the lowest training loss that can be reached. '
+            "Pass 0 for a network that can fit its data, or the loss of a converged run; or use "
+            'rule="minimum", which needs none.'
+        )
+    given = [name for name, value in of_blocks.items() if value is not None]
+    if rule == "crossing" and given:
+        raise ValueError(
+            f'rule="crossing" swaps one example and would ignore {given[0]}=. Leave it out, or '
+            f'use rule="minimum".'
         )

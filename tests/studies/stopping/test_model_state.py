@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from torchstab.studies.stopping.form import Form
-from torchstab.studies.stopping.snapshot import Snapshot
+from torchstab.studies.stopping.best_state import ArchitectureSignature
+from torchstab.studies.stopping.model_state import ModelState
 
 
 class Statistics:
@@ -60,13 +60,13 @@ def stored(snapshot, model):
     file = io.BytesIO()
     torch.save(snapshot.state_dict(model), file)
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    return Snapshot.from_state_dict(state), len(file.getvalue())
+    return ModelState.from_state_dict(state), len(file.getvalue())
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])
 def test_every_kind_of_state_comes_back(is_resumed):
     model = Stateful().advance()
-    snapshot = Snapshot.of(model)
+    snapshot = ModelState.of(model)
     model.advance().advance()
     if is_resumed:
         snapshot, model = stored(snapshot, model)[0], Stateful()
@@ -81,7 +81,7 @@ def test_every_kind_of_state_comes_back(is_resumed):
 def test_a_log_keeps_its_later_entries_but_a_memory_does_not():
     model = nn.Linear(1, 1)
     model.losses, model.history, model.memory = [0.9], {"loss": [0.9]}, [torch.zeros(2)]
-    snapshot = Snapshot.of(model)
+    snapshot = ModelState.of(model)
     model.losses += [0.5] * 2000
     model.history["loss"].append(0.5)
     model.memory.append(torch.ones(2))
@@ -92,7 +92,7 @@ def test_a_log_keeps_its_later_entries_but_a_memory_does_not():
 @pytest.mark.parametrize("thaws_after_resume", [False, True])
 def test_frozen_weights_are_stored_only_once_they_change(thaws_after_resume):
     model = Stateful()
-    snapshot = Snapshot.of(model)
+    snapshot = ModelState.of(model)
     resumed, size = stored(snapshot, model)
     assert size < 10_000
     resumed.share_with(model)
@@ -111,7 +111,7 @@ def test_what_a_shadow_has_learnt_leaves_out_the_settings():
         model(torch.randn(5, 3, generator=torch.Generator().manual_seed(seed)))
         return model
 
-    learnt = Snapshot.of_learnt(made(1), made(2))
+    learnt = ModelState.of_learnt(made(1), made(2))
     assert {*learnt.weights, *learnt.attributes} == {
         "weight",
         "bias",
@@ -139,12 +139,12 @@ def zero_smallest(layer, count):
 def test_pruning_and_growing_are_told_from_training(change, is_deliberate):
     torch.manual_seed(0)
     model, shadow = (nn.Sequential(nn.Linear(100, 100)) for _ in range(2))
-    before = Form.of(model)
+    before = ArchitectureSignature.of(model)
     change(model), change(shadow)
-    assert Form.of(model).departs_from(before, shadow) == is_deliberate
+    assert ArchitectureSignature.of(model).departs_from(before, shadow) == is_deliberate
 
 
 def test_making_a_pruning_permanent_changes_nothing():
     layer = prune.l1_unstructured(nn.Linear(10, 10), "weight", 0.5)
-    before = Form.of(layer)
-    assert not Form.of(prune.remove(layer, "weight")).departs_from(before)
+    before = ArchitectureSignature.of(layer)
+    assert not ArchitectureSignature.of(prune.remove(layer, "weight")).departs_from(before)
