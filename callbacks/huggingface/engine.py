@@ -25,15 +25,17 @@ from torchstab.callbacks.huggingface.output import (
     TrainerOutput,
     load_studies,
 )
-from torchstab.callbacks.huggingface.progress import is_at_epoch_end, progress_of
+from torchstab.callbacks.huggingface.progress import is_at_epoch_end, is_last_step, progress_of
 from torchstab.callbacks.huggingface.run import TrainerRun, TrainerScoring
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer
-from torchstab.callbacks.huggingface.watching import has_own_training_code, training_state
+from torchstab.callbacks.huggingface.support import is_built_in
+from torchstab.callbacks.huggingface.watching import fingerprint_of, has_own_training_code
 from torchstab.data.tap import Tap
 from torchstab.errors import UnsupportedSetupError, warn
 from torchstab.isolation.fingerprint import changes
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Mark
+from torchstab.shadows.guards import note_rank_question
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.run import Stage
 from torchstab.studies.session import Session
@@ -88,14 +90,9 @@ class Engine:
         self._output = TrainerOutput(run, Path(internals.output_dir(trainer, trial)))
         scoring = TrainerScoring(run, self._trainer_of)
         self._session = Session(studies, run, run, scoring, self._output)
-        lockstep = self._lockstep = self._session.lockstep
-        self._events = run.events = Events(
-            trainer,
-            run.surroundings,
-            mirror,
-            lambda: map(_replica, lockstep.awake),
-            lockstep.report_trouble,
-        )
+        self._lockstep = self._session.lockstep
+        self._events = run.events = Events(trainer, self._lockstep, mirror)
+        self._mirroring = self._events.mirroring
         self._part: _Part | None = None
         self._step = _Step.NONE
         self._logged_step = trainer.state.global_step
@@ -117,6 +114,8 @@ class Engine:
         wrap(trainer, internals.SAVE, self._save)
         wrap(trainer, internals.END, self._end)
         wrap(trainer, internals.LOAD_BEST, self._load_best)
+        for question in internals.RANK_QUESTIONS:
+            wrap(trainer, question, _ask_rank)
         self._session.start(progress_of(trainer, Stage.STEP))
 
     def close(self, error: BaseException | None = None) -> None:
@@ -147,9 +146,10 @@ class Engine:
         self._catch_up()
         fetched = [(batch, self._tap.variants(batch)) for batch in islice(batches, count)]
         if fetched:
+            self._session.before_update(is_last_step(self._trainer))
             step = [self._lockstep.meet(batch, own, _train_on) for batch, own in fetched]
-            self._session.before_update()
-            self._begin(lambda shadow: take_step(shadow, _replica(shadow), step))
+            start = self._lockstep.mark()
+            self._part = _Part(lambda shadow: take_step(shadow, _replica(shadow), step), start)
             self._step = _Step.BEGUN
         return get_batch_samples(chain((batch for batch, _ in fetched), batches), count, device)
 
@@ -175,9 +175,10 @@ class Engine:
                 f"does not fetch through get_batch_samples. Override training_step or "
                 f"compute_loss, and leave the loop to the Trainer."
             )
-        self._begin(lambda shadow: _replica(shadow).call(event))
+        is_rare = event != "on_step_end" and self._is_mirrored_at(event)
+        self._begin(lambda shadow: _replica(shadow).call(event), with_control=is_rare)
         self._trainer.control = self._events.call(event, args, state, control, **more)
-        self._catch_up(is_needed=bool(self._events.mirrored))
+        self._catch_up(is_needed=bool(self._mirroring.mirrored))
         self._is_logged |= self._trainer.control.should_log
         # The readings of an epoch's last step wait for whatever callbacks do at its end.
         if event == "on_step_end" and not is_at_epoch_end(self._trainer):
@@ -197,9 +198,9 @@ class Engine:
         if self._events.depth:
             return evaluate(trial, *args, **kwargs)
         start = self._begin(lambda shadow: _replica(shadow).evaluate(*args, **kwargs))
-        before = training_state(self._trainer)
+        before = fingerprint_of(self._trainer)
         metrics = evaluate(trial, *args, **kwargs)
-        matters = self._events.mirrored or changes(before, training_state(self._trainer))
+        matters = self._mirroring.mirrored or changes(before, fingerprint_of(self._trainer))
         if start is not None and has_own_training_code(self._trainer):  # It may read a global.
             matters = matters or self._run.surroundings.written_since(start)
         self._catch_up(is_needed=any(self._run.processes.gather(bool(matters))))
@@ -244,16 +245,22 @@ class Engine:
             return None
         return int(folder.rpartition("-")[2])
 
-    def _begin(self, work: Callable[[Shadow], object]) -> Mark | None:
+    def _is_mirrored_at(self, event: str) -> bool:
+        return not all(is_built_in(getattr(each, event)) for each in self._mirroring.mirrored)
+
+    def _begin(self, work: Callable[[Shadow], object], with_control: bool = False) -> Mark | None:
         self._catch_up()
+        self._lockstep.begin(with_control)
         self._part = _Part(work, self._lockstep.mark())
         return self._part.start
 
     def _catch_up(self, is_needed: bool = True) -> None:
-        if self._part is not None and is_needed:
-            self._lockstep.follow(self._part.start, self._part.work)
+        if (part := self._part) is not None and is_needed:
+            self._lockstep.follow(part.start, part.work)
         self._part, self._step = None, _Step.NONE
-        self._events.forget()
+        self._events.end_phase()
+        if part is not None:
+            self._lockstep.end()
 
     def _read(self, stage: Stage) -> None:
         step = self._trainer.state.global_step
@@ -270,6 +277,11 @@ class Engine:
 
 def _train_on(shadow: Shadow, batch: Any) -> None:
     _replica(shadow).step([batch])
+
+
+def _ask_rank(is_first: Callable[[], bool]) -> bool:
+    note_rank_question()
+    return is_first()
 
 
 def _replica(shadow: Shadow) -> ShadowTrainer:

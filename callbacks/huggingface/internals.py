@@ -10,7 +10,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import TrainerMemoryTracker
 
 RUN = "_inner_training_loop"
@@ -22,11 +22,14 @@ EVALUATE = "_evaluate"
 SAVE = "_save_checkpoint"
 END = "_finalize_training"
 LOAD_BEST = "_load_best_model"
+RANK_QUESTIONS = ("is_world_process_zero", "is_local_process_zero")
 MISSING = [
     name
     for name in (RUN, EPOCH, REPORT, EVALUATE, SAVE, END, LOAD_BEST)
     if not hasattr(Trainer, name)
 ]
+OPAQUE = (Trainer, PreTrainedTokenizerBase)
+"""What a callback may refer to, and has not learnt anything by."""
 
 
 class LiveTrainer(Trainer):

@@ -39,3 +39,12 @@ def is_at_epoch_end(trainer: LiveTrainer) -> bool:
     """Whether the step just taken is known to be its epoch's last."""
     control, position = trainer.control, float(trainer.state.epoch or 0.0)
     return bool(position.is_integer() or control.should_epoch_stop or control.should_training_stop)
+
+
+def is_last_step(trainer: LiveTrainer) -> bool:
+    """Whether the step about to be taken is known to end an epoch, or the run."""
+    state, loader = trainer.state, trainer.callback_handler.train_dataloader
+    steps = state.max_steps
+    if has_length(loader):
+        steps = math.ceil(len(loader) / trainer.args.gradient_accumulation_steps)
+    return state.global_step + 1 == state.max_steps or (state.global_step + 1) % steps == 0

@@ -18,12 +18,14 @@ from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.events import Events
 from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer, silent_copy
+from torchstab.callbacks.huggingface.watching import state_of
 from torchstab.isolation.copying import Forker, Snapshotter
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.measures.losses import Scorer
 from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
 from torchstab.shadows.processes import Processes
+from torchstab.shadows.state import TrainingState
 
 F = TypeVar("F", bound=Forker)
 
@@ -47,8 +49,6 @@ class TrainerRun:
         self.model: nn.Module = trainer.model
         self.is_resumed = is_resumed
         self.processes = Processes(trainer.args.world_size, trainer.args.process_index)
-        # DDP's order of summation depends on a model's past.
-        self.can_fork_late = self.processes.count == 1
         self.batches_per_update = trainer.args.gradient_accumulation_steps * self.processes.count
         self._patches = patches
         devices = {parameter.device for parameter in self.model.parameters()}
@@ -58,6 +58,10 @@ class TrainerRun:
         owners = (trainer, self.model, trainer.optimizer, *self.optimizers, *self.schedulers)
         mirrored = [c for c in trainer.callback_handler.callbacks if isinstance(c, mirror)]
         self.surroundings = Surroundings(*owners, *mirrored, devices=devices)
+
+    @property
+    def state(self) -> TrainingState:
+        return state_of(self.trainer)
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -71,7 +75,7 @@ class TrainerRun:
     def bound_obstacle(self) -> str | None:
         if self.trainer.args.max_grad_norm:
             return "gradients are clipped"
-        return "a callback may change the updates" if self.events.mirrored else None
+        return "a callback may change the updates" if self.events.mirroring.mirrored else None
 
     def fork(self, forker: Forker) -> ShadowTrainer:
         return ShadowTrainer(self.trainer, self.without_patches(forker), self.events)

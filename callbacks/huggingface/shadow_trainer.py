@@ -5,23 +5,24 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
 from typing import Any
 
 from accelerate import DistributedDataParallelKwargs
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
 from torchstab.callbacks.huggingface import internals
-from torchstab.callbacks.huggingface.events import Events, Missed, Trace, call_one, users_callbacks
+from torchstab.callbacks.huggingface.events import Event, Events, call_one, users_callbacks
 from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.support import is_built_in
+from torchstab.callbacks.huggingface.watching import state_of
 from torchstab.errors import plain
 from torchstab.isolation.copying import Forker
-from torchstab.isolation.surroundings import Trace as Effect
 from torchstab.isolation.weights import load_weights
+from torchstab.shadows.guards import note_rank_question
+from torchstab.shadows.state import TrainingState
 
 
 class ShadowTrainer:
@@ -36,7 +37,7 @@ class ShadowTrainer:
     def __init__(self, main: LiveTrainer, forker: Forker, events: Events) -> None:
         self._main, self._events = main, events
         self._weakly_held = forker.weakly_held
-        self._unplayed: dict[str, deque[Trace]] = {}
+        self._unplayed: dict[str, deque[Event]] = {}
         self._left_out: tuple[str, ...] = ()
         self._report = internals.Report()
         # DDP's wrapper cannot be copied, so it is built anew around the copy of its module.
@@ -47,17 +48,14 @@ class ShadowTrainer:
         self.model: nn.Module = self.trainer.model
         for wrapper in wrappers:
             _wrap_like(wrapper, forker, main.accelerator.ddp_handler)
-        self.callbacks: dict[int, TrainerCallback] = {}
-        for callback in users_callbacks(main):
-            # A copy that cannot be made matters only if it has to run.
-            with nullcontext() if events.is_mirrored(callback) else suppress(Exception):
-                if (own := forker(callback)) is callback and events.is_mirrored(callback):
-                    own = forker.by_attributes(callback)
-                if own is not callback:
-                    self.callbacks[id(callback)] = own
-        self.missed: Missed = set()
+        self._callbacks = events.mirroring.copy(users_callbacks(main), forker)
         vars(self.trainer.callback_handler)["call_event"] = self._call_event
         setattr(self.trainer, internals.REPORT, self._report.keep)
+
+    @property
+    def state(self) -> TrainingState:
+        """See `Replica`."""
+        return state_of(self.trainer)
 
     def step(self, batches: Sequence[Any]) -> None:
         """Do one optimizer step, up to `on_step_end`."""
@@ -104,7 +102,7 @@ class ShadowTrainer:
         """Free all but the model at once: a trainer's cycles would wait for the collector."""
         self.model.zero_grad()
         self.trainer.optimizer.state = type(self.trainer.optimizer.state)()
-        self.callbacks.clear()
+        self._callbacks.release()
         for part in (self.trainer.accelerator, self.trainer.callback_handler, self.trainer):
             vars(part).clear()
 
@@ -115,12 +113,12 @@ class ShadowTrainer:
         return {name: part for name, part in parts.items() if part is not None}
 
     def _exportable(self) -> dict[str, Any]:
-        callbacks = self.callbacks.values()
+        callbacks = self._callbacks.by_id.values()
         return {type(own).__name__: own for own in callbacks if isinstance(own, ExportableState)}
 
     def _begin(self, left_out: tuple[str, ...] = ()) -> None:
         self._left_out = left_out
-        self._unplayed = {event: deque(traces) for event, traces in self._events.traces.items()}
+        self._unplayed = {name: deque(events) for name, events in self._events.recorded.items()}
 
     def _call_event(
         self,
@@ -132,25 +130,22 @@ class ShadowTrainer:
     ) -> TrainerControl:
         if event in self._left_out:
             return control
-        # Events that a callback sets off have no trace, in the model's run or here.
-        events = self._events
+        # Events that a callback sets off are not recorded, in the model's run or here.
+        streams, mirroring = self._events.streams, self._events.mirroring
         unplayed, self._unplayed = self._unplayed, {}
-        trace = unplayed[event].popleft() if unplayed.get(event) else None
-        calls: Sequence[tuple[TrainerCallback, Effect | None]]
-        if trace is None:
-            calls = [(callback, None) for callback in events.mirrored]
-        else:
-            state.epoch, control, calls = trace.epoch, copy.copy(trace.control), trace.calls
-            events.streams.restore(trace.random_before)
-        for callback, effect in calls:
-            if events.is_mirrored(callback) and not is_built_in(getattr(callback, event)):
-                own, handler = self.callbacks[id(callback)], self.trainer.callback_handler
+        record = unplayed[event].popleft() if unplayed.get(event) else None
+        if record is not None:
+            state.epoch, control = record.epoch, copy.copy(record.control)
+            streams.restore(record.random_before)
+        for callback in mirroring.mirrored if record is None else record.callbacks:
+            if not mirroring.is_mirrored(callback):
+                self._callbacks.replay(callback, event, self.model)
+            elif not is_built_in(getattr(callback, event)):
+                own, handler = self._callbacks.by_id[id(callback)], self.trainer.callback_handler
                 call_one(handler, own, event, args, state, copy.copy(control), **more)
-            elif effect is not None:
-                effect.replay()
         self._unplayed = unplayed
-        if trace is not None:
-            events.streams.restore(trace.random_after)
+        if record is not None:
+            streams.restore(record.random_after)
         control.should_evaluate = control.should_save = False  # The engine says when.
         return control
 
@@ -168,8 +163,8 @@ def silent_copy(trainer: LiveTrainer, forker: Forker) -> LiveTrainer:
     vars(new.callback_handler).pop("call_event", None)
     for name in ("save_model", "save_state", "push_to_hub", internals.SAVE):
         setattr(new, name, _nothing)
-    for name in ("is_world_process_zero", "is_local_process_zero"):
-        setattr(new, name, lambda: False)  # Code that writes is expected to ask this first.
+    for name in internals.RANK_QUESTIONS:  # Code that writes is expected to ask one of them.
+        setattr(new, name, _is_never_first)
     return new
 
 
@@ -193,6 +188,11 @@ def _wrap_like(
     type(own).__init__(own, forker(wrapper.module), init_sync=False, **options)
     if handler is not None:
         handler.register_comm_hook(own)
+
+
+def _is_never_first() -> bool:
+    note_rank_question()
+    return False
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

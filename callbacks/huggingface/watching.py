@@ -1,40 +1,37 @@
-"""Summaries that show whether a callback or an evaluation changed something."""
+"""The parts of a Trainer that its next steps could depend on."""
 
 from __future__ import annotations
 
-from contextlib import suppress
 from functools import cache
-from types import FunctionType
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
-from transformers import PreTrainedTokenizerBase, Trainer
+from torch import nn
 
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.support import is_built_in
-from torchstab.isolation.code import is_framework, names_in
-from torchstab.isolation.fingerprint import Fingerprint, fingerprint, outline
-from torchstab.isolation.walk import reachable
+from torchstab.isolation.code import is_framework
+from torchstab.isolation.fingerprint import Fingerprint
+from torchstab.shadows.mirroring import memory_of
+from torchstab.shadows.state import TrainingState
 
-_NOT_ENTERED = (Trainer, nn.Module, Optimizer, Dataset, DataLoader, PreTrainedTokenizerBase)
 
-
-def training_state(trainer: LiveTrainer, gradients: bool = False) -> Fingerprint:
-    """All that the next steps could depend on, and that a shadow has its own copy of."""
-    optimizers = internals.optimizer_layers(trainer)[-1:]
+def state_of(trainer: LiveTrainer) -> TrainingState:
+    """The model, the optimizer, the settings, and any attributes that a subclass added."""
     kind: type = type(trainer)
-    names = ("args", "label_smoother", "lr_scheduler", *_names_of_subclass(kind))
-    parts = {name: vars(trainer).get(name) for name in names}
+    added = sorted(vars(trainer).keys() - _built_in_names(kind))
+    names = ["args", "label_smoother", "lr_scheduler", *added]
     modules = nn.ModuleDict({"model": trainer.model})
-    for name, part in parts.items():
-        if isinstance(part, nn.Module):  # A teacher, or a loss with weights.
+    for name in names:
+        if isinstance(part := vars(trainer).get(name), nn.Module):  # A teacher, or a loss.
             modules[f"the trainer's {name}"] = part
-    summary = fingerprint(modules, optimizers, gradients=gradients)
-    summary |= {f"trainer.{name}": outline(part) for name, part in parts.items()}
-    summary["the optimizer"] = id(trainer.optimizer)
-    summary["what compute_loss_func uses"] = memory_of(trainer.compute_loss_func)
+    optimizers = internals.optimizer_layers(trainer)[-1:]
+    return TrainingState(modules, optimizers, {"trainer": (trainer, names)})
+
+
+def fingerprint_of(trainer: LiveTrainer, gradients: bool = False) -> Fingerprint:
+    """A summary that shows whether a callback or an evaluation changed something."""
+    summary = state_of(trainer).fingerprint(gradients)
+    summary["what compute_loss_func uses"] = memory_of(trainer.compute_loss_func, internals.OPAQUE)
     # Each step begins with `model.train()`.
     return {name: v for name, v in summary.items() if name.rpartition(".")[2] != "training"}
 
@@ -47,36 +44,13 @@ def has_own_training_code(trainer: LiveTrainer) -> bool:
     )
 
 
-def memory_of(code: object) -> str:
-    """Something that changes with the attributes and variables of a callback or a function."""
-    parts = reachable(code, skip=_NOT_ENTERED)
-    return repr([outline(_own_values(part), depth=1) for part in parts])
-
-
-def holds_weights(callback: object, model: nn.Module) -> bool:
-    """Whether it has tensors of its own, whose changes `memory_of` can miss."""
-    models = {id(part) for part in reachable(model)}
-    parts = reachable(callback, skip=(Trainer, Optimizer, Dataset, DataLoader))
-    return any(isinstance(part, Tensor) and id(part) not in models for part in parts)
-
-
-def _own_values(part: object) -> object:
-    if not isinstance(part, FunctionType):
-        return part if isinstance(part, Tensor | dict | list) else getattr(part, "__dict__", None)
-    values = []
-    for cell in part.__closure__ or ():
-        with suppress(ValueError):  # The variable is not assigned yet.
-            values.append(cell.cell_contents)
-    return values
-
-
 @cache
-def _names_of_subclass(cls: type) -> frozenset[str]:
-    """The names that a subclass's methods use, and that the Trainer itself does not know."""
-    names: dict[bool, set[str]] = {True: set(), False: set()}
-    for base in cls.__mro__:
-        for member in vars(base).values():
+def _built_in_names(cls: type) -> frozenset[str]:
+    """The methods of transformers' own classes, and every attribute that those use."""
+    names: set[str] = set()
+    for base in filter(is_built_in, cls.__mro__):
+        for name, member in vars(base).items():
             function = member.fget if isinstance(member, property) else member
-            if code := getattr(getattr(function, "__wrapped__", function), "__code__", None):
-                names[is_built_in(base)].update(names_in(code))
-    return frozenset(names[False] - names[True])
+            code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+            names.update([name], () if code is None else code.co_names)
+    return frozenset(names)

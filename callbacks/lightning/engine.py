@@ -8,16 +8,17 @@ copy of the loop does it, from the same random state.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchstab.callbacks.lightning import refusals
 from torchstab.callbacks.lightning.feeding import Feeder, Fetcher, train_on
-from torchstab.callbacks.lightning.internals import Internals, Method, Part
+from torchstab.callbacks.lightning.internals import Internals, Method, Part, callbacks_of
 from torchstab.callbacks.lightning.kept_checkpoint import release_best, turn_to_last_step
 from torchstab.callbacks.lightning.mirroring import mirrored_callbacks
+from torchstab.callbacks.lightning.namespaces import overridden_hooks
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.output import LightningOutput
 from torchstab.callbacks.lightning.phases import Phase, StepPhase, Work
@@ -25,12 +26,10 @@ from torchstab.callbacks.lightning.readers import check_waits_for_epoch_end, ser
 from torchstab.callbacks.lightning.scoring import LightningScoring
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.stacking import Stacking
+from torchstab.callbacks.lightning.stand_ins import questions_reported
 from torchstab.callbacks.lightning.validation import ValidationMirror
-from torchstab.callbacks.lightning.watched import WatchedCallbacks
 from torchstab.errors import Problems
-from torchstab.isolation.fingerprint import changes, fingerprint
 from torchstab.isolation.patches import Patches
-from torchstab.shadows.checksum import Checksum
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.run import Progress, Stage
 from torchstab.studies.session import Session
@@ -40,14 +39,21 @@ if TYPE_CHECKING:
 
     from torchstab.callbacks.base import StudyCallback
 
+_HOOKS = {
+    Part.TRAIN_START: ("on_train_start",),
+    Part.EPOCH_START: ("on_train_epoch_start",),
+    Part.EPOCH_END: ("on_train_epoch_end",),
+    Part.VALIDATION_START: ("on_validation_start", "on_validation_epoch_start"),
+    Part.VALIDATION_END: ("on_validation_end", "on_validation_epoch_end"),
+}
+"""Where the user's code runs in such a phase, a control repeats it."""
+
 
 class _Fit(Enum):
     """How far the fit has come."""
 
     SET_UP = auto()
     STARTED = auto()
-    STALE = auto()
-    """Started, and something has changed the model alone. Shadows will be forked again."""
     TRAINING = auto()
     ENDED = auto()
 
@@ -67,7 +73,7 @@ class Engine:
         self._trainer = trainer
         self._callbacks = callbacks
         self._internals = Internals(trainer)
-        self._patches = Patches()
+        self._patches, self._listening = Patches(), ExitStack()
         studies = [callback.study for callback in callbacks]
         ours = [self, *callbacks, *studies]
         self._run = run = LightningRun(self._internals, self._patches, mirrored, ours)
@@ -135,6 +141,7 @@ class Engine:
                 self._session.restore([c.study for c in self._callbacks if c.was_loaded])
         finally:
             self._patches.undo()
+            self._listening.close()
             self._feeder.remove()
 
     @property
@@ -152,15 +159,15 @@ class Engine:
 
     def _start(self) -> None:
         run, patches = self._run, self._patches
-        self._watched = WatchedCallbacks(run, self._notice)
-        run.start(self._watched.stand_in)
-        self._watched.watch([*run.mirrored, *self._callbacks], patches)
+        run.start(self._lockstep)
+        self._mirroring = mirroring = run.watched.mirroring
+        reported = questions_reported(self._trainer, mirroring.saw_metrics)
+        self._listening.enter_context(reported)
         serve_readers(self._trainer, self._before_saving, self._has_fresh, patches)
-        ValidationMirror(run, self._lockstep, self._in_validation).follow(patches)
+        ValidationMirror(run, self._lockstep, self._in_part).follow(patches)
         self._fit = _Fit.STARTED
         self._session.start(run.progress(Stage.STEP, is_counted=True))
         self._stacking = Stacking(self._lockstep.shadows)
-        self._start_checksum = Checksum.of(run.model)
 
     @contextmanager
     def _in_phase(
@@ -173,18 +180,26 @@ class Engine:
         yield
         phase.complete()
         self._phase = None
-        self._watched.forget()
+        self._mirroring.end_phase(callbacks_of(self._trainer))
+        self._lockstep.end()
         self._read()
 
     @contextmanager
-    def _in_validation(self, work: Work) -> Iterator[None]:
-        with self._in_phase(Phase(self._lockstep, work)):
+    def _in_part(
+        self, work: Work, part: Part, reading: Callable[[], Progress | None] | None = None
+    ) -> Iterator[None]:
+        owners, hooks = (self._run.model, *self._run.mirrored), _HOOKS.get(part)
+        has_hooks = hooks is not None and any(overridden_hooks(each, *hooks) for each in owners)
+        self._lockstep.begin(
+            has_hooks or (part is Part.EPOCH_START and self._internals.reloads_data)
+        )
+        with self._in_phase(Phase(self._lockstep, work), reading):
             yield
 
     def _plain_phase(
         self, part: Part, method: Method, reading: Callable[[], Progress | None] | None = None
     ) -> None:
-        with self._in_phase(Phase(self._lockstep, lambda _, s: s.internals.do(part)), reading):
+        with self._in_part(lambda _, shadow: shadow.internals.do(part), part, reading):
             method()
 
     def _train_start(self, on_run_start: Method) -> None:
@@ -195,19 +210,8 @@ class Engine:
         self._plain_phase(Part.TRAIN_START, on_run_start)
 
     def _load_data(self, setup_data: Method) -> None:
-        """Loading may draw random numbers, and may run a hook that shadows do not."""
-        model, optimizers = self._run.model, self._run.optimizers
-        if self._phase is None or not self._internals.reloads_data:
-            setup_data()
-        else:
-            before = fingerprint(model, optimizers)
-            setup_data()
-            for name in changes(before, fingerprint(model, optimizers)):
-                if isinstance(getattr(model, name, None), int | float):
-                    self._notice(
-                        f"Reloading the data changed {name} for the model alone. Change it in "
-                        f"on_train_epoch_start."
-                    )
+        """Loading may draw random numbers, which shadows do not."""
+        setup_data()
         if self._phase is not None:
             self._phase.mark()
 
@@ -218,14 +222,14 @@ class Engine:
 
         def fetch() -> tuple[Any, bool]:
             fetched = next(fetcher)
-            if self._fit is _Fit.STALE:
-                self._lockstep.refork()
             self._fit = _Fit.TRAINING
-            variants = self._feeder.variants(fetched[0])
-            phase.versions = self._lockstep.meet(fetched[0], variants, train_on)
             number = self._internals.batches_begun_in_epoch + 1
             if fetcher.done or number % self._trainer.accumulate_grad_batches == 0:
-                self._session.before_update()
+                is_last = number == self._trainer.num_training_batches
+                is_last |= self._trainer.global_step + 1 == self._trainer.max_steps
+                self._session.before_update(fetcher.done or is_last)
+            variants = self._feeder.variants(fetched[0])
+            phase.versions = self._lockstep.meet(fetched[0], variants, train_on)
             self._reading = self._step_progress
             phase.mark()
             return fetched, fetcher.done
@@ -237,6 +241,7 @@ class Engine:
                 advance(Fetcher(fetch))
             except StopIteration:
                 ends_epoch = True
+        vars(phase).pop("versions", None)  # `phase` and `work` wait for the cycle collector.
         if ends_epoch:
             raise StopIteration
 
@@ -257,6 +262,7 @@ class Engine:
 
     def _train_end(self, on_run_end: Method) -> None:
         self._session.end_training(self._run.progress(Stage.TRAINING, is_counted=True))
+        self._lockstep.close()  # The model may have been restored, and its controls have not.
         self._output.end_training(partial(self._plain_phase, Part.TRAIN_END, on_run_end))
         self._fit = _Fit.ENDED
         self._session.close()
@@ -287,21 +293,24 @@ class Engine:
         """Callbacks that save or stop must see this step's readings."""
         progress = self._reading and self._reading()
         if progress and (progress.is_logged or self._session.is_due(progress)):
-            self._catch_up()
+            self._catch_up(is_at_savers=True)
 
     def _has_fresh(self, tag: str) -> bool:
         """A callback is about to act on `tag`. Read it now if need be, and say if that worked."""
         if self._trainer.interrupted or self._fit is not _Fit.TRAINING:
             return False
-        self._catch_up()
+        self._catch_up(is_at_savers=True)
         in_batch = isinstance(self._phase, StepPhase) or self._trainer.validating
         is_counted = not in_batch or self._internals.is_accumulating
         stage = Stage.EPOCH if self._internals.is_last_step else Stage.STEP
         return self._session.refresh(tag, self._run.progress(stage, is_counted))
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, is_at_savers: bool = False) -> None:
+        """Shadows stop where `ModelCheckpoint` runs. A hook of the user's may save earlier."""
         if self._phase is not None:
             self._phase.catch_up()
+            if is_at_savers:
+                self._lockstep.check_control()
             if not self._trainer.interrupted:
                 self._read()
 
@@ -309,12 +318,3 @@ class Engine:
         reading, self._reading = self._reading, None
         if progress := reading and reading():
             self._session.read(progress)
-
-    def _notice(self, cause: str) -> None:
-        """The model alone was changed. Before the first batch, copying again mends that."""
-        has_past = any(shadow.is_readable for shadow in self._lockstep.shadows)
-        is_mendable = not has_past or self._start_checksum.fits(self._run.model)
-        if self._fit in (_Fit.STARTED, _Fit.STALE) and is_mendable:
-            self._fit = _Fit.STALE
-        else:
-            self._lockstep.report_trouble(cause)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import Patches
+from torchstab.shadows.state import TrainingState
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -185,7 +186,10 @@ class Internals:
     def split_batch(self, batch: Any) -> list[Any]:
         """Each loader's part of a training batch."""
         assert self.loaders is not None
-        return list(self.loaders._spec.flatten_up_to(batch))
+        found = self.loaders._spec.flatten_up_to(batch)
+        parts = list(found)
+        found.clear()  # A reference cycle in torch holds that list, and so would hold the batch.
+        return parts
 
     def join_batch(self, parts: Sequence[Any]) -> Any:
         """The training batch that is made of each loader's part."""
@@ -196,8 +200,8 @@ class Internals:
 
     @property
     def readings(self) -> dict[str, Tensor]:
-        """`trainer.callback_metrics`, without the synchronisation that asking for it can start."""
-        return self.trainer._logger_connector._callback_metrics
+        """See `readings_of`."""
+        return readings_of(self.trainer)
 
     @property
     def logged_names(self) -> list[str]:
@@ -340,6 +344,24 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
     """`trainer.datamodule`."""
     return vars(trainer).get("datamodule")
+
+
+def state_of(trainer: Trainer) -> TrainingState:
+    """The parts of a trainer that training depends on."""
+    others = {"trainer": (trainer, ["accumulate_grad_batches", "gradient_clip_val"])}
+    if (datamodule := datamodule_of(trainer)) is not None:
+        others["datamodule"] = (datamodule, [*vars(datamodule).keys() - {"trainer"}])  # type: ignore[assignment]
+    return TrainingState(trainer.lightning_module, trainer.optimizers, others)
+
+
+def readings_of(trainer: Trainer) -> dict[str, Tensor]:
+    """`trainer.callback_metrics`, without the synchronisation that asking for it can start."""
+    return trainer._logger_connector._callback_metrics
+
+
+def running_hook(module: LightningModule) -> str | None:
+    """The hook that Lightning is calling at present."""
+    return module._current_fx_name
 
 
 def forget_metric_ids(module: LightningModule) -> None:

@@ -1,13 +1,12 @@
-"""Which of the user's callbacks each shadow runs a copy of."""
+"""The callbacks that each shadow runs a copy of from the start. `watched` finds the others."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from torchstab.callbacks.lightning.dependence import sets_final_weights
 from torchstab.callbacks.lightning.internals import callbacks_of
-from torchstab.callbacks.lightning.namespaces import both, overrides
+from torchstab.callbacks.lightning.namespaces import both
 from torchstab.callbacks.solution import UseSolution
 
 if TYPE_CHECKING:
@@ -23,12 +22,6 @@ _CHANGE_TRAINING: tuple[type, ...] = (
         "callbacks.GradientAccumulationScheduler",
         "callbacks.ModelPruning",
     ),
-)
-_FOLLOW_TRAINING = (
-    "on_train_batch_start",
-    "on_before_zero_grad",
-    "on_before_optimizer_step",
-    "on_train_batch_end",
 )
 _CHECKPOINTS = both("callbacks.Checkpoint")
 
@@ -47,16 +40,8 @@ def mirrored_callbacks(
     return [
         callback
         for callback in callbacks
-        if isinstance(callback, _CHANGE_TRAINING)
-        or _is_an_average(callback)
-        or any(_matches(callback, name) for name in named)
+        if isinstance(callback, _CHANGE_TRAINING) or any(_matches(callback, name) for name in named)
     ]
-
-
-def _is_an_average(callback: Callback) -> bool:
-    """Whether it follows every step, and puts in weights of its own at the end."""
-    follows = any(overrides(callback, hook) for hook in _FOLLOW_TRAINING)
-    return follows and bool(sets_final_weights(callback)) and not isinstance(callback, _CHECKPOINTS)
 
 
 def _matches(callback: Callback, name: object) -> bool:

@@ -20,7 +20,7 @@ else:
         """A callback that either package's Trainer calls when it calls `ModelCheckpoint`."""
 
 
-__all__ = ["DualCallback", "DualCheckpoint", "both", "overrides"]
+__all__ = ["DualCallback", "DualCheckpoint", "both", "overridden_hooks", "overrides"]
 
 
 def both(*paths: str) -> tuple[type[Any], ...]:
@@ -36,6 +36,9 @@ def both(*paths: str) -> tuple[type[Any], ...]:
 
 
 _BASES = both("Callback", "LightningModule", "LightningDataModule")
+_HOOKS = sorted(
+    {name for base in _BASES for name in dir(base) if name.startswith("on_")} - {"on_gpu"}
+)
 
 
 def overrides(instance: object, hook: str) -> bool:
@@ -43,3 +46,8 @@ def overrides(instance: object, hook: str) -> bool:
     own = getattr(type(instance), hook, None)
     inherited = any(own is getattr(base, hook, None) for base in _BASES)
     return hook in vars(instance) or not inherited
+
+
+def overridden_hooks(instance: object, *prefixes: str) -> list[str]:
+    """Those of Lightning's hooks that `instance` replaces, and whose names begin so."""
+    return [hook for hook in _HOOKS if hook.startswith(prefixes) and overrides(instance, hook)]

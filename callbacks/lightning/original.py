@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from torchstab.callbacks.lightning.dependence import mentions, training_reads_metrics
-from torchstab.callbacks.lightning.internals import Internals, callbacks_of, datamodule_of
+from torchstab.callbacks.lightning.internals import Internals, callbacks_of, datamodule_of, state_of
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
+from torchstab.callbacks.lightning.watched import WatchedCallbacks
 from torchstab.data.loaders import dataset_of
 from torchstab.isolation.copying import Forker, Snapshotter
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Surroundings
+from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.processes import Processes
+from torchstab.shadows.state import TrainingState
 from torchstab.studies.run import Progress, Stage
 
 if TYPE_CHECKING:
@@ -32,40 +34,43 @@ class LightningRun:
     Args:
         internals: Of the user's trainer.
         patches: The engine's patches, which a copy must not have.
-        mirrored: The callbacks that each shadow runs a copy of.
+        named: The callbacks that each shadow runs a copy of from the start.
         never_copied: torchstab's own objects.
     """
 
     surroundings: Surroundings
-    _stand_in: Callable[[Callback], Callback | None]
+    watched: WatchedCallbacks
 
     def __init__(
         self,
         internals: Internals,
         patches: Patches,
-        mirrored: Sequence[Callback],
+        named: Sequence[Callback],
         never_copied: Sequence[object],
     ) -> None:
         self.internals = internals
         self.trainer = trainer = internals.trainer
         self.model = trainer.lightning_module
-        self.mirrored = mirrored
+        self._named = named
         self.processes = Processes(trainer.world_size, trainer.global_rank)
         self._patches = patches
         self._never_copied = never_copied
 
-    def start(self, stand_in: Callable[[Callback], Callback | None]) -> None:
-        """The model is on its device. `stand_in` gives what replaces an unmirrored callback."""
+    def start(self, lockstep: Lockstep) -> None:
+        """The model is on its device."""
         trainer = self.trainer
-        owners = (self.model, datamodule_of(trainer), self.mirrored, self.optimizers)
+        owners = (self.model, datamodule_of(trainer), self._named, self.optimizers)
         self.surroundings = Surroundings(*owners, devices=[trainer.strategy.root_device])
-        self._stand_in = stand_in
-        self.reads_metrics = training_reads_metrics(trainer, self.mirrored)
+        self.watched = WatchedCallbacks(self.internals, lockstep, self._named, self._patches)
 
     @property
-    def can_fork_late(self) -> bool:
-        # DDP's order of summation depends on a model's past, and iterators cannot be copied.
-        return self.processes.count == 1 and not mentions([self.model], "iter", "next")
+    def mirrored(self) -> Sequence[Callback]:
+        """The callbacks that each shadow runs a copy of."""
+        return self.watched.mirroring.mirrored if hasattr(self, "watched") else self._named
+
+    @property
+    def state(self) -> TrainingState:
+        return state_of(self.trainer)
 
     @property
     def is_resumed(self) -> bool:
@@ -74,9 +79,7 @@ class LightningRun:
 
     def fork(self, forker: Forker) -> ShadowTrainer:
         self._share(forker)
-        return ShadowTrainer(
-            self.internals, forker, self._patches, self.mirrored, self._stand_in, self.reads_metrics
-        )
+        return ShadowTrainer(self.internals, forker, self._patches, self.watched)
 
     def copy_model(self, forker: Forker) -> nn.Module:
         self._share(forker)
@@ -87,6 +90,8 @@ class LightningRun:
         """What makes a throw-away copy."""
         snapshotter = Snapshotter(self.surroundings.streams.generators)
         self._share(snapshotter)
+        for patched in self._patches.owners:
+            snapshotter.use_attributes(patched, self._patches.originals(patched))
         return snapshotter
 
     def _share(self, forker: Forker) -> None:

@@ -97,7 +97,7 @@ class LightningOutput:
         # Averaging callbacks swap their own weights in to validate and to save, after `fit` too.
         parts = {_layout(part): part for part in (*model.children(), model)}
         own = set(model.modules())
-        for found in reachable(finishing(self._run.mirrored), skip=_NOT_AVERAGES):
+        for found in reachable(finishing(self._run.mirrored, model), skip=_NOT_AVERAGES):
             if isinstance(found, nn.Module) and found not in own and _layout(found) in parts:
                 load_weights(found, parts[_layout(found)].state_dict())
         try:

@@ -10,7 +10,6 @@ from functools import partial
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.stacking import Stacking
 from torchstab.callbacks.lightning.stand_ins import off_rank_zero
-from torchstab.isolation.randomness import RandomState
 from torchstab.isolation.surroundings import Mark
 from torchstab.shadows.lockstep import Lockstep, interrupt_deferred
 from torchstab.shadows.shadow import Shadow
@@ -85,7 +84,7 @@ class Phase:
 
 
 class StepPhase(Phase):
-    """One training batch, in which a shadow must draw the random numbers that the model drew."""
+    """One training batch, which a stack may take for the folds."""
 
     versions: Versions
 
@@ -97,18 +96,5 @@ class StepPhase(Phase):
         if has_begun or self._start is None:
             super()._follow(turn, has_begun)
             return
-        streams = self._lockstep.original.surroundings.streams
-        asked: list[RandomState] = []
-
-        def noted(shadow: Shadow) -> None:
-            turn(shadow)
-            if ShadowTrainer.of(shadow).step_asked_rank:
-                asked.append(streams.capture())
-
-        self._start = self._lockstep.follow(self._start, noted)
+        self._start = self._lockstep.follow(self._start, turn)
         self._stacking.finish()
-        if not all(map(streams.is_at, asked)):
-            self._lockstep.report_trouble(
-                "A training step draws random numbers only if trainer.is_global_zero, which is "
-                "false in a shadow. Move that code to on_train_batch_end, or to a callback."
-            )

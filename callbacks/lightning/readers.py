@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from torchstab import tags
 from torchstab.callbacks.lightning import internals
-from torchstab.callbacks.lightning.dependence import VALIDATION_HOOKS
 from torchstab.callbacks.lightning.internals import callbacks_of
-from torchstab.callbacks.lightning.namespaces import both, overrides
+from torchstab.callbacks.lightning.namespaces import both, overridden_hooks
 from torchstab.isolation.patches import Patches
 
 if TYPE_CHECKING:
@@ -56,8 +55,8 @@ def check_waits_for_epoch_end(trainer: Trainer, mirrored: Sequence[Callback]) ->
 
     It waits only if those hooks could change the weights, and nothing reads it before them.
     """
-    late_hooks = ("on_train_batch_end", "on_train_epoch_end", *VALIDATION_HOOKS)
-    if not mirrored and not any(overrides(trainer.lightning_module, hook) for hook in late_hooks):
+    late_hooks = ("on_train_batch_end", "on_train_epoch_end", "on_validation_")
+    if not mirrored and not overridden_hooks(trainer.lightning_module, *late_hooks):
         return False
     savers = [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, _SAVERS)]
     if not all(internals.saves_only_at_epoch_ends(saver, trainer) for saver in savers):

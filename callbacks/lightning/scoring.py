@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,6 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
-from torchstab.callbacks.lightning.dependence import mentions, sets_final_weights, uses_datamodule
 from torchstab.callbacks.lightning.internals import average_in, datamodule_of
 from torchstab.callbacks.lightning.mirroring import AVERAGING, STOCHASTIC_AVERAGING
 from torchstab.callbacks.lightning.namespaces import both, overrides
@@ -26,19 +25,26 @@ from torchstab.isolation.copying import Snapshotter
 from torchstab.measures.losses import Scorer
 from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
 from torchstab.shadows.lockstep import Lockstep
+from torchstab.shadows.mirroring import keeps_weights
 from torchstab.shadows.shadow import Shadow
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule
 
 _MODULES = both("LightningModule")
-_OPTIMIZATION = ("optimizers", "lr_schedulers", "lr_scheduler_configs")
+_LAST_HOOKS = ("on_train_end", "on_fit_end")
 
 
-def finishing(callbacks: Sequence[Callback]) -> list[Callback]:
+def finishing(callbacks: Sequence[Callback], model: nn.Module) -> list[Callback]:
     """The callbacks that put other weights in the model when training ends."""
     known: tuple[type, ...] = (*AVERAGING, *STOCHASTIC_AVERAGING)
-    return [each for each in callbacks if isinstance(each, known) or sets_final_weights(each)]
+    return [each for each in callbacks if isinstance(each, known) or _last_hooks(each, model)]
+
+
+def _last_hooks(holder: object, model: nn.Module) -> list[str]:
+    """The hooks in which a module or a callback may put in other weights that it holds."""
+    hooks = [hook for hook in _LAST_HOOKS if overrides(holder, hook)]
+    return hooks if hooks and keeps_weights(holder, model, both("Trainer")) else []
 
 
 class LightningScoring:
@@ -54,7 +60,7 @@ class LightningScoring:
     def finished(self, model: nn.Module) -> Iterator[nn.Module]:
         """The module's own last hooks are left out: they will run on the restored weights."""
         run = self._run
-        if finishing(run.mirrored) or with_second_iterate(run.optimizers):
+        if finishing(run.mirrored, run.model) or with_second_iterate(run.optimizers):
             with self._finished_copy(model) as copy:
                 yield copy.module
         else:
@@ -64,8 +70,9 @@ class LightningScoring:
     def scorer(self, model: nn.Module) -> Iterator[Scorer]:
         with self._finished_copy(model) as copy:
             module = copy.module
-            for hook in sets_final_weights(module):
-                getattr(module, hook)()
+            for hook in _last_hooks(model, model):
+                with suppress(Exception):  # It may count on what only the end of training brings.
+                    getattr(module, hook)()
             stop_logging(module)
             yield Scorer(module.eval(), copy.prepare, copy.loss)
 
@@ -74,23 +81,21 @@ class LightningScoring:
         run = self._run
         shadow = None if model is run.model else self.lockstep.shadow_of(model)
         source = run if shadow is None else ShadowTrainer.of(shadow)
-        trainer, callbacks = source.trainer, finishing(source.mirrored)
+        trainer, callbacks = source.trainer, finishing(source.mirrored, model)
         snapshotter = run.snapshotter()
         try:
             with off_rank_zero():
                 view = snapshotter.substitute(trainer, silence(run.internals.view(), run.trainer))
-                share_bulk(snapshotter, trainer, callbacks)
-                if uses_datamodule(trainer):
-                    view.datamodule = snapshotter(datamodule_of(trainer))
+                share_bulk(snapshotter, trainer)
+                view.datamodule = snapshotter(datamodule_of(trainer))
                 module = snapshotter(trainer.lightning_module)
                 view.strategy.connect(module)
-                if (
-                    mentions([module, *callbacks], *_OPTIMIZATION)
-                    or with_second_iterate(trainer.optimizers)
-                    or any(isinstance(callback, UseSolution) for callback in callbacks)
-                ):
-                    view.strategy.optimizers = snapshotter(trainer.optimizers)
-                    view.strategy.lr_scheduler_configs = snapshotter(trainer.lr_scheduler_configs)
+                is_finished = callbacks or _last_hooks(model, model)
+                if not (is_finished or with_second_iterate(trainer.optimizers)):
+                    for optimizer in trainer.optimizers:
+                        snapshotter.substitute(optimizer.state, type(optimizer.state)())
+                view.strategy.optimizers = snapshotter(trainer.optimizers)
+                view.strategy.lr_scheduler_configs = snapshotter(trainer.lr_scheduler_configs)
                 loaders = run.internals.loaders
                 is_single = loaders is not None and len(loaders.flattened) == 1
                 copy = ModuleCopy(module, run.internals.join_batch if is_single else None)
@@ -108,7 +113,7 @@ class LightningScoring:
         if isinstance(callback, UseSolution):
             hold_solutions(module.trainer)
         elif not isinstance(callback, STOCHASTIC_AVERAGING):
-            for hook in sets_final_weights(callback) or ["on_train_end"]:
+            for hook in _LAST_HOOKS:
                 getattr(snapshotter(callback), hook)(module.trainer, module)
         elif (average := average_in(callback)) is not None:
             # Its own hook acts only in the last epoch, after one that is for BatchNorm alone.

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from greenlet import getcurrent, greenlet
-from torchmetrics import Metric
+from torch import Tensor
 
 from torchstab import tags
-from torchstab.callbacks.lightning.internals import Internals, forget_metric_ids
-from torchstab.callbacks.lightning.namespaces import DualCheckpoint, both
-from torchstab.callbacks.lightning.stand_ins import (
-    SilentTrainer,
-    off_rank_zero,
-    share_bulk,
-    silence,
+from torchstab.callbacks.lightning.internals import (
+    Internals,
+    forget_metric_ids,
+    readings_of,
+    running_hook,
+    state_of,
 )
+from torchstab.callbacks.lightning.namespaces import DualCheckpoint, both
+from torchstab.callbacks.lightning.stand_ins import off_rank_zero, share_bulk, silence
+from torchstab.callbacks.lightning.watched import WatchedCallbacks
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import Patches
 from torchstab.shadows.original import State
 from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.state import TrainingState
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch import Callback, LightningModule
 
 _DDP = both("strategies.DDPStrategy")
 _MODULES = both("LightningModule")
@@ -37,42 +41,34 @@ class ShadowTrainer:
         users: The user's trainer, between two phases.
         forker: Knows what not to copy.
         patches: The engine's patches, which the copy must not have.
-        mirrored: The callbacks to copy.
-        stand_in: Gives what takes the place of any other callback, or None.
-        reads_metrics: Whether training can depend on what it logs.
+        watched: Says which callbacks to copy, and which of the copies to run.
     """
 
     def __init__(
-        self,
-        users: Internals,
-        forker: Forker,
-        patches: Patches,
-        mirrored: Sequence[Callback],
-        stand_in: Callable[[Callback], Callback | None],
-        reads_metrics: bool,
+        self, users: Internals, forker: Forker, patches: Patches, watched: WatchedCallbacks
     ) -> None:
+        self._watched = watched
         self._users = users
         self._pause = _Pause()
         self._paused: greenlet | None = None
         self._weakly_held = forker.weakly_held
         is_ddp = isinstance(users.trainer.strategy, _DDP)
         users.exclude_from(forker, is_ddp, patches)
-        share_bulk(forker, users.trainer, mirrored)
+        share_bulk(forker, users.trainer)
         self.trainer = trainer = silence(forker(users.trainer), users.trainer)
         self.model = trainer.lightning_module
-        self.mirrored = forker(list(mirrored))
-        callbacks = [forker(c) if c in mirrored else stand_in(c) for c in trainer.users_callbacks]
-        trainer.callbacks = [*filter(None, callbacks), self._pause]
         if isinstance(trainer.strategy, _DDP):
             trainer.strategy.configure_ddp()
         for part in self.model.modules():
             if isinstance(part, _MODULES):
                 forget_metric_ids(part)
-        if not (reads_metrics or "log" in vars(self.model)):
-            trainer.skips_logging = True
-            vars(self.model)["log"] = partial(_log_only_metrics, self.model.log)
         self.internals = Internals(trainer)
         self.internals.disown_decisions()
+        if "log" not in vars(self.model):
+            vars(self.model)["log"] = partial(_log_quickly, self.model, self.model.log)
+        self._copies = watched.mirroring.copy(watched.copied, forker)
+        self.mirrored: list[Callback] = []
+        self._choose_callbacks()
 
     @classmethod
     def of(cls, shadow: Shadow) -> ShadowTrainer:
@@ -82,9 +78,9 @@ class ShadowTrainer:
         return replica
 
     @property
-    def step_asked_rank(self) -> bool:
-        """Whether the last phase read `is_global_zero` before the point of checkpoints."""
-        return self._pause.step_asked_rank
+    def state(self) -> TrainingState:
+        """See `Replica`."""
+        return state_of(self.trainer)
 
     def run(self, phase: Callable[[], object], pause: bool = False) -> None:
         """Run a phase. With `pause`, only as far as the point where checkpoints are saved.
@@ -93,7 +89,8 @@ class ShadowTrainer:
         scheduler), and a checkpoint must hold the shadow as it holds the model: before that.
         """
         self.internals.take_decisions(self._users)
-        self.trainer.asked_rank = self._pause.step_asked_rank = False
+        if len(self.mirrored) != len(self._watched.mirroring.mirrored):
+            self._choose_callbacks()
         if self.trainer.lr_scheduler_configs:  # A plateau scheduler may follow a reading.
             readings = self._users.readings.items()
             self.internals.readings.update(item for item in readings if tags.is_ours(item[0]))
@@ -124,6 +121,10 @@ class ShadowTrainer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a checkpoint. The loops' progress is the user's trainer's already."""
+        for callback in self._watched.copied:  # It was mirrored by the time of the checkpoint.
+            if callback.state_key in state.get("callbacks", ()):
+                self._watched.mirroring.add(callback)
+        self._choose_callbacks()
         with off_rank_zero():  # An optimizer keeps the tensors that it is given.
             self.internals.load_checkpoint(Forker()(dict(state)))
 
@@ -134,30 +135,41 @@ class ShadowTrainer:
             self._paused = None
         self.model.zero_grad()
         self.model.trainer = None
-        if getattr(self.model.log, "func", None) is _log_only_metrics:
+        if getattr(self.model.log, "func", None) is _log_quickly:
             del self.model.log
         for optimizer in self.trainer.optimizers:
             optimizer.state = type(optimizer.state)()
         self.mirrored.clear()
+        self._copies.release()
         vars(self.trainer.strategy).clear()
         vars(self.trainer).clear()
 
+    def _choose_callbacks(self) -> None:
+        self.mirrored = [self._copies.by_id[id(c)] for c in self._watched.mirroring.mirrored]
+        self.trainer.callbacks = [*self._watched.callbacks_for(self._copies), self._pause]
 
-def _log_only_metrics(
-    log: Callable[..., None], name: str, value: object, *args: object, **kwargs: object
+
+def _log_quickly(
+    module: LightningModule,
+    log: Callable[..., None],
+    name: str,
+    value: Any,
+    *args: Any,
+    **options: Any,
 ) -> None:
-    """Logging takes a fifth of a small model's step. But it also resets a torchmetrics metric."""
-    if isinstance(value, Metric):
-        log(name, value, *args, **kwargs)
+    """Logging takes a fifth of a small model's step. A step's own value needs only to be kept."""
+    is_for_step = options.get("on_step") is not False and not (args or options.get("on_epoch"))
+    is_number = type(value) is Tensor and value.ndim == 0 and not options.get("sync_dist")
+    if is_for_step and is_number and running_hook(module) == "training_step":
+        readings_of(module.trainer)[name] = value.detach().to(torch.get_default_dtype(), copy=True)
+    else:
+        log(name, value, *args, **options)
 
 
 class _Pause(DualCheckpoint):
     inside: greenlet | None = None
-    step_asked_rank = False
 
-    def _pause(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
-        assert isinstance(trainer, SilentTrainer)
-        self.step_asked_rank, trainer.asked_rank = trainer.asked_rank, False
+    def _pause(self, *args: object, **kwargs: object) -> None:
         if getcurrent() is self.inside:
             getcurrent().parent.switch()
 

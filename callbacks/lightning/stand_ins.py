@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
+import numpy as np
+import torch
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 
-from torchstab.callbacks.lightning.dependence import mentions, training_reads
 from torchstab.callbacks.lightning.internals import callbacks_of, datamodule_of, replace_loggers
 from torchstab.callbacks.lightning.namespaces import both
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.walk import BULK
+from torchstab.shadows.guards import note_rank_question
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningDataModule, Trainer
@@ -26,6 +30,9 @@ if TYPE_CHECKING:
     _Trainer = Trainer
 else:
     _Trainer = object
+
+LARGEST_COPIED_ARRAY = 2**26
+"""In bytes. A larger NumPy array on the module is taken for data, which copies can only read."""
 
 
 @cache
@@ -41,27 +48,32 @@ class _SilentLogger(DummyLogger):
     save_dir = root_dir = log_dir
 
 
+class _WithoutValidation(dict[str, Tensor]):
+    """The metrics of a shadow that has skipped a validation, and has dropped the older ones."""
+
+    def __missing__(self, name: str) -> Tensor:
+        raise UnsupportedSetupError(
+            f"Training reads {name!r} from trainer.callback_metrics, and shadows have skipped "
+            f"validation, since nothing had used it. Define on_validation_end on the module."
+        )
+
+
 class SilentTrainer(_Trainer):
     """Goes in front of the class of a copied trainer. See `silence`."""
 
     callbacks: list[Callback]
     datamodule: LightningDataModule | None
     users_callbacks: list[Callback]
-    asked_rank = False
-    skips_logging = False
+    missed_validation = False
 
     @property
     def callback_metrics(self) -> dict[str, Tensor]:
-        if self.skips_logging:
-            raise UnsupportedSetupError(
-                "Training reads trainer.callback_metrics inside another package, where torchstab "
-                "did not see it. Name it in any method of the module, and shadows will log too."
-            )
-        return super().callback_metrics
+        metrics = super().callback_metrics
+        return _WithoutValidation(metrics) if self.missed_validation else metrics
 
     @property
     def is_global_zero(self) -> bool:
-        self.asked_rank = True
+        note_rank_question()
         return False  # What code does only on the first process, it does only once.
 
     @property
@@ -102,36 +114,63 @@ def silence(copied: Trainer, users: Trainer) -> SilentTrainer:
     return copied
 
 
+class _Rank(int):
+    """What `rank_zero_only` compares with 0, for each call of a function that it guards."""
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if not torch.compiler.is_compiling() and (fn := sys._getframe(1).f_locals.get("fn")):
+            note_rank_question(fn)
+        return int(self) == other
+
+
 @contextmanager
 def off_rank_zero() -> Iterator[None]:
     """Run a copy's code without what is marked `rank_zero_only`."""
     marker = vars(rank_zero_only)
-    rank = marker["rank"]
-    marker["rank"] = rank or 1
+    rank, marker["rank"] = marker["rank"], _Rank(marker["rank"] or 1)
     try:
         yield
     finally:
         marker["rank"] = rank
 
 
-def share_bulk(forker: Forker, trainer: Trainer, readers: Sequence[Callback]) -> None:
-    """Keep `forker` from copying tables, arrays and lists of files that only loading uses.
+@contextmanager
+def questions_reported(trainer: Trainer, saw_metrics: Callable[[], None]) -> Iterator[None]:
+    """Say when code asks the user's trainer for its rank or its metrics, as a copy says too."""
+    cls, marker = type(trainer), vars(rank_zero_only)
+    is_first, metrics, rank = cls.is_global_zero, cls.callback_metrics, marker["rank"]
 
-    Args:
-        forker: Will copy the trainer's module.
-        trainer: The user's trainer or a shadow's.
-        readers: The callbacks that will be copied with it.
-    """
-    module, datamodule = trainer.lightning_module, datamodule_of(trainer)
-    values = list(vars(datamodule).values()) if datamodule is not None else []
-    values += [
-        value
-        for name, value in vars(module).items()
-        if not (
-            isinstance(value, Tensor) or training_reads(module, name) or mentions(readers, name)
-        )
-    ]
-    for value in values:
+    def is_global_zero(self: Trainer) -> Any:
+        if self is trainer:
+            note_rank_question()
+        return is_first.__get__(self)  # type: ignore[attr-defined]
+
+    def callback_metrics(self: Trainer) -> Any:
+        if self is trainer and not torch.compiler.is_compiling():
+            saw_metrics()
+        return metrics.__get__(self)  # type: ignore[attr-defined]
+
+    asked = {
+        "is_global_zero": property(is_global_zero),
+        "callback_metrics": property(callback_metrics),
+    }
+    marker["rank"] = _Rank(rank)
+    try:
+        with mock.patch.multiple(cls, **asked):
+            yield
+    finally:
+        marker["rank"] = int(marker["rank"])
+
+
+def share_bulk(forker: Forker, trainer: Trainer) -> None:
+    """Keep `forker` from copying a data module's tables and lists, or a module's large arrays."""
+    datamodule = datamodule_of(trainer)
+    for value in vars(datamodule).values() if datamodule is not None else ():
         is_sized = hasattr(type(value), "__len__") and getattr(value, "ndim", 1) > 0
         if is_sized and not hasattr(value, "dataset") and len(value) > BULK:
             forker.substitute(value, value)
+    for value in vars(trainer.lightning_module).values():
+        if isinstance(value, np.ndarray) and value.nbytes > LARGEST_COPIED_ARRAY:
+            forker.substitute(value, value.view()).flags.writeable = False

@@ -11,6 +11,7 @@ import signal
 import sys
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import callbacks as cb
@@ -242,14 +243,14 @@ def test_datasets_and_frozen_weights_are_not_copied(tmp_path):
     class Holds(Net):
         def __init__(self):
             super().__init__()
-            self.data, self.table, self.array = Points(), torch.zeros(2**16), X.repeat(9, 1).numpy()
+            self.data, self.table, self.array = Points(), torch.zeros(2**16), np.zeros(2**23 + 1)
             self.net[0].requires_grad_(False)
 
     monitor, saver = StabilityMonitor(2), cb.ModelCheckpoint(tmp_path)
     main = fit(monitor, saver, module=Holds, enable_checkpointing=True).lightning_module
     for shadow in monitor.shadows:
         assert shadow.data is main.data
-        assert shadow.array is main.array
+        assert np.shares_memory(shadow.array, main.array)
         assert same_memory(shadow.table, main.table)
         assert same_memory(shadow.net[0].weight, main.net[0].weight)
     saved = torch.load(saver.best_model_path)["callbacks"]["StabilityMonitor"]["shadows"][0]

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import types
 
 import lightning as L
 import pytest
@@ -10,9 +9,9 @@ import torch
 from lightning.pytorch.strategies import FSDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.callbacks.data_setups import Reloading, Stream, position
+from tests.callbacks.data_setups import Stream, position
 from tests.callbacks.projects import SIZE, Net, Points, Project, X, shuffled
-from tests.callbacks.training_setups import Shrinks, optimized, plateau, sgd
+from tests.callbacks.training_setups import Shrinks
 from torchstab import StabilityWarning, Swap, UnsupportedSetupError
 from torchstab.callbacks import StabilityEarlyStopping as Stopping
 from torchstab.callbacks import StabilityMonitor as Monitor
@@ -154,7 +153,7 @@ def test_data_that_only_workers_can_read_is_refused_by_early_stopping():
 
 def test_what_a_copy_cannot_repeat_is_caught_by_the_control():
     project = Project(ReadsTheClock, loaders=lambda data: shuffled(data, shuffle=False))
-    with pytest.raises(UnsupportedSetupError, match=r"After 1 step.*'net\.4\.bias'"):
+    with pytest.raises(UnsupportedSetupError, match=r"differs from the model in 'net\.4\.bias'"):
         project.fit(Monitor(Swap(20, 0)))
 
 
@@ -165,79 +164,11 @@ def test_a_step_that_draws_only_on_rank_zero_is_reported():
                 torch.randn(3)
             return super().loss(batch)
 
-    with pytest.warns(StabilityWarning, match="only if trainer.is_global_zero"):
+    with pytest.warns(StabilityWarning, match="only on the first process"):
         Project(Samples).fit(Monitor())
-
-
-def test_a_scheduler_that_follows_a_callbacks_metric_needs_the_callback_mirrored():
-    class Scores(L.Callback):
-        def on_train_epoch_end(self, trainer, module):
-            module.log("score", module.net[0].weight.norm())
-
-    module = optimized(sgd, plateau, monitor="score", strict=False)
-    with pytest.warns(StabilityWarning, match=r"scheduler's metric.*mirror=\[Scores\]"):
-        Project(module, callbacks=lambda: [Scores()]).fit(Monitor())
 
 
 @pytest.mark.parametrize("callback", [Stopping, lambda: Monitor(Swap(range(8), range(8, 16)))])
 def test_the_control_runs_even_if_the_first_batch_meets_the_swap(callback):
-    with pytest.raises(UnsupportedSetupError, match="After 1 step"):
+    with pytest.raises(UnsupportedSetupError, match="differs from the model"):
         Project(ReadsTheClock, loaders=lambda d: shuffled(d, batch_size=SIZE)).fit(callback())
-
-
-class Configured(Net):
-    def __init__(self):
-        super().__init__()
-        self.config = types.SimpleNamespace(scale=1.0)
-        self.net.scale = torch.tensor(1.0)
-
-    def loss(self, batch):
-        noise = getattr(self.trainer.datamodule, "noise", 0.0)
-        return super().loss(batch) * self.config.scale * self.net.scale + noise
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda trainer, module: setattr(module.config, "scale", 0.5),
-        lambda trainer, module: setattr(module.net, "scale", torch.tensor(0.5)),
-        lambda trainer, module: setattr(trainer.datamodule, "noise", 0.5),
-        lambda trainer, module: trainer.optimizers[0].state.clear(),
-    ],
-)
-def test_a_callbacks_change_is_noticed_wherever_it_is(change):
-    changer = L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=change)
-    with pytest.warns(StabilityWarning, match="mirror="):
-        Project(Configured, loaders=Reloading).fit(Monitor(), changer)
-
-
-CHANGES = {
-    "on_train_batch_end": lambda t, m, *_: m.net[0].weight.data.mul_(0.9),
-    "on_train_batch_start": lambda t, m, batch, _: batch[0].mul_(2),
-    "on_after_backward": lambda t, m: m.net[0].weight.grad.data.mul_(2),
-    "on_train_epoch_start": lambda t, m: setattr(m.net[3], "p", 0.5),
-    "on_train_epoch_end": lambda t, m: t.optimizers[0].param_groups[0].update(lr=0.01),
-    "on_before_zero_grad": lambda t, m, _: m.net[0].requires_grad_(False),
-}
-
-
-@pytest.mark.parametrize("hook", CHANGES)
-def test_a_callback_that_changes_training_never_gives_a_wrong_number(hook):
-    def from_second_epoch(trainer, *args):
-        if trainer.current_epoch >= 1:
-            CHANGES[hook](trainer, *args)
-
-    project = Project(
-        callbacks=lambda: [L.pytorch.callbacks.LambdaCallback(**{hook: from_second_epoch})]
-    )
-    monitor = Monitor(Swap(3, 3))
-    with pytest.warns(StabilityWarning, match=rf"{hook} changed.*mirror=\[LambdaCallback\]"):
-        trainer = project.fit(monitor)
-    assert {value for _, value in monitor.history["stability/parameter_distance"]} == {0.0}
-    expected = project.fit().lightning_module
-    torch.testing.assert_close(trainer.lightning_module.state_dict(), expected.state_dict())
-
-
-def test_a_callback_that_changes_training_from_the_start_is_refused():
-    with pytest.raises(UnsupportedSetupError, match=r"net\.0\.weight.*mirror=\[Shrinks\]"):
-        Project(callbacks=lambda: [Shrinks()]).fit(Monitor())

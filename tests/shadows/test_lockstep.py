@@ -12,6 +12,7 @@ from torchstab.isolation.surroundings import Surroundings
 from torchstab.shadows.lockstep import TRIAL_STEPS, Lockstep
 from torchstab.shadows.processes import Processes
 from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.state import TrainingState
 
 
 @dataclass
@@ -19,7 +20,10 @@ class Run:
     model: nn.Module = field(default_factory=lambda: nn.ParameterList([torch.zeros(())]))
     surroundings: Surroundings = field(default_factory=Surroundings)
     processes: Processes = field(default_factory=Processes)
-    can_fork_late: bool = True
+
+    @property
+    def state(self):
+        return TrainingState(self.model, [])
 
     def fork(self, forker):
         return Run(forker(self.model))
@@ -51,7 +55,7 @@ def step(lockstep, variants=(), work=add_with_noise):
     start = lockstep.mark()
     add_with_noise(lockstep.original.model, batch)
     lockstep.follow(start, lambda shadow: work(shadow.model, versions.take(shadow)))
-    lockstep.check_control(lockstep.steps)
+    lockstep.end()
     lockstep.count_step()
 
 
@@ -61,7 +65,7 @@ def test_a_shadow_sleeps_until_its_swap_is_met_and_then_differs_by_the_swap_alon
     draws = torch.rand(7)
     torch.manual_seed(0)
     for number in range(6):
-        assert met.is_awake == (number > 4)
+        assert met.is_awake == (number < TRIAL_STEPS or number > 4)
         step(lockstep, {0: Variant(1, torch.tensor(6.0))} if number == 4 else {})
     model = lockstep.original.model
     assert (met.hits, unmet.hits, lockstep.awake) == (1, 0, [met])
@@ -72,7 +76,7 @@ def test_a_shadow_sleeps_until_its_swap_is_met_and_then_differs_by_the_swap_alon
 
 def test_a_control_that_differs_refuses_the_run():
     lockstep, _ = started(Swap(0, 1))
-    with pytest.raises(UnsupportedSetupError, match=r"The test cannot.*After 1 step"):
+    with pytest.raises(UnsupportedSetupError, match=r"The test cannot.*differs from the model"):
         step(lockstep, work=lambda model, batch: None)
 
 
@@ -94,7 +98,7 @@ class Counted(Processes):
 
 
 def test_several_processes_exchange_nothing_until_they_are_asked_to_agree():
-    lockstep, (shadow,) = started(Swap(0, 1), processes=Counted(2), can_fork_late=False)
+    lockstep, (shadow,) = started(Swap(0, 1), processes=Counted(2))
     for _ in range(5):
         lockstep.meet(torch.ones(()), {0: Variant(1, torch.ones(()))}, None)
     assert (Counted.calls, shadow.hits) == (0, 0)

@@ -44,7 +44,7 @@ _SAMPLE = 1024
 _LARGE = 2**16
 _NORMS = "the norms"
 # What nn.Module and Lightning keep for themselves.
-_BOOKKEEPING = MODULE_BOOKKEEPING | {
+BOOKKEEPING = MODULE_BOOKKEEPING | {
     *LINKS_TO_THE_TRAINER,
     *("_current_fx_name", "_metric_attributes", "_device", "_dtype"),
 }
@@ -76,7 +76,7 @@ def fingerprint(
             continue
         prefix = f"{path}." if path else ""
         for name, value in vars(module).items():
-            if name in _BOOKKEEPING:
+            if name in BOOKKEEPING:
                 continue
             if type(value) in SCALARS:
                 summary[prefix + name] = value
@@ -134,7 +134,7 @@ def outline(value: object, depth: int = 3) -> object:
         item = found.value
         if found.depth == depth or found.is_a(*_NOT_ENTERED) or callable(item) or is_output(item):
             return ()
-        attributes = (part for part in attributes_of(item).items() if part[0] not in _BOOKKEEPING)
+        attributes = (part for part in attributes_of(item).items() if part[0] not in BOOKKEEPING)
         return [*items_of(item, _MAX_ITEMS), *attributes]
 
     return [_trace(found.value) for found in walk([value], parts)]

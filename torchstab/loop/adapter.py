@@ -26,6 +26,7 @@ from torchstab.measures.losses import Scorer
 from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
 from torchstab.shadows.original import State
 from torchstab.shadows.processes import Processes
+from torchstab.shadows.state import TrainingState
 
 LogDir = str | os.PathLike[str] | SummaryWriter | None
 
@@ -59,6 +60,11 @@ class Objects:
             and item.n_averaged > 0
         ]
 
+    @property
+    def state(self) -> TrainingState:
+        """The parts that training depends on."""
+        return TrainingState(self.model, self.optimizers)
+
     def state_dict(self) -> State:
         """Each object's own state."""
         others = [item.state_dict() for item in self.items[1:]]
@@ -86,12 +92,15 @@ class LoopRun:
     is_resumed: bool
     batches_per_update: int
     processes: Processes = field(default_factory=Processes)
-    can_fork_late: bool = True
     bound_obstacle: str | None = None
 
     @property
     def model(self) -> nn.Module:
         return self.objects.model
+
+    @property
+    def state(self) -> TrainingState:
+        return self.objects.state
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:

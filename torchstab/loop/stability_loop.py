@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from torchstab.data.loaders import dataset_of
 from torchstab.data.variants import Variant
 from torchstab.errors import Problems, require_count
-from torchstab.isolation.fingerprint import Fingerprint, changes, fingerprint
+from torchstab.isolation.fingerprint import Fingerprint, changes
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.loop.adapter import LogDir, LoopOutput, LoopRun, LoopScoring, Objects
 from torchstab.shadows.original import State
@@ -80,6 +80,7 @@ class StabilityLoop:
         self._is_resumed = False
         self._in_step = True
         self._left_as: Fingerprint = {}
+        self._applied_at: dict[object, int] = {}
 
     @property
     def history(self) -> dict[str, list[tuple[int, float]]]:
@@ -146,6 +147,9 @@ class StabilityLoop:
         """
         self._notice_outside_changes()
         with self._tap.paused():
+            lockstep = self._running().lockstep
+            lockstep.original.surroundings.include(function)
+            lockstep.begin(with_control=self._is_seldom(function))
             result = self._everywhere(function, (), lambda _: ())
         self._left_as = self._fingerprint()
         return result
@@ -192,18 +196,18 @@ class StabilityLoop:
     def _step(self, function: Callable[..., T], batch: Any, variants: Mapping[int, Variant]) -> T:
         session, counts = self._running(), self._counts
         self._notice_outside_changes()
-        session.lockstep.original.surroundings.include(function)
 
         def train(shadow: Shadow, own: Any) -> None:
             function(*_objects_of(shadow).items, own)
 
-        versions = session.lockstep.meet(batch, variants, train)
         counts.batches += 1
         counts.batches_in_epoch += 1
         is_last = counts.batches_in_epoch == self._batches_per_epoch()
         updates = is_last or counts.batches_in_epoch % self._accumulate == 0
         if updates:
-            session.before_update()
+            session.before_update(is_last)
+        session.lockstep.original.surroundings.include(function)
+        versions = session.lockstep.meet(batch, variants, train)
         result = self._everywhere(function, (batch,), lambda shadow: (versions.take(shadow),))
         counts.updates += updates
         # The last step's readings wait for `end_epoch`, after whatever is applied before it.
@@ -219,27 +223,35 @@ class StabilityLoop:
         arguments_of: Callable[[Shadow], tuple[Any, ...]],
     ) -> T:
         lockstep = self._running().lockstep
-        lockstep.original.surroundings.include(function)
         start = lockstep.mark()
         self._in_step = False
         result = function(*self._objects.items, *arguments)
         lockstep.follow(start, lambda s: function(*_objects_of(s).items, *arguments_of(s)))
         self._in_step = True
+        lockstep.end()
         return result
 
+    def _is_seldom(self, function: Callable[..., object]) -> bool:
+        """Whether `function` was not also applied after the step before, as a scheduler's is."""
+        key, updates = getattr(function, "__code__", type(function)), self._counts.updates
+        is_seldom = self._applied_at.get(key) != updates - 1
+        self._applied_at[key] = updates
+        return is_seldom
+
     def _fingerprint(self) -> Fingerprint:
-        return fingerprint(self._objects.model, self._objects.optimizers, gradients=True)
+        return self._objects.state.fingerprint(gradients=True)
 
     def _notice_outside_changes(self) -> None:
-        """Pass on `train()` and `eval()`, and refuse any other change that bypassed shadows."""
+        """Pass on `train()` and `eval()`, and report any other change that bypassed shadows."""
         lockstep = self._running().lockstep
         changed = changes(self._left_as, self._fingerprint())
         if others := [name for name in changed if name.rpartition(".")[2] != "training"]:
-            lockstep.report_trouble(
+            lockstep.notice(
+                others,
                 f"The model's {others[0]} changed outside step() and apply(), where shadows do "
-                f"not follow. Make that change through run.apply(function)."
+                f"not follow. Make that change through run.apply(function).",
             )
-        elif changed:
+        if len(others) < len(changed):
             for shadow in lockstep.awake:
                 pairs = zip(shadow.model.modules(), self._objects.model.modules(), strict=False)
                 for own, users in pairs:

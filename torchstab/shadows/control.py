@@ -1,28 +1,35 @@
-"""The control: a shadow that has seen the model's own data must equal the model."""
+"""Controls: short-lived copies that repeat the model's work on its own data, and must equal it.
+
+A shadow differs from the model by design, so it cannot show that it still follows the model. A
+control is copied and run in the very same way, and whatever it misses, the shadows have missed.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
-import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
-
+from torchstab.errors import UnsupportedSetupError
+from torchstab.isolation.copying import Forker
+from torchstab.isolation.equality import are_equal
+from torchstab.isolation.fingerprint import Fingerprint, changes, fingerprint
+from torchstab.shadows.agreement import Agreement, kernels_may_vary
+from torchstab.shadows.original import Original
 from torchstab.shadows.shadow import Shadow
 
-# Shares of a norm that one step's rounding can account for.
-_WEIGHT_NOISE = 1e-5
-_GRADIENT_NOISE = 1e-3
-_COARSE_NOISE = 3e-2
+TRIAL_STEPS = 3
+"""Controls follow everything until this many steps have changed the weights."""
+_STEPS_AFTER_A_SUSPICION = 2
 
 
 class Control(Shadow):
-    """Trains on the unswapped data, to show that a copy stays equal to the model."""
+    """A shadow with no swap and no readings."""
 
-    def __init__(self) -> None:
+    def __init__(self, original: Original) -> None:
         super().__init__(None)
+        self.follow(original)
+
+    def __str__(self) -> str:
+        return "A copy that checks the shadows"
 
     @property
     def is_readable(self) -> bool:
@@ -32,107 +39,141 @@ class Control(Shadow):
     def end(self) -> None:
         """Keep nothing."""
         self.sleep()
-        self.has_ended = True
 
     def fail(self, cause: str) -> None:
         """The shadows that the user asked for report their own failures."""
-        self.end()
+        self.sleep()
 
 
-class Agreement:
-    """Tells a faulty set-up from kernels that do not repeat their results.
+class Controls:
+    """Forks a control before a phase of training, and compares it with the model afterwards.
 
-    Training amplifies any difference, so only the size of the first one can tell them apart.
+    An attribute that changes for the model alone, such as a timer or a best score, is no fault
+    yet, since training may never read it. It becomes a *suspect*: later controls get the value
+    that the shadows have, and so part from the model if it matters.
 
     Attributes:
-        is_noisy: Whether two runs on the same data have been seen to part by rounding.
+        can_fork: Whether the run can still be copied. If not, one control stays for good.
+        suspects: The names of those attributes, each with a sentence on what changed it.
     """
 
-    def __init__(self) -> None:
-        self.is_noisy = False
-
-    @torch.no_grad()
-    def check(self, model: nn.Module, control: nn.Module) -> tuple[float, str | None]:
-        """Return the control's distance from `model` if that is noise, and else the fault."""
-        ours, theirs = _parameters(model), _parameters(control)
-        if alone := ours.keys() ^ theirs.keys():
-            return 0.0, f"only one of the model and its copy has the parameter {min(alone)!r}."
-        pairs = [Pair.of(name, p, theirs[name]) for name, p in ours.items() if p.requires_grad]
-        apart = [pair for pair in pairs if not torch.equal(pair.ours, pair.theirs)]
-        distance = _norm([pair.ours - pair.theirs for pair in apart])
-        if not distance > 0:  # A NaN in both is the run's own, and reported elsewhere.
-            return 0.0, None
-        is_coarse = not pairs[0].ours.is_cpu  # An accelerator may add up in 16 bits.
-        if self.is_noisy or (_kernels_may_vary(model) and differ_by_rounding(pairs, is_coarse)):
-            self.is_noisy = True
-            return distance, None
-        return 0.0, (
-            f"a shadow that has seen the same data differs from the model, first in "
-            f"{apart[0].name!r}. Training depends on something that a copy does not get, such as "
-            f"the clock or another process. Move that state onto the model."
-        )
-
-
-@dataclass
-class Pair:
-    """One tensor as two runs have it after the same step, with its gradients if both have one."""
-
-    name: str
-    ours: Tensor
-    theirs: Tensor
-    gradients: tuple[Tensor, Tensor] | None
-
-    @classmethod
-    def of(cls, name: str, ours: Tensor, theirs: Tensor, number: int | None = None) -> Pair:
-        """With `number`, `theirs` is a stack, and that is the place in it."""
-        place = ... if number is None else number
-        gradients = None
-        if ours.grad is not None and theirs.grad is not None:
-            gradients = (ours.grad.to_dense(), theirs.grad.to_dense()[place])
-        return cls(name, ours.detach(), theirs.detach()[place], gradients)
+    def __init__(self, original: Original) -> None:
+        self.can_fork = True
+        self.suspects: dict[str, str] = {}
+        self._original = original
+        self._copies = [Control(original), Control(original)]
+        self._agreement = Agreement(may_vary=False)
+        self._is_noisy = False
+        self._steps_to_follow = TRIAL_STEPS
+        self._trial_weights: Fingerprint | None = None
 
     @property
-    def unexplained(self) -> Tensor:
-        """The difference, but for gradients that are themselves noise: Adam blows those up."""
-        if self.ours.dtype is torch.bool:
-            return self.ours != self.theirs
-        difference = self.ours - self.theirs
-        if self.gradients is None:
-            return difference
-        ours, theirs = self.gradients
-        return difference * ((ours - theirs).abs() <= _GRADIENT_NOISE * ours.abs())
+    def awake(self) -> list[Control]:
+        """The controls that have to be trained."""
+        return [control for control in self._copies if control.is_awake]
 
+    @property
+    def is_noisy(self) -> bool:
+        """Whether two runs on the same data have been seen to part by rounding."""
+        return self._is_noisy
 
-def differ_by_rounding(pairs: Sequence[Pair], is_coarse: bool) -> bool:
-    """Whether one step's rounding explains how `pairs` differ. `is_coarse` allows for 16 bits."""
-    noise = _COARSE_NOISE if is_coarse else _GRADIENT_NOISE
-    gradients = [pair.gradients for pair in pairs if pair.gradients]
-    parted = _norm([ours - theirs for ours, theirs in gradients])
-    if not parted <= noise * _norm([ours for ours, _ in gradients]):
-        return False
-    steps = [torch.finfo(pair.ours.dtype).eps for pair in pairs if pair.ours.is_floating_point()]
-    # Without gradients, their noise can only be allowed for.
-    share = max([_WEIGHT_NOISE if gradients else noise / 10, *steps])
-    return _norm([p.unexplained for p in pairs]) <= share * _norm([p.ours for p in pairs])
+    def start(self) -> None:
+        """Training starts, with the model on its device."""
+        original = self._original
+        # With more than two processes, DDP's order of summation depends on a model's past.
+        may_vary = original.processes.count > 2 or kernels_may_vary([*original.model.parameters()])
+        self._agreement, self._trial_weights = Agreement(may_vary), fingerprint(original.model)
 
+    def begin(self, is_wanted: bool, shadows: Sequence[Shadow]) -> None:
+        """A phase begins. Fork a control for it, if that `is_wanted` or there is a doubt."""
+        is_wanted = bool(shadows) and (is_wanted or self._steps_to_follow > 0)
+        if not is_wanted:
+            self.end()
+        if self.awake or not (is_wanted and self.can_fork):
+            return
+        is_unknown = self._trial_weights is not None and self._agreement.may_vary
+        for control in self._copies[: 2 if self._is_noisy or is_unknown else 1]:
+            if self._fork(control) and self.suspects:
+                forker = Forker(self._original.surroundings.shared)
+                source = shadows[0].replica.state
+                control.replica.state.take_attributes(self.suspects, source, forker)
 
-def _kernels_may_vary(model: nn.Module) -> bool:
-    if torch.are_deterministic_algorithms_enabled() and not (
-        torch.is_deterministic_algorithms_warn_only_enabled()
-    ):
-        return False
-    # A few threaded CPU kernels, such as index_put with accumulation, also add in any order.
-    return torch.get_num_threads() > 1 or not all(p.is_cpu for p in model.parameters())
+    def compare(self) -> str | None:
+        """Say how the control differs from the model, if it does. All processes must call it."""
+        model, cause = self._original.state, None
+        if states := [control.replica.state for control in self.awake]:
+            if part := self._agreement.fault(model, *states):
+                cause = self._explain(part)
+            differing = model.differing_attributes(states[0])
+            if self._is_noisy and len(states) > 1:
+                differing -= states[0].differing_attributes(states[1]) - self.suspects.keys()
+            verdicts = self._original.processes.gather((cause, self._agreement.noise, differing))
+            cause = next(filter(None, (verdict[0] for verdict in verdicts)), None)
+            self._is_noisy = any(verdict[1] > 0 for verdict in verdicts)
+            differing = differing.union(*(verdict[2] for verdict in verdicts))
+            self.suspects = {name: why for name, why in self.suspects.items() if name in differing}
+            self.suspect(differing, "")
+        return cause
 
+    def suspect(self, names: Iterable[str], cause: str) -> None:
+        """These attributes have changed for the model alone. `cause` says how, if that is known."""
+        for name in sorted(set(names) - self.suspects.keys()):
+            self.suspects[name] = cause
+            self._steps_to_follow = max(self._steps_to_follow, _STEPS_AFTER_A_SUSPICION)
 
-def _parameters(model: nn.Module) -> dict[str, Tensor]:
-    return {name: p for name, p in model.named_parameters() if not is_lazy(p)}
+    def end(self) -> None:
+        """A phase is over. Drop the controls, unless they can serve for the next one."""
+        if self._is_noisy or not (self._steps_to_follow or not self.can_fork):
+            self._drop()
 
+    def count_step(self) -> None:
+        """The model has taken a step. One that a gradient scaler skips proves nothing."""
+        if self._trial_weights is not None:
+            model = self._original.model
+            before, self._trial_weights = self._trial_weights, fingerprint(model)
+            changed = changes(before, self._trial_weights)
+            if dict(model.named_parameters()).keys().isdisjoint(changed):
+                return
+            if self._steps_to_follow == 1:
+                self._trial_weights = None
+                self.try_fork()
+        self._steps_to_follow = max(self._steps_to_follow - 1, 0)
 
-def _norm(tensors: list[Tensor]) -> float:
-    return math.hypot(
-        *(
-            float((tensor.abs() if tensor.is_complex() else tensor).float().norm())
-            for tensor in tensors
+    def try_fork(self) -> bool:
+        """Whether a copy can be made of the run as it is now."""
+        self._fork(trial := Control(self._original))
+        trial.end()
+        return self.can_fork
+
+    def close(self) -> None:
+        """Training is over, or the shadows have ended."""
+        self._steps_to_follow, self.can_fork = 0, False
+        self._drop()
+
+    def _drop(self) -> None:
+        for control in self._copies:
+            control.end()
+
+    def _fork(self, control: Control) -> bool:
+        try:
+            control.wake()
+        except UnsupportedSetupError:  # A hook has started an iterator, for example.
+            self.can_fork = False
+            return False
+        if self._original.processes.count > 1:  # DDP's wrapper hands out the first one's buffers.
+            models = self._original.state.weights()
+            for name, own in control.replica.state.weights().items():
+                if not (own.requires_grad or are_equal(own, models[name])):
+                    own.copy_(models[name])
+        return True
+
+    def _explain(self, part: str) -> str:
+        difference = f"A copy that has seen the same data differs from the model in {part!r}."
+        if causes := " ".join(dict.fromkeys(filter(None, self.suspects.values()))):
+            return f"{difference} {causes}"
+        names = f" It also differs in {', '.join(self.suspects)}." if self.suspects else ""
+        return (
+            f"{difference}{names} Training depends on something that a copy does not get, such "
+            f"as code that runs only on the first process, or the clock. Make that change in "
+            f"every process, from state that is on the model."
         )
-    )

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -19,22 +20,22 @@ from torchstab.data.variants import Variant
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.surroundings import Mark
 from torchstab.isolation.weights import can_be_nudged, nudge
-from torchstab.shadows.control import Agreement, Control
+from torchstab.shadows.agreement import distance_between
+from torchstab.shadows.control import TRIAL_STEPS, Control, Controls
 from torchstab.shadows.frozen.part import FrozenPart
+from torchstab.shadows.guards import RANDOM_STATE, GuardWatch
 from torchstab.shadows.original import Original
 from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.sizing import Sizing, Step, Trial
 from torchstab.shadows.versions import Versions
 from torchstab.swaps import DataChange, LeaveOut
 
-TRIAL_STEPS = 3
-"""For this many steps a control trains on the unswapped data, to show that a copy agrees."""
-
 
 class Lockstep:
     """Has each shadow repeat what the model has just done, on its own version of the data.
 
-    For each batch a trainer calls `meet` and `mark`, lets the model step, and calls `follow`.
+    A trainer's loop is cut into phases. For each, the trainer calls `begin` (for a batch, `meet`)
+    and `mark`, lets the model work, and then calls `follow` and `end`.
 
     Args:
         original: The user's run.
@@ -44,6 +45,8 @@ class Lockstep:
         dataset: The data set that swaps apply to, which a reloaded loader may replace.
         steps: The optimizer steps since `start`.
         sizing: Whether a batch that lacks rows is filled up.
+        checks_next_batch: Whether a control is to repeat the batches that `meet` is given.
+        has_lost_track: Whether a control has found that the shadows went astray, it knows not when.
     """
 
     def __init__(self, original: Original, who: str) -> None:
@@ -53,15 +56,18 @@ class Lockstep:
         self.steps = 0
         self.sizing = Sizing()
         self.frozen = FrozenPart(original)
+        self.checks_next_batch = self.has_lost_track = False
         self._who = who
         self._data: TrainingData | None = None
-        self._control = Control()
-        self._agreement = Agreement()
-        self._keeps_noisy_control = False
+        self.controls = Controls(original)
+        self.guards = GuardWatch(original)
+        self._drifter = Control(original)  # Is never compared, and shows how far noise leads.
+        self._measures_noise = self._hooks_read_data = False
         # What this process has seen, and the others do not know yet.
         self._hits: Counter[int] = Counter()
         self._faults: dict[int, str] = {}
         self._trouble: str | None = None
+        self._suspects: dict[str, str] = {}
 
     @property
     def swaps(self) -> list[DataChange]:
@@ -70,8 +76,9 @@ class Lockstep:
 
     @property
     def awake(self) -> list[Shadow]:
-        """The shadows that have to be trained."""
-        return [shadow for shadow in self.shadows if shadow.is_awake]
+        """The shadows and controls that have to be trained."""
+        everyone = (*self.shadows, *self.controls.awake, self._drifter)
+        return [shadow for shadow in everyone if shadow.is_awake]
 
     @property
     def is_on_trial(self) -> bool:
@@ -85,24 +92,25 @@ class Lockstep:
 
     def enlist(self, shadows: Iterable[Shadow], data: TrainingData) -> None:
         """Take on the shadows of all the studies."""
-        self.shadows = sorted([*shadows, self._control], key=lambda shadow: shadow.swap is None)
+        self.shadows = sorted(shadows, key=lambda shadow: shadow.swap is None)
         self._data = data
         if any(isinstance(swap, LeaveOut) for swap in self.swaps):
             self.sizing.demand.keeps_size = None
 
     def start(self, measures_noise: bool) -> None:
-        """Wake the first shadows. With `measures_noise`, a control that drifts stays to the end."""
-        self._keeps_noisy_control = measures_noise
+        """Wake the shadows. With `measures_noise`, keep a copy to show where noise alone leads."""
+        self._measures_noise = measures_noise
+        self.controls.start()
         for shadow in self.shadows:
-            if shadow.swap is None or shadow.has_ended or shadow.is_awake:
-                continue
-            if not self.original.can_fork_late or shadow.swap.is_null:
-                shadow.wake()
-        self._control.follow(self.original)
-        if any(shadow.swap is not None and shadow.swap.is_null for shadow in self.awake):
-            self._control.end()
-        else:
-            self._control.wake()
+            if not (shadow.swap is None or shadow.has_ended or shadow.is_awake):
+                with self.guard(shadow):
+                    shadow.wake()
+
+    def begin(self, with_control: bool = False) -> None:
+        """A phase is about to begin. `with_control` has a control repeat it in any case."""
+        shadows = [shadow for shadow in self.shadows if shadow.is_awake]
+        with self.guard(Control(self.original)):
+            self.controls.begin(with_control, shadows)
 
     def meet(self, batch: Any, variants: Mapping[int, Variant], step: Step) -> Versions:
         """The model is about to get `batch`. Wake each shadow whose own batch first differs here.
@@ -131,17 +139,23 @@ class Lockstep:
         for shadow in self.shadows:
             if not (shadow.is_awake or shadow.has_ended):
                 self._wake_if_needed(shadow)
+        self.begin(self.checks_next_batch)
         if processes.count == 1:
             short = [s.model for s, variant in swapped.items() if s.is_awake and variant.share < 1]
             sizing.notice_skips(self.original.model, short)
         weights = {self.shadows[at]: w for at, w in sizing.weights(variants, processes).items()}
         self.frozen.expect_batch()
-        return Versions(batch, swapped, [s for s in self.shadows if not s.has_ended], weights)
+        takers = [*(shadow for shadow in self.shadows if not shadow.has_ended), *self.awake]
+        return Versions(batch, swapped, takers, weights)
 
     def mark(self) -> Mark | None:
         """The model's turn is about to begin. The shadows' turns will start from the same state."""
         self.frozen.watch(self.awake)
-        return self.original.surroundings.mark() if self.awake else None
+        if not self.awake:
+            return None
+        if not self.controls.awake:
+            self.guards.begin()
+        return self.original.surroundings.mark()
 
     def follow(
         self,
@@ -154,10 +168,10 @@ class Lockstep:
         Args:
             start: From `mark`; or from `follow`, for the rest of a turn that was cut in two.
             work: Does for one shadow what the model has done since `start`.
-        sizing: Whether a batch that lacks rows is filled up.
             shadows: By default, all that are awake.
         """
         shadows = self.awake if shadows is None else shadows
+        self.guards.end_models_turn()
         if start is None or not shadows:
             return None
         frozen = self.frozen
@@ -166,9 +180,18 @@ class Lockstep:
                 if shadow.sandbox is not None:
                     loaders = partial(self.loader_for, shadow)
                     turn = shadow.sandbox.turn(start, loaders)
-                    with self.guard(shadow), turn, frozen.serving(shadow):
+                    with self.guard(shadow), turn, frozen.serving(shadow), self.guards.turn(shadow):
                         work(shadow)
+        if names := self.guards.close():
+            self.notice(names, _explain_guard(names[0]))
         return left
+
+    def end(self) -> None:
+        """The model and the shadows are through a phase. All processes must call it together."""
+        self.guards.close()
+        if self.controls.awake:
+            self.check_control()
+            self.controls.end()
 
     def shadow_of(self, model: nn.Module) -> Shadow | None:
         """The shadow that trains `model`, if one does."""
@@ -178,14 +201,17 @@ class Lockstep:
         """What `shadow`'s own code, or a copy of the model's, gets when it iterates `loader`."""
         assert self._data is not None
         is_swapped = shadow is not None and loader.dataset is self.dataset
+        self._hooks_read_data |= is_swapped
         change = shadow.swap if shadow and is_swapped else None
         return private_loader(loader, change, self._data, bool(self.sizing.demand.keeps_size))
 
     def agree(self) -> None:
         """Pool what each process has seen, and act on it as one. All must call it together."""
-        own = (self._hits, self._faults, self._trouble)
-        self._hits, self._faults, self._trouble = Counter(), {}, None
-        for hits, faults, trouble in self.original.processes.gather(own):
+        own = (self._hits, self._faults, self._trouble, self._suspects)
+        self._hits, self._faults, self._trouble, self._suspects = Counter(), {}, None, {}
+        for hits, faults, trouble, suspects in self.original.processes.gather(own):
+            for name, cause in suspects.items():
+                self.controls.suspect([name], cause)
             if trouble is not None:
                 self.abandon(trouble)
             for position, count in hits.items():
@@ -194,42 +220,41 @@ class Lockstep:
                 cause = f"got a batch that cannot be read or collated ({fault})."
                 self.shadows[position].fail(cause)
 
-    def check_control(self, step: int) -> float:
-        """Compare the model with a shadow that has seen the same data. Return the kernel noise."""
-        unswapped = (s for s in self.awake if s.swap and (s.swap.is_null or not s.hits))
-        control = self._control if self._control.is_awake else next(unswapped, None)
-        if control is None:
+    def check_control(self) -> None:
+        """Compare the model with the control, if there is one. Both must be at the same point."""
+        if self.controls.awake and self.original.processes.count > 1:
+            self.agree()
+        if (cause := self.controls.compare()) is not None:
+            self.has_lost_track = self._trouble is None
+            self.abandon(self._trouble or cause)
+
+    def noise_floor(self) -> float:
+        """How far kernels that do not repeat have taken a copy on the same data from the model."""
+        if not self._drifter.is_awake:
             return 0.0
-        noise, cause = self._agreement.check(self.original.model, control.model)
-        # Each process's kernels round in their own way, and all must keep the same shadows.
-        verdicts = self.original.processes.gather((self._agreement.is_noisy, cause))
-        self._agreement.is_noisy = any(is_noisy for is_noisy, _ in verdicts)
-        if cause := next(filter(None, (cause for _, cause in verdicts)), None):
-            self.abandon(f"After {step + 1} step(s), {cause}")
-        return noise
+        return distance_between(self.original.state, self._drifter.replica.state)
 
     def count_step(self) -> None:
         """The model and its shadows have taken an optimizer step."""
         self.steps += 1
-        if self.steps != TRIAL_STEPS:
-            return
-        if not (self._agreement.is_noisy and self._keeps_noisy_control):
-            self._control.end()
-        if any(not (shadow.is_awake or shadow.has_ended) for shadow in self.shadows):
-            trial = Control()  # If the run can no longer be copied, refuse it now.
-            trial.follow(self.original)
-            trial.wake()
-            trial.end()
+        self.checks_next_batch = False
+        self.controls.count_step()
+        if self._measures_noise and self.controls.is_noisy:
+            self._measures_noise = False
+            with self.guard(self._drifter):
+                self._drifter.wake()
+        if self.steps == TRIAL_STEPS and self.original.processes.count == 1:
+            self._let_shadows_sleep()
 
-    def refork(self) -> None:
-        """The model was changed from outside before the first batch: copy it again."""
-        for shadow in self.awake:
-            past = shadow.state_dict() if shadow.is_readable else None
-            shadow.sleep()
-            if past is None:
-                shadow.wake()
-            else:
-                shadow.load_state_dict(past)
+    def notice(self, names: Sequence[str], cause: str) -> None:
+        """These parts changed for the model alone. If they are attributes, controls will judge."""
+        if self.original.state.attributes().keys() >= set(names):
+            self._suspects |= dict.fromkeys(names, cause)
+        else:
+            self.report_trouble(cause)
+        if self.original.processes.count == 1:
+            for name in self._suspects:
+                self.controls.suspect([name], cause)
 
     def report_trouble(self, cause: str) -> None:
         """This process found that shadows no longer train as the model does."""
@@ -239,6 +264,7 @@ class Lockstep:
         """No shadow can be trusted: refuse a run that has just begun, and else let it go on."""
         if self.is_on_trial:
             raise UnsupportedSetupError(f"{self._who} cannot measure this run truly. {cause}")
+        self.close()
         for shadow in self.shadows:
             shadow.fail(f"can no longer follow the model. {cause}")
 
@@ -248,8 +274,10 @@ class Lockstep:
         try:
             yield
         except Exception as error:
-            if self.original.processes.count > 1:  # The others wait for this one's gradients.
-                error.add_note(f"{shadow} raised this.")
+            advice = self._memory_advice() if _is_out_of_memory(error) else ""
+            # Other processes would wait for this one's gradients.
+            if self.original.processes.count > 1 or (advice and self.is_on_trial):
+                error.add_note(f"{shadow} raised this.{advice}")
                 raise
             if self.is_on_trial and isinstance(error, UnsupportedSetupError):
                 raise
@@ -258,16 +286,34 @@ class Lockstep:
                     f"{self._who} cannot train a copy of this model: on the same data it raised "
                     f"{describe(error)}. Keep what training needs on the model itself."
                 ) from error
-            shadow.fail(f"raised {describe(error).rstrip('.')}.")
+            shadow.fail(f"raised {describe(error).rstrip('.')}.{advice}")
 
     def close(self) -> None:
         """Training is over."""
-        self._control.end()
         self.frozen.close()
+        self.controls.close()
+        self.guards.close()
+        self._drifter.end()
+
+    def _let_shadows_sleep(self) -> None:
+        """Until its swap is met a shadow equals the model, so it can be copied again by then."""
+        if self.controls.try_fork() and not (self._hooks_read_data or self.controls.suspects):
+            for shadow in self.shadows:
+                if shadow.swap is not None and not (shadow.swap.is_null or shadow.hits):
+                    shadow.sleep()
+
+    def _memory_advice(self) -> str:
+        count = sum(not shadow.has_ended for shadow in self.shadows)
+        size = sum(p.nbytes for p in self.original.model.parameters() if p.requires_grad)
+        return (
+            f" {self._who} keeps {count} shadow(s) beside the model, and at times one or two more "
+            f"copies to check them. Each has its own trainable weights ({size / 2**20:,.0f} MiB), "
+            f"gradients and optimizer state. Lower the batch size or the number of folds, blocks "
+            f"or swaps, or freeze more of the model."
+        )
 
     def _rehearse(self, work: Callable[[Shadow], object]) -> None:
-        copy = Control()
-        copy.follow(self.original)
+        copy = Control(self.original)
         copy.wake()
         try:
             self.follow(self.original.surroundings.mark(), work, [copy])
@@ -281,6 +327,25 @@ class Lockstep:
             elif shadow.swap is None and can_be_nudged(self.original.model):
                 shadow.wake()
                 nudge(shadow.model, seed=0)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA's allocator has a class of its own for it."""
+    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    is_said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def _explain_guard(name: str) -> str:
+    if name == RANDOM_STATE:
+        return (
+            "A training step draws random numbers only on the first process, which a shadow is "
+            "not. Move that code out of the step, or into a callback."
+        )
+    return (
+        f"Code that runs only on the first process, and so not in a shadow, changed {name}. "
+        f"Make that change in every process."
+    )
 
 
 @contextmanager

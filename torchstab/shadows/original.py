@@ -10,6 +10,7 @@ from torch import nn
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.shadows.processes import Processes
+from torchstab.shadows.state import TrainingState
 
 State = dict[str, Any]
 """Plain values and tensors, as a checkpoint holds them."""
@@ -21,6 +22,10 @@ class Replica(Protocol):
     @property
     def model(self) -> nn.Module:
         """The shadow's model."""
+
+    @property
+    def state(self) -> TrainingState:
+        """Its live parts, named as the user's run names its own."""
 
     def state_dict(self) -> State:
         """Its whole state, with the model's own under `"state_dict"`."""
@@ -48,8 +53,8 @@ class Original(Protocol):
         """The processes that train together."""
 
     @property
-    def can_fork_late(self) -> bool:
-        """Whether a copy made in the middle of the run will be as good as one made now."""
+    def state(self) -> TrainingState:
+        """The live parts that training depends on."""
 
     @property
     def is_resumed(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -54,7 +55,7 @@ class Session:
         self._data: TrainingData | None = None
         self._run: Run | None = None
         self._board: Board | None = None
-        self._counted_batches = 0
+        self._counted_batches = self._checked_step = 0
         self._last_step: int | None = None
         for study in studies:
             study.companions = studies
@@ -92,7 +93,8 @@ class Session:
             for study in self.studies:
                 with problems.collected():
                     study.begin(run, progress)
-        self._counted_batches = progress.batches
+        self._counted_batches, self._last_reads = progress.batches, (progress, progress)
+        self._checked_step = progress.step
         self.lockstep.start(any(study.wants_noise_floor for study in self.studies))
         if progress.batches == 0:
             initial_loss = self._training_loss()
@@ -108,8 +110,9 @@ class Session:
         if self._board is None and self._original.processes.rank == 0:
             self._board = Board(self._output.destination, self._optimization.optimizers)
 
-    def before_update(self) -> None:
-        """The model's optimizer is about to step."""
+    def before_update(self, ends_epoch: bool) -> None:
+        """A batch that ends in an optimizer step comes next. If a check follows, control it."""
+        self.lockstep.checks_next_batch = ends_epoch or self.is_due(_next(*self._last_reads))
         for study in self.studies:
             study.before_update()
 
@@ -119,6 +122,8 @@ class Session:
 
     def read(self, progress: Progress) -> None:
         """Take whatever readings are due. The model and shadows must have done the same steps."""
+        if progress.batches != self._last_reads[1].batches:
+            self._last_reads = self._last_reads[1], progress
         self._take_readings(progress, [study for study in self.studies if study.is_check(progress)])
 
     def refresh(self, tag: str, progress: Progress) -> bool:
@@ -221,7 +226,8 @@ class Session:
     def _take_readings(self, progress: Progress, checked: Sequence[Study]) -> None:
         if checked or progress.is_logged or self.lockstep.is_on_trial:
             self.lockstep.agree()
-            noise = self.lockstep.check_control(progress.step)
+            self._withdraw_unchecked(progress, is_checked=bool(checked))
+            noise = self.lockstep.noise_floor()
             for study in self.studies:
                 if study in checked or progress.is_logged:
                     self._read(study, progress, study in checked, noise)
@@ -232,6 +238,16 @@ class Session:
             self.lockstep.count_step()
         if checked and self._board is not None:
             self._board.refresh(self.studies[0].report, progress.step)
+
+    def _withdraw_unchecked(self, progress: Progress, is_checked: bool) -> None:
+        """Between two checks the shadows may go astray unseen, with distances still logged."""
+        if not self.lockstep.has_lost_track:
+            self._checked_step = progress.step if is_checked else self._checked_step
+            return
+        for study in self.studies:
+            for points in study.history.values():
+                points[:] = [point for point in points if point[0] <= self._checked_step]
+            study.history = {tag: points for tag, points in study.history.items() if points}
 
     def _read(self, study: Study, progress: Progress, is_check: bool, noise: float = 0.0) -> None:
         readings = study.measure(progress, is_check)
@@ -281,6 +297,19 @@ class Session:
             surroundings.streams.seed(seed)
             with self.lockstep.frozen.cached(scorer.model):
                 yield scorer
+
+
+def _next(before: Progress, last: Progress) -> Progress:
+    """Where training will stand after one more step like the last."""
+    position = last.epoch + last.epoch_fraction
+    position += position - before.epoch - before.epoch_fraction
+    return replace(
+        last,
+        batches=last.batches + 1,
+        updates=last.updates + max(last.updates - before.updates, 1),
+        epoch_fraction=position - last.epoch,
+        stage=Stage.STEP,
+    )
 
 
 def _ending(error: BaseException | None) -> Ending:

@@ -379,7 +379,7 @@ CALLBACKS = {
     "uses_global_trainer": calling(
         UsesGlobalTrainer, after_init=lambda own: globals().update(trainer=own)
     ),
-    "averages": calling(Averages, mirror=(Averages,)),
+    "averages": calling(Averages),
     "evaluates": Project(after_init=lambda t: t.add_callback(Evaluates(t))),
     "ends_epoch_early": calling(
         EndsEpochEarly, arguments={"gradient_accumulation_steps": 2, "num_train_epochs": 3}

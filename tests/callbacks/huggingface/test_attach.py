@@ -68,11 +68,36 @@ def test_a_loop_of_the_users_own_is_refused():
         Project(trainer_class=OwnLoop).train(Monitor())
 
 
-def test_a_callback_that_acts_on_its_memory_of_the_model_is_named_with_its_remedy():
-    project = calling(Averages)
-    with pytest.warns(StabilityWarning, match=r"Averages\.on_epoch_end.*mirror=\[Averages\]"):
-        trainer = project.train(Monitor(Swap(3, 3)))
-    assert_same_weights(trainer.model, project.train().model)
+def test_a_callback_that_copies_weights_is_mirrored_from_then_on():
+    project, monitor = calling(Averages), Monitor(SWAP)
+    assert_same_weights(project.train(monitor).model, project.train().model)
+    assert_same_weights(monitor.shadows[0], project.train(swap=SWAP).model)
+
+
+def test_a_late_change_on_the_first_process_alone_gives_no_wrong_reading():
+    class Shrinks(tf.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            if self.state.global_step == 8 and self.is_world_process_zero():
+                model.classifier.weight.data.mul_(0.5)
+            return super().compute_loss(model, inputs, **options)
+
+    monitor = Monitor(Swap(3, 3))
+    with pytest.warns(StabilityWarning, match=r"first process.*classifier\.weight"):
+        Project(trainer_class=Shrinks).train(monitor)
+    assert {value for _, value in monitor.history["stability/parameter_distance"]} == {0.0}
+
+
+def test_a_shadow_that_runs_out_of_memory_makes_the_trainer_try_a_smaller_batch():
+    class CopiesFitFour(tf.Trainer):
+        def training_step(self, model, inputs, *more):
+            if len(inputs["labels"]) > 4 and not self.is_world_process_zero():
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return super().training_step(model, inputs, *more)
+
+    project = Project(trainer_class=CopiesFitFour, arguments={"per_device_train_batch_size": 5})
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        project.train(Monitor(SWAP))
+    assert "Lower the batch size" in raised.value.__notes__[0]
 
 
 @pytest.mark.slow
@@ -155,7 +180,7 @@ def assert_stream_is_swapped(project):
 
 
 @pytest.mark.slow
-def test_a_callback_that_keeps_an_average_in_a_module_is_named():
+def test_a_callback_that_keeps_an_average_in_a_module_is_mirrored():
     class KeepsAverage(tf.TrainerCallback):
         def __init__(self):
             self.average = torch.nn.Linear(8, 3)
@@ -166,8 +191,9 @@ def test_a_callback_that_keeps_an_average_in_a_module_is_named():
         def on_epoch_end(self, args, state, control, model, **_):
             model.classifier.load_state_dict(self.average.state_dict())
 
-    with pytest.warns(StabilityWarning, match=r"mirror=\[KeepsAverage\]"):
-        calling(KeepsAverage).train(Monitor(Swap(3, 3)))
+    project, monitor = calling(KeepsAverage), Monitor(SWAP)
+    project.train(monitor)
+    assert_same_weights(monitor.shadows[0], project.train(swap=SWAP).model)
 
 
 @pytest.mark.slow

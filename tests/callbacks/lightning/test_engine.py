@@ -18,7 +18,7 @@ from torchstab.callbacks.lightning.internals import Internals
 
 
 def test_kernel_noise_is_shown_as_a_floor_and_does_not_fail_the_run(monkeypatch):
-    monkeypatch.setattr("torchstab.shadows.control._kernels_may_vary", lambda *_: True)
+    monkeypatch.setattr("torchstab.shadows.control.kernels_may_vary", lambda *_: True)
 
     class Unrepeatable(Linear):
         def loss(self, batch):
@@ -46,4 +46,4 @@ def test_a_shadow_sleeps_until_its_example_comes_up():
     project = Project(Counted, loaders=lambda data: shuffled(data, shuffle=False, batch_size=2))
     with shared_by_all([]) as steps:
         project.fit(StabilityMonitor(Swap(20, 0)), max_epochs=1)
-    assert [step for step in range(12) if steps.count(step) == 2] == [0, 1, 2, 10, 11]
+    assert [step for step in range(12) if steps.count(step) > 1] == [0, 1, 2, 10, 11]
