@@ -19,14 +19,15 @@ from torchstab.recipes.train.runs import EpochCheckpoint, Run
 from torchstab.recipes.train.settings import Settings
 
 _WORDING = {
-    "chaos_floor=True": "--chaos-floor",
-    "loss_floor": "--loss-floor",
-    "an audit (StabilityAudit, or Audit)": "--audit",
-    "examples()": "examples.csv",
-    "use calibration()": "run torchstab predict with --coverage 0.9",
-    "save_report(path)": "../report.html",
-    " or gap= (overlapping windows)": "",
-    "groups=": "--group-subfolders",
+    r"chaos_floor=True": "--chaos-floor",
+    r"loss_floor": "--loss-floor",
+    r"an audit \(StabilityAudit, or Audit\)": "--audit",
+    r"examples\(\)": "examples.csv",
+    r"use calibration\(\)": "run torchstab predict with --coverage 0.9",
+    r"save_report\(path\)": "../report.html",
+    r"pass groups=[^.]*": "pass --group-subfolders",
+    r"groups=": "--group-subfolders",
+    r" ?[A-Z][^.]* pass [a-z_]+=[^.]*\.": "",  # A sentence whose advice has no option.
 }
 """The report's advice for Python, and what the command's user can do in its place."""
 

@@ -46,7 +46,7 @@ def test_the_summary_opens_with_a_verdict_and_both_losses(gap, reach, verdict):
 def test_the_verdict_leads_with_the_baseline(heldout, trained, opening, verdict):
     found = as_dict(skilled(heldout, trained))
     first = found["summary"].splitlines()[0]
-    assert first.startswith(f"{opening} log loss, and accuracy 80.0% against 33.3%.")
+    assert first.startswith(f"{opening} log loss; accuracy 80.0% against 33.3%.")
     assert found["verdict"] == verdict
     assert (f". {verdict.capitalize()}: " in first) == opening.startswith("Beats")
 
@@ -56,6 +56,9 @@ def test_the_verdict_names_a_class_that_is_never_found_and_each_figure():
     report.audit.titles = {"accuracy": "share of tokens right"}
     first, second = summary_text(report).splitlines()[:2]
     assert "It finds no example of class dog." in first
+    assert "only 5% of class cat, and few of 1 more." in summary_text(
+        skilled(recalls=(0.05, 1, 0.1))
+    )
     assert "share of tokens right 80.0% (75.0% to 85.0%; baseline 33.3%)" in second
 
 

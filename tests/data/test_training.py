@@ -62,7 +62,7 @@ def test_an_example_has_the_same_draws_in_any_batch():
     data = TrainingData(shuffled(DrawsForOne()))
     sample = Sample(data, data.examples, range(SIZE))
     assert sample.batch([0, 1]).tolist() == [0, 1]
-    assert sample.batch([4, 5])[1] == sample.batch([5, 6])[0] == sample.example(5)
+    assert sample.batch([4, 5])[1] == sample.batch([5, 6])[0]
 
 
 class CollatesItself(L.LightningDataModule):

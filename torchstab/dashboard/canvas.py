@@ -43,7 +43,7 @@ def new_figure() -> Figure:
     return Figure(figsize=(PIXELS[0] / _DPI, PIXELS[1] / _DPI), dpi=_DPI)
 
 
-def new_axes(title: str, x: str, y: str, left: float = 0.14, right: float = 0.97) -> Axes:
+def new_axes(title: str, x: str, y: str, left: float = 0.16, right: float = 0.97) -> Axes:
     """The one axes of a new figure, with room above it for a legend."""
     figure = new_figure()
     figure.text(0.02, 0.97, title, size=11, weight="bold", va="top")

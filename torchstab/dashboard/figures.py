@@ -89,7 +89,7 @@ def _estimates(report: Report) -> Figure | None:
         return None
     name = tag.removeprefix(tags.AUDIT)
     name = report.audit.titles.get(name, name) if report.audit else name
-    axes = new_axes(f"{name[0].upper()}{name[1:]} on new data", "step", name, left=0.16)
+    axes = new_axes(f"{name[0].upper()}{name[1:]} on new data", "step", name)
     _curve(axes, report, tag, "out of fold, with its 95% interval", GREEN)
     if tag == tags.AUDIT_ACCURACY:
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:.4g}%"))
@@ -194,7 +194,7 @@ def _growth(report: Report) -> Figure | None:
     steps, distances = _series(report, tags.DISTANCE)
     if not (distances > 0).any():
         return None
-    axes = new_axes("Growth of the distance", "step", "parameter distance", left=0.16)
+    axes = new_axes("Growth of the distance", "step", "parameter distance")
     axes.plot(steps + 1, distances, ".-" if len(steps) <= 40 else "-", color=BLUE, label="distance")
     if tags.extremes(tags.DISTANCE)[0] in report.history:
         low, high = (_series(report, end, steps)[1] for end in tags.extremes(tags.DISTANCE))

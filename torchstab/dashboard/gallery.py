@@ -6,7 +6,7 @@ import base64
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
-from torchstab.data.samples import Sample
+from torchstab.data.fetching import DataState
 from torchstab.data.training import TrainingData
 from torchstab.errors import describe
 from torchstab.swaps import Key
@@ -22,7 +22,7 @@ from torchstab.swaps import Key
 MAX_PIXELS, MAX_TEXT = 224, 10_000
 """The longest side of a preview's picture, and the most characters of its text."""
 _BRIEF_PIXELS, _BRIEF_TEXT = 96, 300
-_SMALLEST_PICTURE = _SHOWN_NUMBERS = _TRIED_EXAMPLES = 8
+_SMALLEST_PICTURE = _SHOWN_NUMBERS = _TRIED = 8
 _SMOOTH = 0.35
 """The least correlation of neighbouring pixels in a picture, both across and down."""
 
@@ -66,28 +66,16 @@ class Gallery:
     """
 
     def __init__(self, data: TrainingData | None = None, probe: Any = None) -> None:
-        self._data, self._probe = data, probe
+        self._reader = None if data is None else _Reader(data, probe)
         self._kept: dict[Key, Preview] = {}
-        if data and self._show and (failure := self[key := data.spread(1)[0]].failure):
-            raise ValueError(
-                f"show= failed on example {key!r} ({failure}). It must take an example's index, "
-                f"and return a picture, text, a dict of values, or a tuple of these."
-            )
 
     def __getitem__(self, key: Key) -> Preview:
-        if key in self._kept or self._data is None:
+        if key in self._kept or self._reader is None:
             return self._kept.get(key, Preview(failure="the data set is no longer held"))
-        try:
-            example, name = self._example(key), self.name(key)
-            if self._show is not None:
-                return preview_of_choice(example, name)
-            tokenizer = getattr(self._data.loader.collate_fn, "tokenizer", None)
-            return preview(example, name, tokenizer, lambda: self._are_grids_pictures)
-        except Exception as error:  # Its file may be closed or gone once training is over.
-            return Preview(self.name(key), failure=describe(error))
+        return self._reader.preview(key)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_data": None, "_probe": None}
+        return vars(self) | {"_reader": None}
 
     def keep(self, keys: Iterable[Key]) -> None:
         """Read these examples now, so that they can be shown without the data set."""
@@ -95,43 +83,51 @@ class Gallery:
 
     def release(self) -> None:
         """Let go of the data set."""
-        self._data = self._probe = None
+        self._reader = None
 
     def name(self, key: Key) -> str | None:
         """An example's name, which takes no reading."""
-        if key in self._kept or self._data is None:
-            return self._kept.get(key, Preview()).name
-        return self._data.name_of(key, self._probe)
+        return self[key].name if key in self._kept or not self._reader else self._reader.name(key)
 
-    @property
-    def _show(self) -> Callable[[Any], Any] | None:
-        return self._data.description.show if self._data and self._probe is None else None
 
-    def _example(self, key: Key) -> Any:
-        assert self._data is not None
-        source = self._data.scored if self._probe is None else self._probe
-        return Sample(self._data, _Lookup(self._show) if self._show else source, [key]).example(0)
+class _Reader:
+    """Reads examples for previews, and leaves the random streams and the data set as they were."""
+
+    def __init__(self, data: TrainingData, probe: Any) -> None:
+        self.name = partial(data.name_of, dataset=probe)
+        self._dataset = data.scored if probe is None else probe
+        self._show = data.description.show if probe is None else None
+        self._tried = data.spread(_TRIED) if probe is None else range(len(probe))[:_TRIED]
+        # Hugging Face's collator has it only while training lasts.
+        self._tokenizer = getattr(data.loader.collate_fn, "tokenizer", None)
+        if self._show is not None and (failure := self.preview(self._tried[0]).failure):
+            raise ValueError(
+                f"show= failed on example {self._tried[0]!r} ({failure}). It must take an "
+                f"example's index, and return a picture, text, a dict, or a tuple of these."
+            )
+
+    def preview(self, key: Key) -> Preview:
+        try:
+            with self._state.preserved(seed=0):
+                if self._show is not None:
+                    return preview_of_choice(self._show(key), self.name(key))
+                example = self._dataset[key]
+                return preview(example, self.name(key), self._tokenizer, lambda: self._is_smooth)
+        except Exception as error:  # Its file may be closed or gone once training is over.
+            return Preview(self.name(key), failure=describe(error))
 
     @cached_property
-    def _are_grids_pictures(self) -> bool:
+    def _state(self) -> DataState:
+        return DataState(self._dataset)
+
+    @cached_property
+    def _is_smooth(self) -> bool:
         """A 2-D array may be a grey picture, or a window of a series. Only a picture is smooth."""
-        assert self._data is not None
-        probed = None if self._probe is None else range(min(len(self._probe), _TRIED_EXAMPLES))
-        keys = probed or self._data.spread(_TRIED_EXAMPLES)
-        grids = [
-            part.float() for key in keys for part in _parts(self._example(key)) if _is_grid(part)
-        ]
+        parts = (part for key in self._tried for part in _parts(self._dataset[key]))
+        grids = [part.float() for part in parts if _is_grid(part)]
         spread = sum(grid.var() for grid in grids)
         jumps = (sum(grid.diff(dim=dim).square().mean() for grid in grids) for dim in (0, 1))
         return all(jump < 2 * (1 - _SMOOTH) * spread for jump in jumps)
-
-
-@dataclass
-class _Lookup:
-    function: Callable[[Any], Any]
-
-    def __getitem__(self, key: Key) -> Any:
-        return self.function(key)
 
 
 def preview(

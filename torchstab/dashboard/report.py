@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -171,7 +172,7 @@ class Report:
             that a constant in the loss changes no verdict.
         error: What broke training off, on one line.
         show_data: Whether examples' pictures, text and names may be shown.
-        wording: Phrases, and what to say in their place. See `Study.wording`.
+        wording: Patterns, and what to say in their place. See `Study.wording`.
     """
 
     history: History = field(default_factory=dict)
@@ -192,8 +193,8 @@ class Report:
 
     def reworded(self, text: str) -> str:
         """`text` in the words of the program that runs the studies."""
-        for phrase, replacement in self.wording.items():
-            text = text.replace(phrase, replacement)
+        for pattern, replacement in self.wording.items():
+            text = re.sub(pattern, replacement, text)
         return text
 
     def at(self, tag: str, step: int | None) -> float | None:

@@ -19,6 +19,7 @@ LOST_GAIN_LIMITS = (0.1, 0.4)
 """Of "stable" and "fairly stable": the share of the gain on the baseline that new data loses."""
 GAP_LIMITS = (0.2, 0.5)
 """The same where no baseline is known: the gap, as a share of the held-out loss."""
+LOW_RECALL = 0.2
 Z_95 = 1.96
 
 
@@ -170,12 +171,13 @@ def skill(report: Report) -> Skill | None:
     return found if found is not None and math.isfinite(found.heldout.value) else None
 
 
-def missed_classes(report: Report) -> list[str]:
-    """The classes of which the folds found no example."""
+def missed_classes(report: Report) -> list[tuple[str, float]]:
+    """The classes of which the folds found few examples, each with its recall, the least first."""
     if report.audit is None or (table := report.audit.by_class) is None:
         return []
-    names = table.index if report.show_data else range(len(table))
-    return [str(name) for name, recall in zip(names, table["recall"], strict=True) if recall == 0]
+    names = map(str, table.index if report.show_data else range(len(table)))
+    recalls = zip(names, table["recall"], strict=True)
+    return sorted((pair for pair in recalls if pair[1] < LOW_RECALL), key=lambda pair: pair[1])
 
 
 def verdict(report: Report) -> Verdict:

@@ -15,13 +15,11 @@ from torchstab.dashboard.results import Gap, SwapEffect, Verdict
 from torchstab.dashboard.shown import caption, example_rows, label_text, number, shown_key
 from torchstab.errors import plain
 
-_NAMED = 3
-"""A sentence names at most this many classes or layers."""
 _STABILITY = {
     Verdict.STABLE: "Stable: the model does about as well on new examples.",
     Verdict.FAIRLY_STABLE: "Fairly stable: the model does somewhat worse on new examples.",
     Verdict.NOT_STABLE: "Not stable: the model does far worse on new examples.",
-    Verdict.UNCLEAR: "No clear verdict: its gap to new examples cannot be called small or large.",
+    Verdict.UNCLEAR: "No clear verdict: there are too few examples to say how stable it is.",
 }
 
 
@@ -204,20 +202,19 @@ def _against_baseline(report: Report) -> Iterator[str]:
     if (skill := results.skill(report)) is None:
         return
     share = skill.heldout.value
-    figures = [f"{abs(share):,.0%} {'less' if share >= 0 else 'more'} {skill.measure}"]
+    opening = "Not clearly better than" if share > 0 else "No better than"
     metrics = [row for row in estimate_rows(report) if row.baseline and row.name != "loss"]
-    figures += [f"{row.title} {row.value} against {row.baseline}" for row in metrics[:1]]
-    better = (
-        "Beats"
-        if skill.beats_baseline
-        else "Not clearly better than"
-        if share > 0
-        else "No better than"
+    yield (
+        f"{'Beats' if skill.beats_baseline else opening} the baseline: "
+        f"{abs(share):,.0%} {'less' if share >= 0 else 'more'} {skill.measure}"
+        + "".join(f"; {row.title} {row.value} against {row.baseline}" for row in metrics[:1])
+        + "."
     )
-    yield f"{better} the baseline: {', and '.join(figures)}."
     if missed := results.missed_classes(report):
-        more = f" or {len(missed) - _NAMED:,} more" * (len(missed) > _NAMED)
-        yield f"It finds no example of class {', '.join(missed[:_NAMED])}{more}."
+        name, recall = missed[0]
+        others = f", and few of {len(missed) - 1:,} more" * (len(missed) > 1)
+        found = f"only {recall:.0%}" if recall else "no example"
+        yield f"It finds {found} of class {name}{others}."
 
 
 def _effect_values(report: Report, effect: SwapEffect) -> dict[str, Any]:
@@ -300,7 +297,7 @@ def _parameters(report: Report, effect: SwapEffect | None) -> Iterator[str]:
         )
     moved = [f"{name} ({number(value)})" for name, value in effect.layers.items() if value > 0]
     if len(effect.layers) > 1 and moved:
-        yield f"The layers that moved most: {', '.join(moved[:_NAMED])}."
+        yield f"The layers that moved most: {', '.join(moved[:3])}."
 
 
 def _labels(report: Report) -> Iterator[str]:
@@ -320,8 +317,6 @@ def _labels(report: Report) -> Iterator[str]:
                 f"{label_text(row['label'])}{where}, where the folds say "
                 f"{label_text(row['predicted'])}."
             )
-    if count := sum(map(len, audit.conflicts)):
-        yield f"{count:,} examples are copies of one another whose labels disagree."
 
 
 def _stop(report: Report) -> Iterator[str]:
@@ -362,7 +357,7 @@ def _next(report: Report, gap: Gap | None, effect: SwapEffect | None) -> Iterato
         sooner = "early stopping, " * (report.stop is None)
         yield f"To narrow the gap, try {sooner}more data, augmentation or weight decay."
     if audit is None:
-        yield "Add an audit (StabilityAudit, or Audit) for a baseline, estimates and wrong labels."
+        yield "Add an audit (StabilityAudit, or Audit) for test estimates and wrong labels."
     if "calibration.json" in report.files and verdict is not Verdict.NO_SKILL:
         yield "To say how sure each prediction is, use calibration()."
     if effect is not None and effect.chaos_floor is None:

@@ -123,8 +123,3 @@ class Sample:
             items.append(self.dataset[key])
         state.streams.seed(seed)
         return items
-
-    def example(self, place: int) -> Any:
-        """One example as its dataset gives it."""
-        with self._state.preserved(seed=place):
-            return self.dataset[self.keys[place]]

@@ -50,8 +50,8 @@ class Study:
         description: What its own arguments say about the data. The run's is `data.description`.
         history: Every reading, as `{tag: [(step, value), ...]}`.
         kept_step: The step whose weights were restored at the end. None means the last.
-        wording: For a program whose users write no Python: phrases of the summary and the page,
-            such as "chaos_floor=True", and what to say in their place.
+        wording: For a program whose users write no Python: regular expressions for phrases of the
+            summary and the page, such as "chaos_floor=True", and what to say in their place.
     """
 
     prefixes: ClassVar[tuple[str, ...]]

@@ -246,6 +246,8 @@ def test_a_lora_shadow_shares_frozen_weights_and_does_not_store_them():
 @pytest.mark.slow
 def test_the_report_shows_examples_as_text():
     project = Project(parts=lambda: {"processing_class": tokenizer()})
-    project.train(Audit(folds=2), folder="run")
-    page = Path("run/_torchstab/report.html").read_text()
-    assert any(tokenizer().decode(tokens(number)) in page for number in range(project.size))
+    project.train(audit := Audit(folds=2), folder="run")
+    texts = [tokenizer().decode(tokens(number)) for number in range(project.size)]
+    assert any(text in Path("run/_torchstab/report.html").read_text() for text in texts)
+    saved = audit.save_report("report.html").read_text()
+    assert all(text in saved for text in texts)
