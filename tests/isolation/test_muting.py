@@ -46,7 +46,8 @@ from tqdm import tqdm
 from tests.isolation.turns import Turns, run
 from torchstab import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
-from torchstab.isolation.muting import diversions, overlay, write_meter
+from torchstab.isolation.muting import diversions, overlay
+from torchstab.isolation.muting.temporary import TemporaryFolder
 
 STEPS = [(1, 10, 100), (2, 20, 200), (3, 30, 300)]
 POOL = ThreadPoolExecutor(1)
@@ -224,7 +225,7 @@ def test_nothing_stays_diverted_and_no_folder_is_left(tmp_path, monkeypatch):
 def test_a_step_searches_no_module_again(monkeypatch):
     with closing(Turns(abs)) as turns:
         turns.step(1, 10)
-        monkeypatch.setattr(diversions.Diversions, "refresh", None)
+        monkeypatch.setattr(diversions.Diversions, "apply", None)
         assert turns.step(1, 10) == [1, 10]
 
 
@@ -376,16 +377,15 @@ def test_requests_are_sent_for_the_model_only(server, monkeypatch):
     assert server.rows == [b"1", b"1"]
 
 
-def test_what_no_diversion_knows_is_refused_before_it_happens():
+def test_what_cannot_be_made_harmless_is_refused_before_it_happens():
     Path("mine").write_text("kept")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = listener.getsockname()
-        hidden = {"remove": os.remove}
+        folder = os.open(".", os.O_RDONLY)
         for attempt, message in [
-            (lambda: io.FileIO("mine", "w"), r"open\('mine'\)"),
-            (lambda: hidden["remove"]("mine"), r"os\.remove\('mine'\)"),
-            (lambda: os.chdir(".."), r"os\.chdir"),
-            (lambda: socket.create_connection(address), r"socket\.connect"),
+            (lambda: os.remove("mine", dir_fd=folder), r"remove\('mine'\)"),
+            (lambda: os.chdir(".."), r"chdir\('..'\)"),
+            (lambda: socket.create_connection(address), r"connect\(.*127.0.0.1"),
         ]:
 
             def catches(is_shadow, attempt=attempt):
@@ -394,27 +394,8 @@ def test_what_no_diversion_knows_is_refused_before_it_happens():
 
             with pytest.raises(UnsupportedSetupError, match=message):
                 run(catches, (False, True))
+        os.close(folder)
     assert files() == {"mine": b"kept"}
-
-
-def test_a_thread_that_outlives_the_turn_stays_muted_and_others_are_not():
-    go, threads = threading.Event(), []
-
-    def late(name):
-        go.wait()
-        Path(name).write_text("")
-
-    def start(name):
-        thread = threading.Thread(target=late, args=[name], daemon=True)
-        thread.start()
-        return thread
-
-    with closing(Turns(start)) as turns:
-        threads = turns.step("model", "shadow")
-        go.set()
-        for thread in threads:
-            thread.join()
-    assert list(files()) == ["model"]
 
 
 def test_a_signals_handler_and_the_collector_work_for_the_model():
@@ -490,26 +471,76 @@ def test_inductor_compiles_in_a_shadow(tmp_path, monkeypatch):
     assert run(lambda size: float(compiled(torch.ones(size))), (2, 3)) == [[4, 6]]
 
 
+def write_natively(path, value):
+    with pyarrow.fs.LocalFileSystem().open_output_stream(str(path)) as stream:
+        stream.write(bytes([value]))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a thread's writes")
-def test_a_compiled_writer_that_no_diversion_knows_is_found_out():
+@pytest.mark.parametrize("folder", [".", "../elsewhere"])
+def test_a_compiled_writer_that_no_diversion_knows_leaves_the_models_file(folder):
     import resource
 
-    def write(value):
-        before = resource.getrusage(resource.RUSAGE_THREAD).ru_oublock
-        with pyarrow.fs.LocalFileSystem().open_output_stream(f"{value}") as stream:
-            stream.write(bytes(5000))
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_oublock - before
-
-    if not write(0):
+    os.makedirs(folder, exist_ok=True)
+    path, before = Path(folder, "w").absolute(), resource.getrusage(resource.RUSAGE_THREAD)
+    write_natively(path, 0)
+    if resource.getrusage(resource.RUSAGE_THREAD).ru_oublock == before.ru_oublock:
         pytest.skip("this folder is not on a disk")
-    with pytest.raises(UnsupportedSetupError, match="compiled library"):
-        run(write, (1, 10))
+
+    def step(value):
+        torch.save(value, "known.pt")
+        if value:
+            write_natively(path, value)
+
+    run(step, (1, 0), (2, 0))  # As under a test of the rank.
+    with pytest.raises(UnsupportedSetupError, match=r"writes .*w through a compiled library"):
+        run(step, (3, 0), (0, 10))
+    assert path.read_bytes() == b"\3"
 
 
-@pytest.mark.parametrize(
-    ("counts", "is_write"), [([0, 4096], False), ([10, 0], False), ([10, 4096], True)]
-)
-def test_an_access_time_or_a_pipe_is_not_taken_for_a_written_file(counts, is_write, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    monkeypatch.setattr(write_meter, "_counts", iter([[0, 0], counts]).__next__)
-    assert write_meter.WriteMeter().has_unexplained_writes() == is_write
+def test_a_log_that_another_process_keeps_is_left_alone():
+    code = "import sys\nfor line in sys.stdin: open('log', 'a').write(line); print(flush=True)"
+    other = subprocess.Popen([sys.executable, "-ISc", code], stdin=-1, stdout=-1)
+
+    def step(value):
+        torch.save(torch.zeros(5000), "known.pt")
+
+    with other, closing(Turns(step)) as turns:
+        for _ in range(2):
+            start = turns.surroundings.mark()
+            step(1)
+            other.stdin.write(b"x\n"), other.stdin.flush(), other.stdout.readline()
+            with turns.surroundings.aside(), turns.sandboxes[0].turn(start):
+                step(10)
+                other.stdin.write(b"x\n"), other.stdin.flush(), other.stdout.readline()
+    assert Path("log").read_text() == "x\n" * 4
+
+
+def test_a_killed_runs_folder_is_removed_and_a_live_ones_stays(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
+    live = TemporaryFolder()
+    killed = Path(tempfile.tempdir, "torchstab-killed")
+    shutil.copytree(Path(live.path).parent, killed)  # The same files, and no process has the lock.
+    run(abs, (1, 10))
+    assert (os.path.isdir(live.path), killed.exists()) == (True, False)
+
+
+def test_a_shadow_opens_no_widget():
+    widgets = pytest.importorskip("ipywidgets")
+    opened = run(lambda _: widgets.FloatProgress().comm is not None, (1, 10))
+    assert opened == [[True, False]]
+
+
+def test_a_function_that_was_stored_for_later_is_diverted_too():
+    Path("mine").write_text("kept")
+    stored = {"remove": os.remove}
+
+    def step(is_shadow, opener=open):
+        if is_shadow:
+            opener("mine", "w").close()
+            io.FileIO("mine", "w").close()
+            stored["remove"]("mine")
+        return os.path.exists("mine")
+
+    assert run(step, (False, True)) == [[True, False]]
+    assert files() == {"mine": b"kept"}

@@ -12,7 +12,7 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
-from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
+from tqdm import tqdm
 
 from torchstab.isolation.equality import are_equal
 from torchstab.isolation.randomness import RandomState, RandomStreams
@@ -180,4 +180,5 @@ def bytes_of(value: Any) -> int:
 
 def progress(task: str, total: int | None = None) -> tqdm[Any]:
     """A bar for a pass over the examples, which shows only if the pass is slow."""
+    # It is text in Jupyter too: a widget would be opened for each pass, shown or not.
     return tqdm(desc=task, total=total, unit=" examples", delay=2, leave=False)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partialmethod
 from itertools import pairwise
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 
 _CORE = ("builtins", "lightning", "numpy", "pytorch_lightning", "torch", "torchmetrics")
 FRAMEWORKS = frozenset(
@@ -35,6 +35,19 @@ def is_library(package: str) -> bool:
     is_installed = "site-packages" in file or "dist-packages" in file
     is_known = package in FRAMEWORKS or package in sys.stdlib_module_names
     return package != "__main__" and (is_installed or is_known)
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    """Whether a frame runs code from the user's own files."""
+    package = package_of(frame.f_globals.get("__name__"))
+    return bool(package) and not is_library(package)  # Generated code has no package.
+
+
+def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and its callers, from the inside out."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def is_framework(module: object) -> bool:

@@ -36,6 +36,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.code import FRAMEWORKS, package_of
+from torchstab.isolation.muting.diversions import Diverted, diverted_version
 from torchstab.isolation.sharing import (
     aligned_clone,
     bytes_of,
@@ -151,6 +152,8 @@ class Forker:
             return weakref.proxy(self._weak_target(item.__repr__.__self__))
         if isinstance(item, Tensor):
             return self._tensor(item)
+        if type(diverted := diverted_version(item)) is Diverted:
+            return diverted
         if is_output(item):
             # What a tracker's hook returned would take the place of an output or a gradient.
             name = item.__qualname__ if cls in (types.FunctionType, types.MethodType) else ""

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from torchstab.errors import UnsupportedSetupError
-from torchstab.isolation.muting.diversions import LoaderChoice, lifted
+from torchstab.isolation.muting.diversions import LoaderChoice, unmuted
 from torchstab.isolation.muting.files import is_path
 from torchstab.isolation.muting.muted import muted
-from torchstab.isolation.muting.overlay import Overlay
+from torchstab.isolation.muting.overlay import EarlierFiles, Overlay
+from torchstab.isolation.muting.threads import end_threads
+from torchstab.isolation.muting.unknown_writers import UnknownWriters
 from torchstab.isolation.outside.masks import LARGE_BYTES, replacing
 from torchstab.isolation.outside.places import ABSENT, Content, Entries, Place, alike
 from torchstab.isolation.outside.state import Contents, Outside, Point, holders
@@ -35,7 +37,7 @@ class Mark:
 
     random: RandomState
     point: Point
-    files: Overlay
+    files: EarlierFiles
 
 
 class Sandbox:
@@ -49,20 +51,21 @@ class Sandbox:
         self,
         outside: Outside,
         streams: RandomStreams,
+        writers: UnknownWriters,
         copies: Mapping[int, object],
         on_close: Callable[[Sandbox], None],
     ) -> None:
         self.disk = Overlay()
-        self._outside, self._streams = outside, streams
+        self._outside, self._streams, self._writers = outside, streams, writers
         self._copies, self._on_close = copies, on_close
         self._own: Contents = {}
-        self._has_written = False
+        self._written: set[Place] = set()
         self._seen = outside.record()  # The model's changes until then are accounted for.
 
     @property
     def has_own_state(self) -> bool:
         """Whether the shadow has changed outside state, or sees other values than the model."""
-        return self._has_written or bool(self._own)
+        return bool(self._written or self._own)
 
     @contextmanager
     def turn(self, start: Mark, choose_loader: LoaderChoice | None = None) -> Iterator[None]:
@@ -78,13 +81,13 @@ class Sandbox:
         outside = self._outside
         earlier = start.point.until()
         _require_restorable(earlier)
-        if not start.files.is_empty:
-            with lifted():
+        if start.files.files:
+            with unmuted():
                 self.disk.adopt(start.files)
         self._streams.restore(start.random)
         outside.show(earlier | self._own, self._mask)
         try:
-            with muted(self.disk, choose_loader):
+            with self._writers.guard(self.disk), muted(self.disk, choose_loader):
                 yield
         except ValueError as error:
             if "read-only" in str(error) and (names := _read_only_arrays(outside)):
@@ -101,6 +104,9 @@ class Sandbox:
         finally:
             written = outside.hide()
             self._seen = outside.now
+            if start.files.files:
+                with unmuted():
+                    self.disk.end_turn(start.files)
             outside.weights.check(after_a_copy=True)
         if earlier or written:
             self._keep(earlier, written)
@@ -170,19 +176,23 @@ class Sandbox:
 
     def close(self) -> None:
         """Drop the shadow's own state and files."""
+        end_threads(self.disk)
         self._on_close(self)
         self._own = {}
-        with lifted():
+        with unmuted():
             self.disk.close()
 
     def _keep(self, earlier: Contents, written: Contents) -> None:
         _require_restorable(written)
-        self._has_written = self._has_written or bool(written)
+        self._written.update(written)
         written = {place: place.mapped(content, self._unmask) for place, content in written.items()}
         for place in earlier | written:
             own = written[place] if place in written else self._own.get(place, earlier[place])
             own = self._reconciled(place, own, is_written=place in written)
-            if place.same(own, place.saved):
+            # What a shadow only reads follows a thread or a handler, whenever that writes to it.
+            if place.same(own, place.saved) or (
+                place not in self._written and self._outside.is_written_concurrently(place)
+            ):
                 self._own.pop(place, None)
             else:
                 self._own[place] = own

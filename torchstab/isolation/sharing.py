@@ -20,7 +20,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from torchstab.errors import UnsupportedSetupError
-from torchstab.isolation.muting.diversions import lifted
+from torchstab.isolation.muting.diversions import unmuted
 from torchstab.isolation.torch_internals import (
     DATA,
     as_plain_tensors,
@@ -103,8 +103,8 @@ class SharedWeights:
 
     def add(self, tensors: Iterable[Tensor], trained: Iterable[Tensor] = ()) -> None:
         """Let copies share `tensors`, except those that were parted or lie beside `trained`."""
-        with as_plain_tensors(), torch.inference_mode(False), lifted():
-            if not (new := [t for t in tensors if t not in self]):
+        with as_plain_tensors(), torch.inference_mode(False), unmuted():
+            if self._file.closed or not (new := [t for t in tensors if t not in self]):
                 return
             excluded = {None, *map(_key, trained)}
             for tensor in new:

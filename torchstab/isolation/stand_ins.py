@@ -28,6 +28,11 @@ TRACKERS = (
 )
 """Packages whose every function and object records something."""
 
+ADVICE = (
+    "Do that from a callback or outside the step, where shadows do not follow, or only if "
+    "trainer.is_global_zero."
+)
+
 _OUTPUT_MODULES = (
     *TRACKERS,
     *("torch.utils.tensorboard", "tensorboardX", "tensorboard.summary", "optuna.trial"),

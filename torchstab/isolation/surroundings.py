@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,16 +12,20 @@ from types import FunctionType
 import torch
 from torch import nn
 
+from torchstab.isolation.code import stack_of
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.muting import files
-from torchstab.isolation.muting.diversions import frames, lifted, state
-from torchstab.isolation.muting.muted import NATIVE_WRITERS, hold, muted, refresh, start_auditing
-from torchstab.isolation.muting.overlay import AnyPath, Overlay
-from torchstab.isolation.muting.signals import signals_deferred
+from torchstab.isolation.muting.diversions import state, unmuted
+from torchstab.isolation.muting.muted import installation, muted
+from torchstab.isolation.muting.overlay import AnyPath, EarlierFiles, Overlay, resolve
+from torchstab.isolation.muting.temporary import remove_abandoned_folders
+from torchstab.isolation.muting.threads import end_threads, turn_of
+from torchstab.isolation.muting.unknown_writers import UnknownWriters
 from torchstab.isolation.outside.masks import replacing
 from torchstab.isolation.outside.state import Contents, Outside, holders
 from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.sandbox import Mark, Sandbox
+from torchstab.isolation.signals import DeferredSignals
 
 __all__ = ["Mark", "Sandbox", "Surroundings", "Trace"]
 
@@ -34,6 +39,12 @@ class Trace:
     _random: RandomState = field(default_factory=list)
     _old: Contents = field(default_factory=dict)
     _new: Contents = field(default_factory=dict)
+
+    @property
+    def new_values(self) -> list[object]:
+        """What the code left in the variables, containers and tensors that it changed."""
+        changes = ((place, old, self._new[place]) for place, old in self._old.items())
+        return [value for place, old, new in changes for value in [*place.added(old, new)] or [new]]
 
     def replay(self) -> None:
         """Do the same inside a shadow's turn, at the point where that code would run."""
@@ -61,16 +72,17 @@ class Surroundings:
 
     def __init__(self, *owners: object, devices: Iterable[torch.device] = ()) -> None:
         self.streams = RandomStreams(*owners, devices=devices)
+        installation.diversions.find()
+        remove_abandoned_folders()
         self._outside = Outside(owners)
+        self._writers = UnknownWriters()
         self._sandboxes: list[Sandbox] = []
-        self._files = Overlay()
+        self._files = EarlierFiles()
         self._stop_watching: Callable[[], object] | None = None
         trained = self._outside.inside.trained.values()
         self.streams.allow_for(each for each in trained if isinstance(each, nn.RNNBase))
         self._stop_sharing = weakref.finalize(self, self._outside.weights.close)
         self._stop_sharing.atexit = False
-        start_auditing()
-        refresh()
 
     @property
     def shared(self) -> list[object]:
@@ -114,14 +126,11 @@ class Surroundings:
     @contextmanager
     def aside(self) -> Iterator[Mark]:
         """Yield the state that the model's turn left, and put it back after the shadows' turns."""
-        with signals_deferred():
-            self._outside.weights.check()
-            self._outside.record()
-            left, release = self._mark(), hold()
+        with self._model_at_rest():
+            left = self._mark()
             try:
                 yield left
             finally:
-                release()
                 self.streams.restore(left.random)
 
     @contextmanager
@@ -159,11 +168,10 @@ class Surroundings:
         self._look(afresh=True)
         inside = self._outside.inside
         copies = {} if forker is None else forker.copies_of(inside.trained | inside.objects)
-        sandbox = Sandbox(self._outside, self.streams, copies, self._forget)
+        sandbox = Sandbox(self._outside, self.streams, self._writers, copies, self._forget)
         sandbox.review()
         self._sandboxes.append(sandbox)
-        if self._stop_watching is None:
-            self._stop_watching = _watch(self)
+        self._start_watching()
         return sandbox
 
     @contextmanager
@@ -175,14 +183,13 @@ class Surroundings:
             like: The shadow whose surroundings the body sees. By default, the model's.
         """
         outside = self._outside
-        outside.weights.check()
-        outside.record()
-        if outside.is_stale:
-            self._look()
+        self._start_watching()
         outer = like or state.muting
-        search, disk = outside.search, Overlay(None if outer is None else outer.disk)
-        with ExitStack() as stack:
-            stack.enter_context(signals_deferred())
+        disk = Overlay(None if outer is None else outer.disk)
+        with self._model_at_rest(interruptible=True), ExitStack() as stack:
+            if outside.is_stale:
+                self._look()
+            search = outside.search
             stack.enter_context(self.streams.preserved(seed))
             stack.callback(outside.weights.check, after_a_copy=True)
             if like is not None and (own := like.contents()):
@@ -196,6 +203,7 @@ class Surroundings:
             outside.show({p: p.mapped(p.saved, private) for p in copied}, replacing(search.masks))
             stack.callback(outside.hide)
             stack.callback(_discard, disk)
+            stack.enter_context(self._writers.guard(disk))
             stack.enter_context(muted(disk))
             yield
 
@@ -203,12 +211,34 @@ class Surroundings:
         """End every sandbox."""
         for sandbox in list(self._sandboxes):
             sandbox.close()
-        _discard(self._files)
+        self._files.close()
         self._outside.forget()
         self._stop_sharing()
+        with unmuted():
+            self._writers.close()
+        if self._stop_watching is not None:
+            self._stop_watching()
+
+    @contextmanager
+    def _model_at_rest(self, interruptible: bool = False) -> Iterator[None]:
+        """Hold back the model's threads and signal handlers, and note all that it has done."""
+        outside = self._outside
+        with DeferredSignals(interruptible=interruptible), turn_of(self):
+            outside.weights.check()
+            outside.record()
+            if not outside.is_viewed:
+                self._writers.end_models_turn(outside.search.paths, outside.inside.paths)
+            try:
+                yield
+            finally:
+                self._writers.begin_models_turn()
+
+    def _start_watching(self) -> None:
+        if self._stop_watching is None and self._stop_sharing.alive:
+            self._stop_watching = _watch(self)
 
     def _mark(self) -> Mark:
-        self._files = Overlay()
+        self._files = EarlierFiles()
         return Mark(self.streams.capture(), self._outside.now, self._files)
 
     def _look(self, afresh: bool = False) -> None:
@@ -223,33 +253,32 @@ class Surroundings:
 
     def _forget(self, sandbox: Sandbox) -> None:
         self._sandboxes = [each for each in self._sandboxes if each is not sandbox]
-        if not self._sandboxes and self._stop_watching is not None:
-            self._stop_watching()
-            self._stop_watching = None
 
-    def _before_write(self, path: AnyPath) -> None:
+    def _before_write(self, path: AnyPath, is_removed: bool) -> None:
         """A shadow must find a file as it was before the model's code changed it."""
+
+        def is_needed(file: str) -> bool:
+            return not all(sandbox.disk.has_version_of(file) for sandbox in self._sandboxes)
+
+        self._writers.known.add(resolve(path))
         code = self._outside.search.code
-        is_missed = not all(sandbox.disk.has_version_of(path) for sandbox in self._sandboxes)
-        if is_missed and any(frame.f_code in code for frame in frames()):
-            self._files.preserve(path)
+        if any(frame.f_code in code for frame in stack_of(sys._getframe())):
+            self._files.save(path, is_removed, is_needed)
 
 
 def _watch(surroundings: Surroundings) -> Callable[[], object]:
     """Have `surroundings` told of writes, until the result is called or it is collected."""
     method = weakref.WeakMethod(surroundings._before_write)
 
-    def watcher(path: AnyPath) -> None:
+    def watcher(path: AnyPath, is_removed: bool) -> None:
         if (before_write := method()) is not None:
-            before_write(path)
+            before_write(path, is_removed)
 
-    def stop() -> None:
-        files.watchers.remove(watcher)
-        release()
-
-    release = NATIVE_WRITERS.hold()
+    stack = ExitStack()
+    stack.enter_context(installation)
     files.watchers.append(watcher)
-    return weakref.finalize(surroundings, stop)
+    stack.callback(files.watchers.remove, watcher)
+    return weakref.finalize(surroundings, stack.close)
 
 
 def _is_same_call(first: object, second: object) -> bool:
@@ -260,5 +289,6 @@ def _is_same_call(first: object, second: object) -> bool:
 
 
 def _discard(disk: Overlay) -> None:
-    with lifted():
+    end_threads(disk)
+    with unmuted():
         disk.close()

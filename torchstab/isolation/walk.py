@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from logging import Logger
+from pathlib import PurePath
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,6 +26,8 @@ BULK = 1000
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
 LINKS_TO_THE_TRAINER = ("trainer", "_trainer")
 SEQUENCES = (list, tuple, deque, set, frozenset)
+
+_LONGEST_PATH = 256
 
 Parts = Iterable[tuple[Any, object]]
 """What an object holds, each after its name, key or index."""
@@ -107,6 +111,14 @@ def reachable(*roots: object, skip: tuple[type, ...] = ()) -> Iterator[Any]:
     for found in walk(roots, parts):
         if type(found.value) not in SCALARS and not found.is_a(type, *closed):
             yield found.value
+
+
+def paths_among(walked: Iterable[Found]) -> set[str]:
+    """Go through a walk, and return what in it may be the path of a file or folder."""
+    texts = (
+        str(found.value) for found in walked if found.is_a(PurePath) or type(found.value) is str
+    )
+    return {text for text in texts if os.sep in text and len(text) < _LONGEST_PATH}
 
 
 def is_link(key: object) -> bool:

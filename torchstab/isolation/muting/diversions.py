@@ -5,16 +5,15 @@ from __future__ import annotations
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce, wraps
-from types import BuiltinFunctionType, FrameType, ModuleType
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from torchstab.isolation.code import is_library, package_of
-from torchstab.isolation.muting.write_meter import WriteMeter
+from torchstab.isolation.code import is_users_frame, stack_of
 from torchstab.isolation.torch_internals import COMPILING, FETCHING
 
 if TYPE_CHECKING:
@@ -31,8 +30,7 @@ _MACHINERY = (
     "multiprocessing.resource_",
 )
 # Python's own imports go through these.
-_NOT_SEARCHED = ("_io", "nt", "posix")
-_ABSENT: Any = object()
+_NOT_SEARCHED = ("_io", "nt", "posix", "_signal")
 
 
 @dataclass
@@ -42,26 +40,22 @@ class Muting:
     Attributes:
         disk: Where its files go.
         choose_loader: Gives the loader to iterate in the place of one that the code asks for.
-        hold: Keeps the functions diverted, for a thread that outlives the turn.
-        threads: The threads that it has started.
+        threads: The threads that it has started in this turn.
         skipped: What it tried that was left undone, and gave it an empty answer.
         refusal: What it was refused, in case its own code catches the error.
-        meter: Notices writes that nothing diverted.
     """
 
     disk: Overlay
     choose_loader: LoaderChoice | None
-    hold: Callable[[], Callable[[], None]]
     threads: list[threading.Thread] = field(default_factory=list)
     skipped: str | None = None
     refusal: Exception | None = None
-    meter: WriteMeter = field(default_factory=WriteMeter)
 
     def resumed(self, function: Function) -> Function:
         """`function`, run as this copy's code wherever it is called."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with running(self):
+            with running_as(self):
                 return function(*args, **kwargs)
 
         return call
@@ -69,46 +63,39 @@ class Muting:
 
 class _ThreadState(threading.local):
     muting: Muting | None = None
-    is_lifted = False
+    is_unmuted = False
 
 
 state = _ThreadState()
 
 
-class running:
+class running_as:
     """Makes this thread run as `muting`'s copy. A class, since it is entered at every step."""
 
     def __init__(self, muting: Muting | None) -> None:
         self._muting = muting
 
     def __enter__(self) -> None:
-        self._before = state.muting, state.is_lifted
-        state.muting, state.is_lifted = self._muting, self._muting is None
+        self._before = state.muting, state.is_unmuted
+        state.muting, state.is_unmuted = self._muting, self._muting is None
 
     def __exit__(self, *_: object) -> None:
-        state.muting, state.is_lifted = self._before
+        state.muting, state.is_unmuted = self._before
 
 
-def lifted() -> running:
-    """Makes this thread run as neither a copy nor the user's model."""
-    return running(None)
+def unmuted() -> running_as:
+    """Makes this thread run as neither a copy nor the user's model, so nothing is diverted."""
+    return running_as(None)
 
 
-def frames() -> Iterator[FrameType]:
-    """This thread's stack, from the inside out."""
-    frame: FrameType | None = sys._getframe()
-    while frame := frame and frame.f_back:
-        yield frame
-
-
-def is_trusted() -> bool:
+def _is_shared_work() -> bool:
     """Whether the caller is a compiler, a loader's plumbing, or a data set reading an example."""
     is_users = False
-    for frame in frames():
+    for frame in stack_of(sys._getframe()):
         module = str(frame.f_globals.get("__name__"))
         if module in _READING_EXAMPLES or (not is_users and module.startswith(_MACHINERY)):
             return True
-        is_users = is_users or not is_library(package_of(module))
+        is_users = is_users or is_users_frame(frame)
     return False
 
 
@@ -117,29 +104,28 @@ class Diversion:
     """What takes a function's place.
 
     Attributes:
-        instead: Gets the `Muting`, the function and its arguments, and runs with muting lifted.
+        instead: Gets the `Muting`, the function and its arguments, and runs unmuted.
         notice: Gets the arguments of a call that is not a copy's, before it is made.
     """
 
     instead: Function
     notice: Function | None = None
 
-    def wrap(self, function: Function, is_method: bool) -> Any:
+    def wrap(self, function: Function) -> Function:
         """`function`, diverted."""
 
         @wraps(function, updated=())
         def diverted(*args: Any, **kwargs: Any) -> Any:
             if (muting := state.muting) is None:
-                if self.notice is not None:
+                if self.notice is not None and not state.is_unmuted:
                     self.notice(*args, **kwargs)
                 return function(*args, **kwargs)
-            with lifted(), muting.meter.explained():
-                if is_trusted():
-                    muting.meter.excuse()
+            with unmuted():
+                if _is_shared_work():
                     return function(*args, **kwargs)
                 return self.instead(muting, function, *args, **kwargs)
 
-        return diverted if is_method else Diverted(function, diverted)
+        return diverted
 
 
 class Diverted:
@@ -153,8 +139,17 @@ class Diverted:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__  # For `os.supports_fd` and the like.
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
     def __instancecheck__(self, item: object) -> bool:
         return isinstance(item, self.__wrapped__)
+
+    def __subclasscheck__(self, cls: type) -> bool:
+        return issubclass(cls, self.__wrapped__)
 
     def __mro_entries__(self, bases: object) -> tuple[type]:
         return (self.__wrapped__,)
@@ -163,8 +158,19 @@ class Diverted:
         return pkgutil.resolve_name, (f"{self.__wrapped__.__module__}:{self.__qualname__}",)
 
 
+_diverted: dict[int, Diverted] = {}
+"""By the id of each original, and by its own."""
+_aliases: dict[str, tuple[int, list[str]]] = {}
+"""For each module, its size and its names for such functions. It is searched again if it grows."""
+
+
+def diverted_version(item: object) -> object:
+    """What a copy should call in the place of `item`, which code has stored for later."""
+    return _diverted.get(id(item), item)
+
+
 class Diversions:
-    """Diverts functions, under every name that a module has for them, while anyone holds it.
+    """Diverts functions, under every name that a module has for them.
 
     Args:
         table: By `"module:qualified.name"`. A module is looked into once it has been imported.
@@ -172,97 +178,69 @@ class Diversions:
 
     def __init__(self, table: Mapping[str, Diversion]) -> None:
         self._table = table
-        self.lock = threading.RLock()
-        self._holders = 0
         self._modules = 0
-        self._functions: set[object] = set()
-        self._aliases: dict[str, tuple[int, list[str]]] = {}  # Kept until a module grows.
-        self._variables: list[tuple[dict[str, Any], str, object, object]] = []
-        self._members: list[tuple[type, str, object, object]] = []
+        self._variables: list[tuple[dict[str, Any], str]] = []
+        self._methods: dict[tuple[type, str], tuple[object, object]] = {}
 
-    def hold(self) -> Callable[[], None]:
-        """Divert the functions until the result is called."""
-        with self.lock:
-            self._holders += 1
-            if self._modules != len(sys.modules) or (self._holders == 1 and not self._apply()):
-                self.refresh()
-        return self._release
+    @property
+    def has_new_modules(self) -> bool:
+        """Whether any were imported since `apply`."""
+        return self._modules != len(sys.modules)
 
-    def refresh(self) -> None:
-        """Look for the functions again: modules were imported, or their names rebound."""
-        with self.lock, lifted():
-            self._undo()
-            self._modules = len(sys.modules)
-            self._resolve()
-            if self._holders:
-                self._apply()
-
-    def _release(self) -> None:
-        with self.lock:
-            self._holders -= 1
-            if not self._holders:
-                self._undo()
-
-    def _apply(self) -> bool:
-        """Return whether every function was still where it had been found."""
-        is_complete = True
-        for variables, name, original, diverted in self._variables:
-            if (found := variables.get(name)) is original:
-                variables[name] = diverted
-            elif found is not diverted:  # A module can be listed under two names.
-                is_complete = False
-        for cls, name, original, diverted in self._members:
-            if cls.__dict__.get(name, _ABSENT) is original:
-                setattr(cls, name, diverted)
-            else:
-                is_complete = False
-        return is_complete
-
-    def _undo(self) -> None:
-        for variables, name, original, diverted in self._variables:
-            if variables.get(name) is diverted:
-                variables[name] = original
-        for cls, name, original, diverted in self._members:
-            if cls.__dict__.get(name) is diverted:
-                delattr(cls, name) if original is _ABSENT else setattr(cls, name, original)
-
-    def _resolve(self) -> None:
-        self._members, names = [], set()
-        diverted: dict[object, object] = {}
+    def find(self) -> None:
+        """Prepare the diverted version of each function that has been imported by now."""
         for target, diversion in self._table.items():
-            home, _, path = target.partition(":")
-            *classes, name = path.split(".")
-            owner: Any = reduce(_member, classes, sys.modules.get(home))
-            function: Any = None if owner is None else _member(owner, name)
-            if classes and function is not None:
-                method = diversion.wrap(function, is_method=True)
-                self._members.append((owner, name, vars(owner).get(name, _ABSENT), method))
-            elif _is_function(function):
-                diverted.setdefault(function, diversion.wrap(function, is_method=False))
-                names.add(name)
-        if not self._functions.issuperset(diverted):
-            self._functions, self._aliases = set(diverted), {}
-        self._variables = []
+            owner, name = _owner_and_name(target)
+            function = vars(owner).get(name) if isinstance(owner, ModuleType) else None
+            if callable(function) and id(function) not in _diverted:
+                diverted = Diverted(function, diversion.wrap(function))
+                _diverted[id(function)] = _diverted[id(diverted)] = diverted
+                _aliases.clear()
+
+    def apply(self) -> None:
+        """Divert all that is not diverted yet."""
+        self.find()
+        self._rebind()
+        for target, diversion in self._table.items():
+            cls, name = _owner_and_name(target)
+            if isinstance(cls, type) and (cls, name) not in self._methods and hasattr(cls, name):
+                method = diversion.wrap(getattr(cls, name))
+                self._methods[cls, name] = vars(cls).get(name), method
+                setattr(cls, name, method)
+
+    def undo(self) -> None:
+        """Put every function back, also in the modules that were imported in the meantime."""
+        if self.has_new_modules:
+            self._rebind()
+        while self._variables:
+            variables, name = self._variables.pop()
+            if type(diverted := variables.get(name)) is Diverted:
+                variables[name] = diverted.__wrapped__
+        while self._methods:
+            (cls, name), (original, method) = self._methods.popitem()
+            if vars(cls).get(name) is method:
+                delattr(cls, name) if original is None else setattr(cls, name, original)
+
+    def _rebind(self) -> None:
+        self._modules, self._variables = len(sys.modules), []
         for home, module in list(sys.modules.items()):
-            if issubclass(type(module), ModuleType) and home not in _NOT_SEARCHED:
-                variables = object.__getattribute__(module, "__dict__")
-                if self._aliases.get(home, (None,))[0] != len(variables):
-                    self._aliases[home] = len(variables), self._names_in(home, variables, names)
-                for name in self._aliases[home][1]:
-                    if _is_function(found := variables.get(name)) and found in diverted:
-                        self._variables.append((variables, name, found, diverted[found]))
-
-    def _names_in(self, home: str, variables: dict[str, Any], usual: set[str]) -> list[str]:
-        """What `from os import remove` left. Packages are many, so only `usual` names count."""
-        package = home.partition(".")[0]
-        is_searched = package in sys.stdlib_module_names or not is_library(package)
-        names = list(variables) if is_searched else variables.keys() & usual
-        return [n for n in names if _is_function(f := variables.get(n)) and f in self._functions]
+            if not issubclass(type(module), ModuleType) or home in _NOT_SEARCHED:
+                continue
+            variables = object.__getattribute__(module, "__dict__")
+            if _aliases.get(home, (None,))[0] != len(variables):
+                has_any = not _diverted.keys().isdisjoint(map(id, variables.values()))
+                found = list(variables.items()) if has_any else ()
+                _aliases[home] = len(variables), [name for name, f in found if id(f) in _diverted]
+            for name in _aliases[home][1]:
+                if (diverted := _diverted.get(id(variables.get(name)))) is not None:
+                    variables[name] = diverted
+                    self._variables.append((variables, name))
 
 
-def _is_function(item: object) -> bool:
-    """The hash of anything else may run its own code."""
-    return callable(item) and type(item).__hash__ in (object.__hash__, BuiltinFunctionType.__hash__)
+def _owner_and_name(target: str) -> tuple[Any, str]:
+    home, _, path = target.partition(":")
+    *classes, name = path.split(".")
+    return reduce(_member, classes, sys.modules.get(home)), name
 
 
 def _member(owner: object, name: str) -> Any:

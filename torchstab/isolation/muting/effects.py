@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -15,19 +17,16 @@ from urllib.response import addinfourl
 from torch.utils.data import DataLoader
 
 from torchstab.isolation.muting.diversions import Diversion, Function, Muting
-from torchstab.isolation.muting.files import SKIPPED
-from torchstab.isolation.stand_ins import refuse
+from torchstab.isolation.muting.files import SKIPPED, refused
+from torchstab.isolation.muting.threads import adopt
+from torchstab.isolation.stand_ins import ADVICE, refuse
 
-ADVICE = (
-    "Do that from a callback or outside the step, where shadows do not follow, or only if "
-    "trainer.is_global_zero."
-)
-
+_REFUSED_IN_OS = ("chdir", "fchdir", "execv", "execve", "killpg", "posix_spawn", "posix_spawnp")
 # It reads its input to the end, so that whoever writes to it meets no broken pipe.
 _IDLE = [sys.executable, "-ISc", "import sys\nwhile sys.stdin.buffer.read(65536): pass"]
 
 
-def _lifted(muting: Muting, function: Function, *args: Any, **kwargs: Any) -> Any:
+def _as_usual(muting: Muting, function: Function, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
@@ -37,22 +36,9 @@ def _iterate(muting: Muting, iterate: Function, loader: DataLoader[Any]) -> Any:
 
 
 def _start_thread(muting: Muting, start: Function, thread: threading.Thread) -> None:
-    run, release = muting.resumed(thread.run), muting.hold()
-
-    def run_muted() -> None:
-        try:
-            run()
-        finally:
-            vars(thread).pop("run")
-            release()
-
-    vars(thread)["run"] = run_muted
+    adopt(thread, muting.disk, muting.resumed(thread.run))
+    start(thread)
     muting.threads.append(thread)
-    try:
-        start(thread)
-    except RuntimeError:
-        release()
-        raise
 
 
 def _submit(muting: Muting, _: Function, pool: object, task: Function, /, *a: Any, **k: Any) -> Any:
@@ -131,6 +117,17 @@ def _send(muting: Muting, send: Function, channel: socket.socket, data: bytes, *
     return muting.resumed(refuse)(message)
 
 
+def _connect(muting: Muting, connect: Function, channel: socket.socket, address: Any) -> Any:
+    if channel.type == socket.SOCK_DGRAM:  # That sends nothing yet.
+        return connect(channel, address)
+    return refused(muting, connect, address)
+
+
+def _kill(muting: Muting, kill: Function, process: int, number: int) -> Any:
+    is_harmless = process == os.getpid() or not number
+    return kill(process, number) if is_harmless else refused(muting, kill, process)
+
+
 EFFECTS = {
     "torch.utils.data:DataLoader.__iter__": Diversion(_iterate),
     "threading:Thread.start": Diversion(_start_thread),
@@ -146,9 +143,17 @@ EFFECTS = {
     "requests:Session.send": Diversion(_requests),
     "httpx:Client.send": Diversion(_httpx),
     "urllib.request:OpenerDirector.open": Diversion(_urllib),
-    **{f"socket:socket.{name}": Diversion(_send) for name in ("send", "sendall", "sendto")},
+    **{
+        f"socket:socket.{name}": Diversion(_send)
+        for name in ("send", "sendall", "sendto", "sendmsg")
+    },
+    **{f"socket:socket.{name}": Diversion(_connect) for name in ("connect", "connect_ex")},
+    "os:kill": Diversion(_kill),
+    "signal:signal": Diversion(lambda muting, _, number, handler: signal.getsignal(number)),
+    **{f"os:{name}": Diversion(refused) for name in _REFUSED_IN_OS},
+    "builtins:input": Diversion(refused),
     "ssl:SSLSocket.send": Diversion(_send),
-    "warnings:_showwarnmsg": Diversion(_lifted),
+    "warnings:_showwarnmsg": Diversion(_as_usual),
     **dict.fromkeys(
         [
             *(f"logging:Logger.{name}" for name in ("handle", "addHandler", "removeHandler")),
@@ -159,7 +164,9 @@ EFFECTS = {
             *("builtins:breakpoint", "atexit:register", "matplotlib.pyplot:show"),
             *("IPython.display:display", "IPython.display:clear_output"),
             "tensorboard.summary.writer.event_file_writer:EventFileWriter.add_event",
-            *("ray.train:report", "ray.tune:report"),
+            *("ray.train:report", "ray.tune:report", "ipywidgets.widgets.widget:Widget.open"),
+            *("os:putenv", "os:unsetenv", "syslog:syslog", "webbrowser:open"),
+            *("signal:alarm", "signal:setitimer"),
         ],
         SKIPPED,
     ),

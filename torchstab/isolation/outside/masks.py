@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from torchstab.isolation.muting.diversions import state
+from torchstab.isolation.muting.diversions import diverted_version, state
 from torchstab.isolation.stand_ins import StandIn, is_output
 from torchstab.isolation.torch_internals import LoaderIterator
 from torchstab.isolation.walk import Found, dictionary_of
@@ -36,6 +36,8 @@ def mask_for(found: Found, is_trained: bool, is_written: bool) -> object:
     item = found.value
     if is_trained:
         return StandIn(item, found.name, _USES_THE_MODEL, is_mask=True)
+    if (diverted := diverted_version(item)) is not item:
+        return diverted
     if is_output(item) or found.is_a(queue.Queue, io.StringIO, io.BytesIO):
         return StandIn(item, found.name, is_mask=True)
     if type(item) is CACHED:

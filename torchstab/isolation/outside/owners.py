@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Container, Iterable
 from functools import partial
 from types import FunctionType, MethodType
@@ -18,7 +17,16 @@ from torchstab.isolation.copying import is_shared, is_stateless
 from torchstab.isolation.randomness import GENERATOR_TYPES
 from torchstab.isolation.stand_ins import is_output
 from torchstab.isolation.torch_internals import MODULE_PARTS, tensor_hooks
-from torchstab.isolation.walk import BULK, Found, Parts, enclosed_by, is_link, parts_of, walk
+from torchstab.isolation.walk import (
+    BULK,
+    Found,
+    Parts,
+    enclosed_by,
+    is_link,
+    parts_of,
+    paths_among,
+    walk,
+)
 
 TRAINED = (nn.Module, Optimizer, LRScheduler)
 
@@ -42,6 +50,7 @@ class Owners:
         exits: What a copy shares with the model: classes, plain functions, data sets.
         closures: The functions that are copied, but for their globals.
         data: What they hold that is data, and so is shared too if the code names it.
+        paths: The paths that they hold.
     """
 
     def __init__(self, owners: Iterable[Any], read_by_data: Container[object] = ()) -> None:
@@ -56,7 +65,7 @@ class Owners:
         self._read_by_data = read_by_data
         homes = {package_of(type(each).__module__) for each in self.objects.values()}
         self._projects = homes - FRAMEWORKS
-        deque(walk(self.objects.values(), self._parts), maxlen=0)
+        self.paths = paths_among(walk(self.objects.values(), self._parts))
 
     def is_users(self, module: object) -> bool:
         """Whether a module's name is in the user's own files, or in their installed project."""

@@ -10,6 +10,7 @@ import array
 import enum
 import itertools
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
@@ -42,6 +43,7 @@ from torchstab.isolation.walk import (
     is_link,
     items_of,
     parts_of,
+    paths_among,
     slots_of,
     walk,
 )
@@ -76,6 +78,7 @@ class Search:
         private: Makes a copy's own version of some others, which cannot be put back in place.
         shared: The objects that have a place, which copies should refer to as they are.
         weights: The parameters and buffers of the modules among them.
+        paths: The paths among them, and in the code.
         names: What the code names.
         written: What it is seen to write to.
         changed: That, and what it adds to or assigns on `self`.
@@ -96,6 +99,7 @@ class Search:
         self.shared: dict[int, object] = {}
         self.generators: list[object] = []
         self.weights: list[Tensor] = []
+        self.paths: set[str] = set()
         self.code: set[CodeType] = set()
         self.names = {"__setitem__"} if reading else set(_READING)
         self.written: set[str] = set()
@@ -123,7 +127,7 @@ class Search:
     def _follow(self) -> None:
         while self._roots:
             roots, self._roots = self._roots, []
-            deque(walk(roots, self._parts, self._seen), maxlen=0)
+            self.paths |= paths_among(walk(roots, self._parts, self._seen))
             waiting, self._waiting = self._waiting, []
             for is_due, action in waiting:
                 action() if is_due() else self._waiting.append((is_due, action))
@@ -193,6 +197,7 @@ class Search:
         names = names_of(function.__code__)
         self.code.add(function.__code__)
         self.names |= names.used
+        self.paths.update(name for name in names.used if os.sep in name)
         self.written |= names.written
         self.changed |= names.written | names.grown | names.assigned
         for name in names.globals:

@@ -9,11 +9,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchstab.isolation.copying import LARGE
+from torchstab.isolation.muting.threads import models_threads
 from torchstab.isolation.outside.masks import replacing
 from torchstab.isolation.outside.owners import Owners
 from torchstab.isolation.outside.places import ABSENT, Content, Place
 from torchstab.isolation.outside.search import Search
 from torchstab.isolation.sharing import SharedWeights, has_storage
+from torchstab.isolation.signals import signal_handlers
 from torchstab.isolation.walk import SCALARS, reachable
 
 Contents = dict[Place, Content]
@@ -59,6 +61,7 @@ class Outside:
         self.is_stale = False
         self.now = Point()
         self.weights = SharedWeights()
+        self._concurrent: tuple[object, set[Hashable]] = None, set()
         self._masked: list[Place] = []
         self._shown: list[Contents] = []  # For each view that is open, what it has to put back.
         self.reading = Search(Owners(()), (), (), None)
@@ -121,6 +124,16 @@ class Outside:
             self.places, self._masked = before
 
         return search, narrow
+
+    def is_written_concurrently(self, place: Place) -> bool:
+        """Whether a signal's handler or a thread can get at `place`, and training only reads it."""
+        if not self.search.changed.isdisjoint(place.names):
+            return False
+        threads = models_threads()
+        if self._concurrent[0] != (key := (self.search, threads)):
+            roots = [*signal_handlers(), *threads, *(v for t in threads for v in vars(t).values())]
+            self._concurrent = key, set(Search(Owners(()), roots, (), self.reading).spots)
+        return place.spot in self._concurrent[1]
 
     def forget(self) -> None:
         """Free what the places have saved, until the next search."""
