@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tests.answers.tables import overlapping
-from torchstab.answers.labels import FLAGGED, class_scores, outlier_scores, worst_parts
+from torchstab.answers.labels import FLAGGED, class_scores, outlier_scores, relative_losses, worst_parts
 
 
 def judged(probabilities, labels):
@@ -110,6 +110,15 @@ def test_normal_residuals_are_flagged_from_about_three_deviations():
     median, upper = stats.halfnorm.ppf([0.5, 0.75])
     flagged = outlier_scores(7 * residuals.square()) < FLAGGED
     assert residuals[flagged].abs().min() == pytest.approx(upper + 4 * (upper - median), abs=0.02)
+
+
+def test_an_error_is_judged_beside_those_of_like_predictions():
+    predicted = torch.linspace(1, 20, 1000)
+    errors = 0.1 * predicted * torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    errors[50] = 3  # An ordinary error for the largest values.
+    plain, relative = errors**2, relative_losses(errors**2, predicted)
+    assert outlier_scores(relative)[50] < FLAGGED < outlier_scores(plain)[50]
+    assert (outlier_scores(relative) < FLAGGED).sum() < 8 < (outlier_scores(plain) < FLAGGED).sum()
 
 
 def test_outlier_scores_take_negative_equal_and_missing_losses():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -37,6 +38,7 @@ MAX_CLASSES = 4096
 _ROUNDS = 20
 _BALANCING_ROUNDS = 6
 _PRIOR_EXAMPLES = 20
+_BANDS, _BAND_EXAMPLES = 5, 60
 _CHUNK = 2**22
 
 
@@ -149,6 +151,18 @@ def outlier_scores(losses: Tensor, least: float = 0.0) -> Tensor:
     median, upper = (math.sqrt(float(known[len(known) * n // 4]) - floor) for n in (2, 3))
     fence = max((upper + 4 * (upper - median)) ** 2, least - floor, torch.finfo().eps)
     return fence / (fence + losses - floor)
+
+
+def relative_losses(losses: Tensor, predicted: Tensor) -> Tensor:
+    """Each loss over the usual one for such a prediction, since large values have large errors."""
+    known = (losses.isfinite() & predicted.isfinite()).nonzero()[:, 0]
+    if len(known) < 2 * _BAND_EXAMPLES:
+        return losses
+    losses = losses.double() - losses[known].min()
+    bands = known[predicted[known].argsort()].chunk(min(len(known) // _BAND_EXAMPLES, _BANDS))
+    centres, usual = ([float(each[band].median()) for band in bands] for each in (predicted, losses))
+    least = max(float(losses[known].median()) / 4, torch.finfo().tiny)
+    return losses / torch.from_numpy(np.interp(predicted, centres, usual)).clamp(min=least)
 
 
 def _logs(probabilities: Tensor) -> Tensor:

@@ -58,6 +58,8 @@ def find_flags(snapshot: Snapshot, evidence: Tensor | None, names: Sequence[str]
     if excuse := _excuse(snapshot):
         scores = torch.full((size,), math.nan, dtype=torch.float64)
         notes = [f"No labels were judged, since {excuse}."]
+        if task is Task.REGRESSION and math.isfinite(snapshot.heldout.mean):
+            notes.append("Grossly wrong targets can cause that: see the largest heldout_loss.")
         return Flags(scores, scores > 0, notes=notes, are_judged=False)
     own = opinions_of(snapshot, snapshot.predictions)
     if evidence is None or evidence.shape[1:] != own[0].shape:  # Other checks kept other things.
@@ -69,7 +71,10 @@ def find_flags(snapshot: Snapshot, evidence: Tensor | None, names: Sequence[str]
     else:
         # Tokens that get better than even odds on average are not wrong, however good the rest.
         least = math.log(2) if task is Task.TOKENS else 0.0
-        scores = labels.outlier_scores(labels.blended(*evidence)[:, 0], least)
+        losses = labels.blended(*evidence)[:, 0]
+        if (values := snapshot.predictions) is not None and len(values.rows) == size:
+            losses = labels.relative_losses(losses, values.outputs.reshape(size, -1).mean(1))
+        scores = labels.outlier_scores(losses, least)
         flags = Flags(scores, scores < labels.FLAGGED)
         if task is Task.TOKENS:
             flags.notes.append(
