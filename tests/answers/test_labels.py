@@ -7,7 +7,13 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tests.answers.tables import overlapping
-from torchstab.answers.labels import FLAGGED, class_scores, outlier_scores, relative_losses, worst_parts
+from torchstab.answers.labels import (
+    FLAGGED,
+    class_scores,
+    outlier_scores,
+    relative_losses,
+    worst_parts,
+)
 
 
 def judged(probabilities, labels):

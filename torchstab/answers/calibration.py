@@ -23,6 +23,7 @@ from torchstab.answers.task import Task
 
 FORMAT, FORMAT_VERSION = "torchstab.Calibration", 1
 FILE_NAME = "calibration.json"
+_FITTED_LOGITS = 2**23
 
 Array = TypeVar("Array", Tensor, NDArray[Any])
 
@@ -74,13 +75,13 @@ class Calibration:
             separate = [Quantiles.of(each, units) for each in errors.reshape(len(units), -1).T]
             return cls(heldout.task, has_groups=has_groups, separate=separate)
         logits, labels = heldout.questions()
-        scaling = fit_scaling(logits, labels, bias)
+        scaling = fit_scaling(logits, labels, bias, _FITTED_LOGITS)
         shifts = scaling.bias.diff()[:, 0] if heldout.is_sigmoid else scaling.bias[0]
         kind = heldout.is_sigmoid, heldout.of_probabilities, has_groups
         found = cls(heldout.task, scaling.temperature, shifts.tolist(), *kind)
         if heldout.task is Task.TOKENS:
             return found
-        losses = -scaling(logits).gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+        losses = scaling.log_losses(logits, labels)
         separate = [
             Quantiles.of(own[given == label], units[given == label])
             for own, given in zip(losses.T, labels.T, strict=True)

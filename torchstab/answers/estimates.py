@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from scipy.special import stdtrit
 from torch import Tensor
@@ -36,7 +37,7 @@ class Scores:
     Attributes:
         values: The numbers. Those with no weight do not count, and may be NaN.
         weights: How much each counts in the mean.
-        units: Related examples share a unit, and units are taken to be independent.
+        units: Related examples share a unit, numbered from 0. Units are taken to be independent.
 
     Example:
         >>> import torch
@@ -49,21 +50,23 @@ class Scores:
     weights: Tensor
     units: Tensor
 
-    @property
+    @cached_property
     def mean(self) -> float:
         """The weighted mean, or NaN if no example counts."""
-        return _centred(self.values, self.weights)[0]
+        weights = self.weights.double()
+        return float(weights @ self.values.double().where(weights > 0, 0.0) / weights.sum())
+
+    @cached_property
+    def by_unit(self) -> tuple[Tensor, Tensor]:
+        """For each unit that counts: its share of the weight, and its part in the mean's error."""
+        shares = (self.weights.double() / self.weights.double().sum()).nan_to_num()
+        parts = (shares * (self.values.double() - self.mean)).where(shares > 0, 0.0)
+        shares, parts = self.units.bincount(shares), self.units.bincount(parts)
+        return shares[shares > 0], parts[shares > 0]
 
     def estimate(self) -> Estimate:
         """The mean, with a cluster-robust error and Student's interval."""
-        return _interval(*_centred(self.values, self.weights), self.units, self.weights > 0)
-
-    def by_unit(self) -> tuple[Tensor, Tensor]:
-        """For each unit that counts: its share of the weight, and its part in the mean's error."""
-        counted = self.weights > 0
-        units, weights = self.units[counted].unique(return_inverse=True)[1], self.weights[counted]
-        parts = _centred(self.values[counted], weights)[1]
-        return units.bincount(weights.double()) / weights.double().sum(), units.bincount(parts)
+        return _interval(self.mean, self.by_unit[1])
 
     def minus(self, other: Scores) -> Estimate:
         """This mean less `other`'s, paired over the examples that count in both."""
@@ -72,15 +75,14 @@ class Scores:
                 f"Scores of {len(self.values)} and {len(other.values)} examples cannot be paired."
             )
         both = (self.weights > 0) & (other.weights > 0)
-        first, first_parts = _centred(self.values, self.weights * both)
-        second, second_parts = _centred(other.values, other.weights * both)
         # One side may know only its batches' means, and then batches are the units of the pair.
-        units = min(self.units, other.units, key=lambda units: len(units.unique()))
-        return _interval(first - second, first_parts - second_parts, units, both)
+        units = min(self, other, key=lambda scores: scores.units.bincount().count_nonzero()).units
+        first, second = (Scores(each.values, each.weights * both, units) for each in (self, other))
+        return _interval(first.mean - second.mean, first.by_unit[1] - second.by_unit[1])
 
     def state_dict(self) -> dict[str, Tensor]:
         """Plain tensors, for a checkpoint."""
-        return dict(vars(self))
+        return {"values": self.values, "weights": self.weights, "units": self.units}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> Scores:
@@ -88,16 +90,8 @@ class Scores:
         return cls(**{name: tensor.cpu() for name, tensor in state.items()})
 
 
-def _centred(values: Tensor, weights: Tensor) -> tuple[float, Tensor]:
-    """The weighted mean, and each example's first-order part in its error."""
-    shares = weights.double() / weights.double().sum()
-    values = values.double().where(weights > 0, 0.0)
-    mean = float(shares @ values) if len(values) else math.nan
-    return mean, shares * (values - mean)
-
-
-def _interval(value: float, parts: Tensor, units: Tensor, counted: Tensor) -> Estimate:
-    totals = units[counted].unique(return_inverse=True)[1].bincount(parts[counted])
+def _interval(value: float, totals: Tensor) -> Estimate:
+    """From each unit's part in the error of `value`."""
     count = len(totals)
     if count < 2:
         return Estimate(value, math.nan, math.nan)

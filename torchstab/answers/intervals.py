@@ -78,13 +78,13 @@ class Measurement:
         both = [each.values[each.weights > 0] for each in (heldout, trained or heldout)]
         if not (len(both[0]) and len(both[1])):
             return cls(heldout)
-        floor, step = float(torch.cat(both).min()), float(heldout.by_unit()[1].max())
+        floor, step = float(torch.cat(both).min()), float(heldout.by_unit[1].max())
         return cls(heldout, trained.mean if trained else math.nan, floor, step=max(step, 0.0))
 
     @classmethod
     def of_share(cls, heldout: Scores, trained: float = math.nan) -> Measurement:
         """A share of right answers, such as an accuracy."""
-        step = float(heldout.by_unit()[0].square().sum())
+        step = float(heldout.by_unit[0].square().sum())
         return cls(heldout, trained, best=1.0, worst=0.0, step=step)
 
     @property
@@ -102,7 +102,7 @@ class Measurement:
         two limits this follows Clopper and Pearson's interval, with one Fay and Feuer's, and with
         none Student's.
         """
-        value, (shares, parts) = self.heldout.mean, self.heldout.by_unit()
+        value, (shares, parts) = self.heldout.mean, self.heldout.by_unit
         if len(shares) < 2 or not math.isfinite(value):
             return Estimate(value, math.nan, math.nan, baseline=self.baseline)
         # A large group pulls the mean towards itself, and so hides some of its own deviation.

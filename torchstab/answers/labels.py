@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchstab.answers.baselines import class_totals
-from torchstab.answers.predictions import fixed_sample, places_in_runs
+from torchstab.answers.predictions import fixed_sample, of_label, places_in_runs
 from torchstab.answers.scaling import fit_scaling
 
 FLAGGED = 0.5
@@ -92,8 +92,8 @@ def class_scores(heldout: Tensor, trained: Tensor, labels: Tensor) -> tuple[Tens
     predicted = torch.empty_like(labels)
     for rows in torch.arange(len(labels)).split(size):
         shadows, both = opinions(rows)
-        scores[rows] = _of_label(_posterior(sharpened(both), labels[rows], noise), labels[rows])
-        chances[rows] = _of_label(shadows, labels[rows])
+        scores[rows] = of_label(_posterior(sharpened(both), labels[rows], noise), labels[rows])
+        chances[rows] = of_label(shadows, labels[rows])
         sureness[rows], predicted[rows] = shadows.max(-1)
     counts = class_totals(labels, heldout.shape[-1])
     is_rare = counts < RARE * counts.amax(1, True)
@@ -160,17 +160,15 @@ def relative_losses(losses: Tensor, predicted: Tensor) -> Tensor:
         return losses
     losses = losses.double() - losses[known].min()
     bands = known[predicted[known].argsort()].chunk(min(len(known) // _BAND_EXAMPLES, _BANDS))
-    centres, usual = ([float(each[band].median()) for band in bands] for each in (predicted, losses))
+    centres, usual = (
+        [float(each[band].median()) for band in bands] for each in (predicted, losses)
+    )
     least = max(float(losses[known].median()) / 4, torch.finfo().tiny)
     return losses / torch.from_numpy(np.interp(predicted, centres, usual)).clamp(min=least)
 
 
 def _logs(probabilities: Tensor) -> Tensor:
     return probabilities.double().nan_to_num(1.0).clamp_(min=1e-30).log_()
-
-
-def _of_label(values: Tensor, labels: Tensor) -> Tensor:
-    return values.gather(-1, labels.clamp(min=0)[..., None])[..., 0].where(labels >= 0, math.nan)
 
 
 def _sharpener(probabilities: Tensor, labels: Tensor, power: float) -> Callable[[Tensor], Tensor]:

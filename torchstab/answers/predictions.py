@@ -165,6 +165,11 @@ def class_name(number: int, names: Sequence[str] | None) -> str:
     return names[number] if names is not None and number < len(names) else str(number)
 
 
+def of_label(values: Tensor, labels: Tensor) -> Tensor:
+    """From a value for each class, on the last axis, that of each label. NaN for a negative one."""
+    return values.gather(-1, labels.clamp(min=0)[..., None])[..., 0].where(labels >= 0, math.nan)
+
+
 def two_classes(logits: Tensor) -> Tensor:
     """Add a last axis whose softmax gives the chances of no and yes, as a sigmoid would."""
     return torch.stack([-logits, logits], -1).clamp(max=0)

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize
 from torch import Tensor
 
-from torchstab.answers.predictions import fixed_sample
+from torchstab.answers.predictions import fixed_sample, of_label
 
-_FITTED_NUMBERS = 2**21
+_NUMBERS = 2**21
 _LOWEST_LOGIT = -100.0
 _TEMPERATURES = (0.01, 100.0)
 _SPREADS = (0.1, 10.0)
@@ -35,8 +35,16 @@ class Scaling:
         """Calibrated log-probabilities, from logits that are rows x questions x classes."""
         return (logits / self.temperature).add_(self.bias.to(logits)).log_softmax(-1)
 
+    def log_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Rows x questions: each label's log loss after calibration, or NaN for a negative one."""
+        size = max(_NUMBERS // logits.shape[1:].numel(), 1)
+        chunks = zip(logits.split(size), labels.split(size), strict=True)
+        return -torch.cat([of_label(self(own), given) for own, given in chunks])
 
-def fit_scaling(logits: Tensor, labels: Tensor, with_bias: bool = True) -> Scaling:
+
+def fit_scaling(
+    logits: Tensor, labels: Tensor, with_bias: bool = True, numbers: int = _NUMBERS
+) -> Scaling:
     """The scaling with the least log loss, in which every prediction counts the same.
 
     Biases that chance could explain are shrunk towards 0, so many small classes do not overfit.
@@ -45,8 +53,9 @@ def fit_scaling(logits: Tensor, labels: Tensor, with_bias: bool = True) -> Scali
         logits: Rows x questions x classes, from models that did not train on these rows.
         labels: Rows x questions. Negative ones do not count.
         with_bias: Whether to fit more than the temperature.
+        numbers: Of more logits than this, only a sample of the rows is used.
     """
-    rows = fixed_sample(len(logits), _FITTED_NUMBERS // logits.shape[1:].numel())
+    rows = fixed_sample(len(logits), numbers // logits.shape[1:].numel())
     logits, labels = logits[rows].double().log_softmax(-1), labels[rows]
     counted = (labels >= 0) & ~logits.isnan().any(-1)
     if not counted.any():

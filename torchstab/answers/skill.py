@@ -15,8 +15,6 @@ from torchstab.answers.estimates import Estimate, Scores
 from torchstab.answers.predictions import Predictions
 from torchstab.answers.scaling import Scaling, fit_scaling
 
-_NUMBERS = 2**24
-
 
 @dataclass(frozen=True)
 class Skill:
@@ -63,7 +61,7 @@ class Skill:
         trained: Predictions | None,
     ) -> Skill:
         def gains(predictions: Predictions) -> Scores:
-            flat = predictions.flat().thinned(_NUMBERS)
+            flat = predictions.flat()
             own, baseline = (
                 each.where(flat.counted.reshape(each.shape), 0.0).reshape(len(each), -1).sum(1)
                 for each in errors(flat)
@@ -82,8 +80,8 @@ class Skill:
 def _log_losses(p: Predictions, scaling: Scaling) -> tuple[Tensor, Tensor]:
     """The model's and the baseline's."""
     logits, labels = p.questions()
-    own = scaling(logits).gather(-1, labels.clamp(min=0)[..., None])[..., 0].double()
-    return -own, -class_shares(labels, p.classes).log().T.gather(0, labels.clamp(min=0))
+    baseline = -class_shares(labels, p.classes).log().T.gather(0, labels.clamp(min=0))
+    return scaling.log_losses(logits, labels).double(), baseline
 
 
 def _errors(p: Predictions, power: int) -> tuple[Tensor, Tensor]:

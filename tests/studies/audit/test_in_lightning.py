@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -20,7 +21,7 @@ from tests.callbacks.projects import (
     fit,
 )
 from tests.callbacks.test_ddp import run_together
-from torchstab import compare
+from torchstab import Calibration, compare
 from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping
 
 
@@ -104,3 +105,13 @@ def test_ddp_spawn_brings_the_table_back():
     trained = losses(trainer.lightning_module)
     np.testing.assert_allclose(audit.examples()["train_loss"], trained, atol=1e-5)
     assert audit.probabilities().shape == (SIZE, 3)
+
+
+def test_the_calibration_lies_beside_the_kept_checkpoint(tmp_path):
+    stopping = StabilityEarlyStopping(patience=2, metric="loss", smooth=False)
+    trainer = fit(stopping, ModelCheckpoint(tmp_path), enable_checkpointing=True, max_epochs=30)
+    found = Calibration.load(Path(stopping.best_model_path).with_name("calibration.json"))
+    model = trainer.lightning_module.eval()
+    expected = stopping.calibration().probabilities(model(X))
+    found.fold_into(model.net[-1])
+    torch.testing.assert_close(model(X).softmax(1), expected)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchstab.answers import labels
-from torchstab.answers.predictions import Predictions, class_name
+from torchstab.answers.predictions import Predictions, class_name, of_label
 from torchstab.answers.task import Task
 from torchstab.measures.table import OUTPUT_LIMIT
 from torchstab.studies.audit.snapshot import Snapshot
@@ -61,9 +61,9 @@ def find_flags(snapshot: Snapshot, evidence: Tensor | None, names: Sequence[str]
         if task is Task.REGRESSION and math.isfinite(snapshot.heldout.mean):
             notes.append("Grossly wrong targets can cause that: see the largest heldout_loss.")
         return Flags(scores, scores > 0, notes=notes, are_judged=False)
-    own = opinions_of(snapshot, snapshot.predictions)
-    if evidence is None or evidence.shape[1:] != own[0].shape:  # Other checks kept other things.
-        evidence = torch.stack(own)
+    if evidence is None or evidence.shape[1:] != _shape_of_opinions(snapshot):
+        # The other checks could score other tokens, or were stored by an earlier version.
+        evidence = torch.stack(opinions_of(snapshot, snapshot.predictions))
     if task.is_classifier and snapshot.predictions is not None:
         flags = _of_classes(snapshot.predictions.flat(), evidence, names)
     elif task.is_classifier and task is not Task.TOKENS:
@@ -89,6 +89,13 @@ def find_flags(snapshot: Snapshot, evidence: Tensor | None, names: Sequence[str]
     return flags
 
 
+def _shape_of_opinions(snapshot: Snapshot) -> tuple[int, int]:
+    if snapshot.predictions is None or not snapshot.task.is_classifier:
+        return len(snapshot.fold_of), 1
+    flat = snapshot.predictions.flat()
+    return len(flat.rows), flat.take(slice(1)).probabilities().shape[1]
+
+
 def _excuse(snapshot: Snapshot) -> str | None:
     if not math.isfinite(snapshot.heldout.mean):
         return "the model or its shadows went NaN"
@@ -109,8 +116,7 @@ def _only_ranked(chances: Tensor) -> Flags:
 def _of_classes(p: Predictions, evidence: Tensor, names: Sequence[str] | None) -> Flags:
     given, is_multi_label = p.labels.reshape(len(p.rows), -1), p.task is Task.MULTI_LABEL
     if p.classes > labels.MAX_CLASSES:
-        chances = evidence[0].gather(1, given.clamp(min=0)).double()
-        return _only_ranked(chances.where(given >= 0, math.nan)[:, 0])
+        return _only_ranked(of_label(evidence[0], given[:, 0]).double())
     opinions = torch.stack([1 - evidence, evidence], -1) if is_multi_label else evidence[:, :, None]
     scores, unlearnt = labels.class_scores(opinions[0], opinions[1], given)
     is_unlearnt = unlearnt[torch.arange(len(unlearnt)), given.clamp(min=0)]
