@@ -65,6 +65,13 @@ def test_a_rare_class_that_was_not_learnt_is_told_from_wrong_labels():
     assert judged(probabilities, labels)[1] == [False, False]
 
 
+def test_specks_in_a_mask_are_not_flagged_beside_missing_objects():
+    scores = torch.ones(20, 400).double()
+    scores[:6, :2], scores[[7, 12], :50] = 0.2, 0.1
+    found, _ = worst_parts(scores.flatten(), torch.arange(20).repeat_interleave(400), 20)
+    assert (found < FLAGGED).nonzero().tolist() == [[7], [12]]
+
+
 def test_right_labels_of_a_rare_class_that_overlaps_are_seldom_flagged():
     logits, labels = overlapping(3000, [0.9, 0.1], distance=1.1)
     assert (logits.argmax(1)[labels == 1] == 0).double().mean() > 0.6

@@ -84,7 +84,11 @@ class Measurement:
     @classmethod
     def of_share(cls, heldout: Scores, trained: float = math.nan) -> Measurement:
         """A share of right answers, such as an accuracy."""
-        step = float(heldout.by_unit[0].square().sum())
+        shares, parts = heldout.by_unit
+        wrong = 1 - heldout.mean - parts / shares
+        # A group's mistakes may come together. The more groups err in part, the less they do.
+        together = (wrong.square().sum() + 1) / (wrong.sum() + 1)
+        step = float(together * shares.square().sum())
         return cls(heldout, trained, best=1.0, worst=0.0, step=step)
 
     @property

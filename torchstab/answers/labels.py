@@ -39,6 +39,7 @@ _ROUNDS = 20
 _BALANCING_ROUNDS = 6
 _PRIOR_EXAMPLES = 20
 _BANDS, _BAND_EXAMPLES = 5, 60
+_MANY_PARTS = 128
 _CHUNK = 2**22
 
 
@@ -111,7 +112,8 @@ def worst_parts(scores: Tensor, rows: Tensor, size: int) -> tuple[Tensor, Tensor
     """Each example's score from those of its parts: its tokens, pixels or labels.
 
     It is its worst part's. Where the typical example has doubted parts too, as along the outline of
-    any mask, three times that many are passed over.
+    any mask, three times that many are passed over. Where examples have very many parts, so are
+    specks: up to a fifth as many as the typical doubted part comes with.
 
     Args:
         scores: One for each part.
@@ -127,9 +129,12 @@ def worst_parts(scores: Tensor, rows: Tensor, size: int) -> tuple[Tensor, Tensor
     order = order[scores[order].argsort(stable=True)]
     order = order[rows[order].argsort(stable=True)]
     parts = rows[order].bincount(minlength=size)
-    usual = rows[scores < FLAGGED].bincount(minlength=size)[parts > 0].median()
+    doubts = rows[scores < FLAGGED].bincount(minlength=size)
+    passed = 3 * doubts[parts > 0].median()
+    if parts[parts > 0].median() >= _MANY_PARTS and doubts.any():
+        passed = passed.maximum(doubts.repeat_interleave(doubts).median() // 5)
     first = (parts.cumsum(0) - parts).clamp(max=len(order) - 1)
-    deciding = order[first + (3 * usual).minimum(parts - 1).clamp(min=0)]
+    deciding = order[first + passed.minimum(parts - 1).clamp(min=0)]
     return scores[deciding].where(parts > 0, math.nan), order[first].where(parts > 0, -1)
 
 

@@ -112,9 +112,10 @@ class Predictions:
         return self.questions()[0][:, 0].softmax(1)
 
     def by_example(self) -> Tensor:
-        """The outputs as the model gives them. A token model's are padded with NaN."""
+        """The outputs as the model gives them. A sequence's are padded with NaN."""
         outputs = self.outputs
-        if self.task is Task.TOKENS or len(self.rows) != len(self.units):
+        is_sequence = self.task is Task.TOKENS and self.counted.ndim < 3
+        if is_sequence or len(self.rows) != len(self.units):
             flat = self.flat()
             outputs = flat.padded(flat.outputs, math.nan)
         return outputs.sigmoid() if self.of_probabilities else outputs
