@@ -20,6 +20,7 @@ from torchstab import tags
 from torchstab.callbacks.base import StudyCallback
 from torchstab.callbacks.lightning.internals import Internals, Part
 from torchstab.callbacks.lightning.namespaces import DualCallback
+from torchstab.data.edits import Demand
 from torchstab.data.loaders import dataset_of, source_of
 from torchstab.data.partners import MIXING_CAVEAT, mixes_examples
 from torchstab.data.swapped import swap_loader
@@ -219,20 +220,19 @@ class _OnChangedData(DualCallback):
     def __init__(
         self, change: DataChange, data: TrainingData, position: int, keeps_size: bool = False
     ) -> None:
-        self._position = position
+        self._change, self._data, self._position = change, data, position
+        self._keeps_size = keeps_size
         self._patches = Patches()
-        self._apply = partial(
-            swap_loader, change=change, data=data, patches=self._patches, keeps_size=keeps_size
-        )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         def change(load_states: Callable[[], None]) -> None:
             assert internals.loaders is not None
             loaders = internals.loaders.flattened
             dataset = dataset_of(loaders[self._position])
+            demand = Demand(self._keeps_size, pl_module)
             for loader in loaders:
                 if dataset_of(loader) is dataset and source_of(loader) not in self._patches.owners:
-                    self._apply(loader)
+                    swap_loader(loader, self._change, self._data, self._patches, demand)
             load_states()
 
         internals = Internals(trainer)

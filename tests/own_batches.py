@@ -2,17 +2,18 @@
 
 import torch
 
+from torchstab.data.edits import Demand
 from torchstab.data.swapped import swap_loader
 from torchstab.data.training import TrainingData
 from torchstab.isolation.patches import Patches
 
 
-def own_batches(loader, change, example_key=None, keeps_size=False):
-    """`loader`, which now yields the batches of the shadow of `change`.
+def own_batches(loader, change, model, example_key=None):
+    """`loader`, which now yields the batches of `model`'s shadow for `change`.
 
     `tests/data/test_leaving_out.py` checks those against batches that are made by hand.
     """
-    swap_loader(loader, change, TrainingData(loader, example_key), Patches(), keeps_size)
+    swap_loader(loader, change, TrainingData(loader, example_key), Patches(), Demand(False, model))
     return loader
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from tests.optim import lightning_harness
 from torchstab.callbacks.lightning.internals import Internals, Part
 from torchstab.callbacks.lightning.namespaces import DualCallback
+from torchstab.data.edits import Demand
 from torchstab.data.loaders import dataset_of
 from torchstab.data.swapped import swap_loader
 from torchstab.data.training import TrainingData
@@ -126,8 +127,9 @@ class OwnBatches(DualCallback):
         loaders, options = self.internals.loaders.flattened, self.project.options
         chosen = loaders[options.get("loader", 0)]
         self.data = self.data or TrainingData(chosen, options.get("example_key"))
+        demand = Demand(self.project.keeps_size, self.internals.trainer.lightning_module)
         for loader in [each for each in loaders if dataset_of(each) is dataset_of(chosen)]:
-            swap_loader(loader, self.change, self.data, self.patches, self.project.keeps_size)
+            swap_loader(loader, self.change, self.data, self.patches, demand)
         load_states()
 
 

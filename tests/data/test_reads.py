@@ -45,7 +45,6 @@ def test_examples_are_scored_as_a_hook_left_them_and_not_as_they_were_first_read
     assert audit.examples()["train_loss"].tolist() == pytest.approx(expected.tolist(), rel=1e-4)
 
 
-@pytest.mark.xfail(reason="The engine's phases still hold their batches in a cycle.")
 @pytest.mark.parametrize("collate", [default_collate, lambda rows: default_collate(rows)])
 def test_a_batch_is_freed_after_its_step_without_the_garbage_collector(collate):
     class Watched(Linear):

@@ -53,7 +53,7 @@ def test_guarantees_hold_for_folds(name, steady_dropout):
     def run(audit=None, rows=range(SIZE), without=None):
         seed_all()
         model, loader = project.module().net, project.loaders(project.dataset(rows))
-        loader = own_batches(loader, without, **project.options) if without else loader
+        loader = own_batches(loader, without, model, **project.options) if without else loader
         return train(model, loader, audit)
 
     audit, changed = (Audit(**two_folds(SIZE), **project.options) for _ in range(2))

@@ -125,3 +125,16 @@ def test_a_step_that_begins_to_skip_short_batches_gets_whole_ones_from_then_on()
     Project(SkipsLater, loaders=eights).fit(study, max_epochs=8)
     assert study.shadows[0].steps == 8 * 3 - 2  # One to notice it, and one that was built already.
     assert "because the step skips a shorter one" in study.summary()
+
+
+@pytest.mark.parametrize(("module", "sizes"), [(Linear, {2, 3, 4}), (Normalized, {3, 4})])
+def test_batch_norm_never_gets_two_rows(module, sizes):
+    class Counts(module):
+        sizes = frozenset()
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.sizes |= {len(batch[0])}
+
+    study = LeavingCallback()
+    Project(Counts, loaders=lambda data: shuffled(data, shuffle=False)).fit(study, max_epochs=1)
+    assert study.shadows[0].sizes == sizes

@@ -16,6 +16,8 @@ from itertools import accumulate, compress, count, cycle
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from torchstab.swaps import Key
 
@@ -57,7 +59,7 @@ class Replacing(NamedTuple):
     pairs: Mapping[Any, Any]
     source: Any
 
-    def select(self, keys: Sequence[Key]) -> Selection | None:
+    def select(self, keys: Sequence[Key], least_rows: int) -> Selection | None:
         """The shadow's version of the batch of `keys`, or None if it is the model's."""
         if self.pairs.keys().isdisjoint(keys):
             return None
@@ -80,14 +82,14 @@ class Omitting:
     weights: Sequence[float] | None = None
     source = None
 
-    def select(self, keys: Sequence[Key]) -> Selection | None:
+    def select(self, keys: Sequence[Key], least_rows: int) -> Selection | None:
         """The shadow's version of the batch of `keys`, or None if it is the model's."""
         kept = [place for place, key in enumerate(keys) if key not in self.left_out]
         hits = len(keys) - len(kept)
         if not hits:
             return None
-        # BatchNorm needs two rows, and a full step on a sliver of a large batch is mostly noise.
-        if len(kept) >= max(2, len(keys) // 8):
+        # A full step on a sliver of a large batch would be mostly noise.
+        if len(kept) >= max(least_rows, len(keys) // 8):
             return Selection(hits, kept, share=len(kept) / len(keys))
         seed = zlib.crc32(repr(list(keys)).encode())
         pool, cumulative = self._training_part
@@ -122,9 +124,16 @@ class Demand:
     Args:
         keeps_size: Whether short batches are filled up to the model's size. While that is None,
             they are built both ways, along with the trials that will decide it.
+        model: What trains on them.
+
+    Attributes:
+        least_rows: Where fewer remain of a batch, other examples are added.
     """
 
-    def __init__(self, keeps_size: bool | None = False) -> None:
+    def __init__(self, keeps_size: bool | None = False, model: nn.Module | None = None) -> None:
+        # BatchNorm fails on one row, and turns any two into 1 and -1.
+        modules = () if model is None else model.modules()
+        self.least_rows = 3 if any(isinstance(one, _BatchNorm) for one in modules) else 2
         self._flag = torch.zeros((), dtype=torch.int8, device="cpu")
         self.keeps_size = keeps_size
 

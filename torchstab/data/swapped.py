@@ -25,11 +25,11 @@ from torchstab.swaps import DataChange, LeaveOut
 
 
 def swap_loader(
-    loader: Any, change: DataChange, data: TrainingData, patches: Patches, keeps_size: bool = False
+    loader: Any, change: DataChange, data: TrainingData, patches: Patches, demand: Demand
 ) -> None:
     """Make `loader` yield data with `change`, until `patches` are undone.
 
-    With `keeps_size`, a batch that lacks rows is filled up.
+    `demand` says when a batch that lacks rows is filled up.
     """
     source = source_of(loader)
     if has_stages(data.outer_loader):
@@ -38,11 +38,11 @@ def swap_loader(
             f"its way to the step. Move its stages into the data set."
         )
     if isinstance(change, LeaveOut):
-        iterate = partial(_iterate, source, change, data, Demand(keeps_size))
+        iterate = partial(_iterate, source, change, data, demand)
         patches.wrap(source, MAKES_LOADER_ITERATOR, iterate)
     elif data.is_stream:
         batched = source.batch_sampler is not None
-        build = SwappingCollate(source.collate_fn, batched, [change], data, Demand())
+        build = SwappingCollate(source.collate_fn, batched, [change], data, demand)
         patches.set(source, "collate_fn", partial(_collate, build))
     else:
         (replacing,) = edits_for(source.dataset, [change], data)
@@ -51,12 +51,12 @@ def swap_loader(
 
 
 def private_loader(
-    loader: Any, change: DataChange | None, data: TrainingData, keeps_size: bool = False
+    loader: Any, change: DataChange | None, data: TrainingData, demand: Demand
 ) -> DataLoader[Any]:
     """A copy of `loader`'s DataLoader with no tap and no lasting workers, and with any `change`."""
     own = untapped_copy(source_of(loader))
     if change is not None:
-        swap_loader(own, change, data, Patches(), keeps_size)
+        swap_loader(own, change, data, Patches(), demand)
     return own
 
 

@@ -88,7 +88,7 @@ class _Builder:
         keeps_size = self.demand.keeps_size
         selections = {}
         for position, edit in enumerate(self.edits):
-            if (own := edit.select(keys)) is None:
+            if (own := edit.select(keys, self.demand.least_rows)) is None:
                 continue
             is_short = not own.others
             selections[position, False] = own.filled(len(keys)) if is_short and keeps_size else own

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from torchstab.data.edits import Demand
 from torchstab.data.swapped import private_loader
 from torchstab.data.training import TrainingData
 from torchstab.data.variants import Variant
@@ -95,7 +96,7 @@ class Lockstep:
         self.shadows = sorted(shadows, key=lambda shadow: shadow.swap is None)
         self._data = data
         if any(isinstance(swap, LeaveOut) for swap in self.swaps):
-            self.sizing.demand.keeps_size = None
+            self.sizing.demand = Demand(keeps_size=None, model=self.original.model)
 
     def start(self, measures_noise: bool) -> None:
         """Wake the shadows. With `measures_noise`, keep a copy to show where noise alone leads."""
@@ -203,7 +204,7 @@ class Lockstep:
         is_swapped = shadow is not None and loader.dataset is self.dataset
         self._hooks_read_data |= is_swapped
         change = shadow.swap if shadow and is_swapped else None
-        return private_loader(loader, change, self._data, bool(self.sizing.demand.keeps_size))
+        return private_loader(loader, change, self._data, self.sizing.demand)
 
     def agree(self) -> None:
         """Pool what each process has seen, and act on it as one. All must call it together."""

@@ -113,7 +113,9 @@ class Project:
         self.after_init(trainer)
         if isinstance(swap, LeaveOut):
             make = trainer.get_train_dataloader
-            trainer.get_train_dataloader = lambda: own_batches(make(), swap, **self.options)
+            trainer.get_train_dataloader = lambda: own_batches(
+                make(), swap, trainer.model, **self.options
+            )
         if studies:
             attach(trainer, *studies, mirror=self.mirror)
         return trainer
