@@ -114,16 +114,17 @@ def another_module():
 
 def arrays():
     small, large, bank = np.zeros(10), np.zeros(2**20), torch.zeros(2**21)
-    table = pd.DataFrame({"w": [0]})
+    table, sorted_ = pd.DataFrame({"w": [0]}), -np.arange(2.0**19 + 1)
 
     def step(value):
         alias, view = small, bank.view(-1)
         alias[value] += 1
         large[value] += 1
+        sorted_.partition(value)
         view[value] += 1
         table.loc[len(table)] = value
         table.loc[0, "w"] += value
-        return small.tolist(), large[:10].tolist(), bank[:10].tolist(), table.w.tolist()
+        return small.tolist(), [*large[:10], sorted_[0]], bank[:10].tolist(), table.w.tolist()
 
     return step
 

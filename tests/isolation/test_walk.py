@@ -135,7 +135,9 @@ def test_annotations_are_not_methods():
     [
         ("a[i] = b[j]", {"a"}),
         ("a.b[i] += c", {"a", "b"}),
-        ("x = b.c + a[i].mul_(d)", {"a"}),
+        ("a[i].mul_(b.c + d)", {"a"}),
+        ("a[i].any_name_at_all()", {"a"}),
+        ("x = a[i].update(b)", set()),
         ("a[i].append(b)", {"a"}),
         ("a.append(b[i])", set()),
         ("x = 0; x += a[i].sum()", set()),

@@ -2,6 +2,7 @@
 
 import dis
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partialmethod
@@ -18,9 +19,6 @@ FRAMEWORKS = frozenset(
     }
 )
 """Packages that are never the user's project, wherever they are installed."""
-
-_GROWING = frozenset({"add", "append", "appendleft", "extend", "insert"})
-_WRITING = _GROWING | {"clear", "fill", "pop", "put", "setdefault", "update"}
 
 
 def package_of(module: object) -> str:
@@ -78,76 +76,62 @@ def own_methods(cls: type) -> Iterator[FunctionType]:
 
 @dataclass(frozen=True)
 class Names:
-    """What a piece of code, and the functions nested in it, name.
+    """What a piece of code, and the functions nested in it, refer to.
 
     Attributes:
         used: All its names and strings.
         globals: The global variables among them.
         assigned: The attributes that it assigns.
-        written: The names in what it assigns or changes in place, as in `a[i].b += 1`.
-            A method's plain `self.b = 1` does not count.
-        grown: The containers that it adds to, as in `a.append(1)`.
+        written: What it assigns, or changes inside: `a` and `b` in `a[i].b = 1`, or `a` in
+            `a[i].method()`. A method's plain `self.b = 1` does not count.
+        called: What it calls a method of, only for the effect: `a` in the statement `a.method()`.
     """
 
     used: frozenset[str]
     globals: tuple[str, ...]
     assigned: frozenset[str]
     written: frozenset[str]
-    grown: frozenset[str]
-
-
-def names_in(code: CodeType) -> frozenset[str]:
-    """The names and strings that `code` and the functions nested in it use."""
-    return names_of(code).used
+    called: frozenset[str]
 
 
 @lru_cache(maxsize=8192)
 def names_of(code: CodeType) -> Names:
-    """Read `code`."""
+    """Read the instructions of `code`."""
     steps = list(dis.get_instructions(code))
     nested = [names_of(each) for each in code.co_consts if isinstance(each, CodeType)]
     strings = [each for each in code.co_consts if isinstance(each, str)]
     variables = [step.argval for step in steps if step.opname.endswith("_GLOBAL")]
     assigned = [step.argval for step in steps if step.opname == "STORE_ATTR"]
-    grown = [before.argval for before, step in pairwise(steps) if _grows(step)]
+    written, called = _targets(steps)
     return Names(
         frozenset([*code.co_names, *strings]).union(*(each.used for each in nested)),
         tuple(dict.fromkeys([*variables, *(name for each in nested for name in each.globals)])),
         frozenset(assigned).union(*(each.assigned for each in nested)),
-        frozenset(_written(steps)).union(*(each.written for each in nested)),
-        frozenset(map(str, grown)).union(*(each.grown for each in nested)),
+        frozenset(written).union(*(each.written for each in nested)),
+        frozenset(called).union(*(each.called for each in nested)),
     )
 
 
-def _written(steps: list[dis.Instruction]) -> Iterator[str]:
-    """An instruction that writes spans the source of its target, whose names come just before."""
-    for index, step in enumerate(steps):
+def _targets(steps: list[dis.Instruction]) -> tuple[set[str], set[str]]:
+    """`Names.written` and `Names.called`. All the steps of `a.b[i].c` begin where `a` does."""
+    written, called = set(), set()
+    chains: dict[object, list[dis.Instruction]] = defaultdict(list)
+    for step, following in pairwise(steps):
+        chain = chains[step.positions and (step.positions.lineno, step.positions.col_offset)]
+        chain.append(step)
         if step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
-            yield step.argval
-        if not _writes(step) or (span := step.positions) is None:
-            continue
-        # `rows.append(x)` leaves the items of `rows` as they are.
-        names = [step.argval] if step.opname == "STORE_ATTR" else []
-        for before in reversed(steps[: index - _grows(step)]):
-            inner = before.positions
-            if inner is None or inner.lineno != span.lineno:
-                break
-            if (inner.col_offset or 0) < (span.col_offset or 0):
-                break
-            is_inside = (inner.end_col_offset or 0) <= (span.end_col_offset or 0)
-            if is_inside and isinstance(before.argval, str):
-                is_local = "FAST" in before.opname and before.argval != "self"
-                names += [] if is_local else [before.argval]
-        if step.opname != "STORE_ATTR" or set(names) != {step.argval, "self"}:
-            yield from names
+            written.add(step.argval)
+        elif step.opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR"):
+            names = _names_along(chain)
+            is_own_attribute = step.opname == "STORE_ATTR" and set(names) == {"self", step.argval}
+            written.update(() if is_own_attribute else names)
+        elif step.opname.startswith("CALL") and following.opname == "POP_TOP":
+            is_inside = any(each.opname in ("BINARY_SUBSCR", "BINARY_OP") for each in chain)
+            (written if is_inside else called).update(_names_along(chain)[:-1])
+    return written, called
 
 
-def _grows(step: dis.Instruction) -> bool:
-    return step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _GROWING
-
-
-def _writes(step: dis.Instruction) -> bool:
-    if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-        name: str = step.argval
-        return name in _WRITING or (name.endswith("_") and not name.endswith("__"))
-    return step.opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR")
+def _names_along(chain: list[dis.Instruction]) -> list[str]:
+    """Its variables and attributes, but for local variables, which may stand for anything."""
+    named = (step for step in chain if isinstance(step.argval, str))
+    return [step.argval for step in named if "FAST" not in step.opname or step.argval == "self"]

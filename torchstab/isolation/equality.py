@@ -61,6 +61,8 @@ def _parts(first: Any, second: Any) -> list[tuple[Any, Any]] | None:
             return None
         if first.dtype.hasobject:
             return [(first.tolist(), second.tolist())]
+        if first.tobytes() == second.tobytes():  # Much faster.
+            return []
         return [] if np.array_equal(first, second, equal_nan=first.dtype.kind in "fcmM") else None
     if issubclass(cls, Mapping):
         return [(first[k], second[k]) for k in first] if first.keys() == second.keys() else None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchstab.errors import UnsupportedSetupError
+from torchstab.isolation.equality import are_equal
 from torchstab.isolation.muting.diversions import LoaderChoice, unmuted
 from torchstab.isolation.muting.files import is_path
 from torchstab.isolation.muting.muted import muted
@@ -20,7 +21,7 @@ from torchstab.isolation.muting.overlay import EarlierFiles, Overlay
 from torchstab.isolation.muting.threads import end_threads
 from torchstab.isolation.muting.unknown_writers import UnknownWriters
 from torchstab.isolation.outside.masks import LARGE_BYTES, replacing
-from torchstab.isolation.outside.places import ABSENT, Content, Entries, Place, alike
+from torchstab.isolation.outside.places import ABSENT, Content, Entries, Place
 from torchstab.isolation.outside.state import Contents, Outside, Point, holders
 from torchstab.isolation.randomness import RandomState, RandomStreams
 
@@ -166,12 +167,14 @@ class Sandbox:
             own, then = state[place.name]["own"], state[place.name]["model"]
             now: Content = place.saved
             if isinstance(place, Entries) and isinstance(own, dict):
-                kept = {key: value for key, value in own.items() if alike(then[key], now.get(key))}
+                kept = {
+                    key: value for key, value in own.items() if are_equal(then[key], now.get(key))
+                }
                 self._own[place] = now | kept if place not in self._own else self._own[place] | kept
             elif isinstance(now, np.ndarray) and isinstance(then, Tensor):
-                if alike(then.cpu().numpy(), now):
+                if are_equal(then.cpu().numpy(), now):
                     self._own[place] = own.cpu().numpy()
-            elif alike(then, now):
+            elif are_equal(then, now):
                 self._own[place] = own.to(now.device) if isinstance(now, Tensor) else own
 
     def close(self) -> None:
@@ -203,14 +206,14 @@ class Sandbox:
         if place.spot in search.data_spots:
             named = {k: v for k, v in own.items() if k in search.written}
             for key in named.keys() & reading.names if place.spot in reading.spots else ():
-                if not alike(named[key], place.saved.get(key)):
+                if not are_equal(named[key], place.saved.get(key)):
                     raise _changes_the_data(f"{place.name}.{key}")
             # Reading examples changes the other attributes, and shadows leave that to the model.
             return place.saved | named
         if place.spot in reading.spots:
             if not (is_written or place.last_name in search.written):
                 return place.saved
-            if not alike(own, place.saved):
+            if not are_equal(own, place.saved):
                 raise _changes_the_data(place.name)
         return own
 

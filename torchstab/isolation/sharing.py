@@ -2,7 +2,7 @@
 
 A copy's frozen tensor is a view of the model's own memory, whatever its device or class. The
 values are also kept in a temporary file. When one side turns out to have written to the memory, or
-to have unfrozen it, the two are parted and the other side gets the old values back from that file.
+to have trained it, the two are parted and the other side gets the old values back from that file.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from torchstab.isolation.torch_internals import (
     DATA,
     as_plain_tensors,
     lazy_clone,
+    raw_version,
     storage_identity,
     version_of,
 )
@@ -43,28 +44,28 @@ class _View:
 
     Attributes:
         owner: The same for all the tensors of one copy, and None for the model's.
-        handed_out: What its `.data` has returned. Those count writes by themselves.
-        was_stepped: Whether an optimizer has been about to update it.
+        counter: It has the tensor's version, and outlives the tensor.
+        version: What that was at the last check.
+        handed_out: What its `.data` has returned since. Those have versions of their own.
+        is_trained: Whether an optimizer has been about to update it.
     """
+
+    __slots__ = ("__weakref__", "counter", "handed_out", "is_trained", "owner", "tensor", "version")
 
     def __init__(self, tensor: Tensor, owner: object) -> None:
         self.tensor, self.owner = weakref.ref(tensor), owner
+        with torch.inference_mode(False):
+            self.counter = torch.empty(0) if tensor.is_inference() else tensor.detach()
+        self.version: int = raw_version(self.counter)
         self.handed_out: list[Tensor] = []
-        self.was_stepped = False
-        self._counter = tensor.detach()  # It has the tensor's version, and outlives it.
-        self._seen = version_of(tensor), tensor.requires_grad
+        self.is_trained = False
         _views[id(tensor)] = self
 
-    @property
-    def requires_grad(self) -> bool:
-        """Whether the tensor is alive and trainable."""
-        return (tensor := self.tensor()) is not None and tensor.requires_grad
-
-    def was_touched(self) -> bool:
-        """Whether it was written to or unfrozen since the last call."""
-        seen, self._seen = self._seen, (version_of(self._counter), self.requires_grad)
+    def was_written(self) -> bool:
+        """Whether it was written to since the last call."""
+        version, self.version = self.version, raw_version(self.counter)
         handed_out, self.handed_out = self.handed_out, []
-        return self.was_stepped or seen != self._seen or any(map(version_of, handed_out))
+        return self.is_trained or version != self.version or any(map(version_of, handed_out))
 
 
 @dataclass(eq=False)
@@ -122,7 +123,7 @@ class SharedWeights:
             _open.append(self)
 
     def check(self, after_a_copy: bool = False) -> None:
-        """Part the tensors that were written to or unfrozen since the last check.
+        """Part the tensors that were written to or trained since the last check.
 
         Raises:
             UnsupportedSetupError: If a copy wrote to one past torch. Its values are put back.
@@ -161,13 +162,17 @@ class SharedWeights:
                 _watches.close()
 
     def _settle(self, memory: _Memory) -> None:
-        if not (touched := [view for view in memory.views if view.was_touched()]):
-            return
-        # Loading a checkpoint writes the values that are there already.
-        is_trained = any(view.requires_grad or view.was_stepped for view in touched)
-        if is_trained or not self._is_unchanged(memory):
-            self._part(memory, {view.owner for view in touched})
-        memory.tensors_by_owner()
+        written = [
+            view
+            for view in memory.views
+            if (view.handed_out or view.is_trained or raw_version(view.counter) != view.version)
+            and view.was_written()
+        ]
+        if written:
+            # Loading a checkpoint writes the values that are there already.
+            if any(view.is_trained for view in written) or not self._is_unchanged(memory):
+                self._part(memory, {view.owner for view in written})
+            memory.tensors_by_owner()
 
     def _part(self, memory: _Memory, writers: set[object]) -> None:
         """The writers keep the new values, and the model keeps its memory."""
@@ -230,8 +235,9 @@ def watch_copy(tensor: Tensor, owner: object) -> None:
 
 def _memory_of(tensor: Tensor) -> _Memory | None:
     with as_plain_tensors():
+        key = _key(tensor) if _open else None
         for weights in _open:
-            if (memory := weights._memories.get(_key(tensor))) is not None:
+            if (memory := weights._memories.get(key)) is not None:
                 weights._settle(memory)
                 return weights._memories.get(_key(tensor))
     return None
@@ -255,7 +261,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     for group in () if torch.compiler.is_compiling() else optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.grad is not None and (view := _view_of(parameter)) is not None:
-                view.was_stepped = True
+                view.is_trained = True
 
 
 def has_storage(tensor: Tensor) -> bool:

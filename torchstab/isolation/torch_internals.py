@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ DATA: Any = _C.TensorBase.data
 """The descriptor behind `Tensor.data`."""
 as_plain_tensors: Any = _C.DisableTorchFunctionSubclass
 """Inside it, a subclass of `Tensor` runs none of its own `__torch_function__`."""
+raw_version: Any = attrgetter("_version")
+"""As `version_of`, but faster, and not for tensors that were made in inference mode."""
 as_subclass: Any = Tensor._make_subclass
 foreach_add: Any = torch._foreach_add
 foreach_add_: Any = torch._foreach_add_

@@ -6,17 +6,17 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable
 from itertools import zip_longest
 from operator import is_not
-from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchstab.isolation.equality import are_equal
 from torchstab.isolation.outside.masks import LARGE_BYTES
 from torchstab.isolation.sharing import can_copy_lazily
 from torchstab.isolation.torch_internals import version_of
-from torchstab.isolation.walk import BULK, SCALARS, Found, attributes_of
+from torchstab.isolation.walk import BULK, SCALARS, Found
 from torchstab.isolation.weights import copy_on_write, same_memory, stored_values
 
 Content = Any
@@ -66,7 +66,7 @@ class Place:
 
     def same(self, first: Content, second: Content) -> bool:
         """Whether one content can stand for the other."""
-        return alike(first, second)
+        return are_equal(first, second)
 
     def merged(self, own: Content, old: Content, new: Content) -> Content:
         """What becomes of a shadow's content when other code changes the model's."""
@@ -255,7 +255,7 @@ class ArrayValues(Place):
         np.copyto(self.target, content)
 
     def has_changed(self) -> bool:
-        return not alike(self.target, self.saved)
+        return not self.same(np.asarray(self.target), self.saved)
 
     def merged(self, own: Content, old: Content, new: Content) -> Content:
         return np.where(old == new, own, new)
@@ -272,9 +272,6 @@ class TableValues(Place):
 
     def has_changed(self) -> bool:
         return not self.same(self.target, self.saved)
-
-    def same(self, first: Content, second: Content) -> bool:
-        return bool(first.equals(second))
 
 
 class TensorValues(Place):
@@ -316,7 +313,7 @@ class TensorValues(Place):
             return False
         if self.can_restore and same_memory(target, self.saved):
             return False
-        if not alike(target, self.saved):
+        if not are_equal(target, self.saved):
             return True
         # An operation that only reads has unshared the two, and may well do so at each step.
         self._goes_by_version, self._version = not self._is_compared, version_of(target)
@@ -325,31 +322,6 @@ class TensorValues(Place):
     def merged(self, own: Content, old: Content, new: Content) -> Content:
         fits = self.can_restore and own.shape == old.shape == new.shape
         return torch.where(old == new, own, new) if fits and new.layout is torch.strided else new
-
-
-def alike(first: Any, second: Any, depth: int = 6) -> bool:
-    """Whether two objects hold the same values. NaN equals NaN."""
-    if first is second:
-        return True
-    if isinstance(first, np.ndarray | np.generic) and isinstance(second, np.ndarray | np.generic):
-        return first.shape == second.shape and first.tobytes() == second.tobytes()
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        if (first.shape, first.dtype, first.layout) != (second.shape, second.dtype, second.layout):
-            return False
-        a, b = stored_values(first.detach()), stored_values(second.detach()).to(first.device)
-        return a.shape == b.shape and (torch.equal(a, b) or torch.allclose(a, b, 0, 0, True))
-    if type(first) is not type(second) or depth == 0:
-        return False
-    if type(first) in SCALARS or isinstance(first, set | frozenset):
-        return bool(first == second or (first != first and second != second))
-    if type(first) is FunctionType:
-        return first.__code__ is second.__code__
-    if isinstance(first, list | tuple | deque):
-        first, second = dict(enumerate(first)), dict(enumerate(second))
-    elif not isinstance(first, dict):
-        first, second = attributes_of(first), attributes_of(second)
-    pairs = ((value, second[key]) for key, value in first.items())
-    return first.keys() == second.keys() and all(alike(*pair, depth - 1) for pair in pairs)
 
 
 def _is_same_object(first: Any, second: Any) -> bool:

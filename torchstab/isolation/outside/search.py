@@ -81,7 +81,8 @@ class Search:
         paths: The paths among them, and in the code.
         names: What the code names.
         written: What it is seen to write to.
-        changed: That, and what it adds to or assigns on `self`.
+        called: What it calls a method of, only for the effect.
+        changed: Both of those, and what it assigns on `self`.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class Search:
         self.code: set[CodeType] = set()
         self.names = {"__setitem__"} if reading else set(_READING)
         self.written: set[str] = set()
+        self.called: set[str] = set()
         self.changed: set[str] = set()
         self._owners, self._reading = owners, reading
         self._data = {id(each) for each in data}
@@ -199,7 +201,8 @@ class Search:
         self.names |= names.used
         self.paths.update(name for name in names.used if os.sep in name)
         self.written |= names.written
-        self.changed |= names.written | names.grown | names.assigned
+        self.called |= names.called
+        self.changed |= names.written | names.called | names.assigned
         for name in names.globals:
             value = scope.get(name, object)
             self._variable(Found(value, name), scope, name in names.written)
@@ -264,7 +267,7 @@ class Search:
 
         items = items_of(found.value, _MOST_ITEMS)
         if not items and found.is_a(dict, *SEQUENCES):
-            self._waiting.append((partial(self._is_written, found), enter))
+            self._waiting.append((lambda: found.last_name in self.written - {"data"}, enter))
         return items
 
     def _object(self, found: Found) -> Parts:
@@ -327,7 +330,8 @@ class Search:
         self._waiting.append((lambda: found.last_name in self.names, follow))
 
     def _is_written(self, found: Found) -> bool:
-        return found.last_name != "data" and found.last_name in self.written
+        name = found.last_name  # `weight.data[i] = x` says nothing of a variable called `data`.
+        return name != "data" and (name in self.written or name in self.called)
 
     def _add(self, found: Found, kind: Any, target: Any, *key: str, is_shared: bool = True) -> None:
         spot = (id(target), *key) if key else id(target)
