@@ -1,6 +1,5 @@
 """Means, errors, temperatures and metrics of tables that no model made."""
 
-import io
 import math
 
 import numpy as np
@@ -80,18 +79,6 @@ def test_fewer_than_two_units_have_no_interval(weights):
     assert found.value == 2 if weights[1] else math.isnan(found.value)
 
 
-@pytest.mark.parametrize("keys", [[3, 1], ["b", "a"], [2**70, 1]])
-def test_a_table_survives_a_checkpoint_of_plain_values(keys):
-    table = table_of(torch.eye(2), torch.arange(2), keys=keys, weight=torch.tensor([1.0, 2]))
-    file = io.BytesIO()
-    torch.save([table.state_dict(), table.scores().state_dict()], file)
-    state, stored = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    loaded = LossTable.from_state_dict(state)
-    assert loaded.keys == keys
-    assert classes.tempered(loaded, 2.0).mean == classes.tempered(table, 2.0).mean
-    assert Scores.from_state_dict(stored).mean == table.mean
-
-
 @given(st.integers(11, 19), st.floats(0.2, 20))
 def test_the_best_temperature_turns_a_fixed_margin_into_the_share_that_is_right(right, margin):
     targets = (torch.arange(20) < right).float()
@@ -100,7 +87,6 @@ def test_the_best_temperature_turns_a_fixed_margin_into_the_share_that_is_right(
     assert classes.best_temperature(binary) == pytest.approx(expected, rel=2e-2)
     two = table_of(torch.tensor([0, margin]).expand(20, 2), targets.long())
     assert classes.best_temperature(two) == pytest.approx(expected, rel=2e-2)
-    assert torch.allclose(classes.probabilities(binary, expected)[0, 1], targets.mean())
 
 
 def test_soft_labels_give_back_the_temperature_that_made_them():

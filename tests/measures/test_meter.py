@@ -194,8 +194,8 @@ def test_a_per_example_loss_with_a_cross_entropy_inside_is_a_classifiers():
     metered = Metered(lambda m, b: cross_entropy(m, b, weight=WEIGHT, reduction="none"))
     table, logits = metered.table(EVERYTHING), metered.model(X).detach()
     assert_close(table.losses.float(), F.cross_entropy(logits, Y, WEIGHT, reduction="none"))
-    assert_close(classes.probabilities(table), logits.softmax(1))
-    assert torch.equal(classes.labels(table), Y)
+    assert_close(table.outputs, logits)
+    assert torch.equal(table.targets, Y)
     assert classes.tempered(table, 1.0).mean == pytest.approx(table.mean)
 
 
@@ -295,7 +295,7 @@ def test_a_loss_over_a_batch_is_the_mean_over_fixed_mixed_batches(step):
 def test_a_cross_entropy_beside_a_loss_over_the_batch_is_still_a_classifiers():
     metered = Metered(lambda m, b: cross_entropy(m, b) + cox(m, b))
     table = metered.table(Detail.CLASSES)
-    assert_close(classes.probabilities(table), metered.model(X).softmax(1))
+    assert_close(table.outputs, metered.model(X))
     assert table.batches is not None
 
 

@@ -109,7 +109,7 @@ def test_outputs_stay_with_their_texts_when_padding_counts_and_batches_are_sorte
     metered = Metered(step, bigrams(), TEXTS, collate_fn=collate)
     table = metered.table(Detail.CLASSES)
     assert sorts or (len(metered.batches), table.batches) == (4, None)
-    assert classes.labels(table).tolist() == [text[0] for text in TEXTS]
+    assert table.targets.tolist() == [text[0] for text in TEXTS]
 
 
 def test_masks_drawn_in_the_collate_function_are_the_same_at_every_check():
@@ -179,7 +179,7 @@ def test_an_auxiliary_head_counts_in_the_loss_with_dropout_and_batch_norm_in_eva
         for head in (model.main, model.side)
     )
     assert_close(table.losses.float(), main + 0.4 * side)
-    assert_close(classes.probabilities(table), model(X).softmax(1))
+    assert_close(table.outputs, model(X))
 
 
 def with_training_outputs(model):

@@ -1,4 +1,4 @@
-"""A classifier's temperature, accuracy and probabilities, from its table."""
+"""A classifier's temperature and accuracy, from its table."""
 
 from __future__ import annotations
 
@@ -67,30 +67,6 @@ def accuracy(table: LossTable) -> Scores:
     return Scores(correct.double(), table.counts, _units(table))
 
 
-def probabilities(table: LossTable, temperature: float = 1.0) -> Tensor:
-    """Examples x classes. A binary model gets two columns, and a multi-label one for each label."""
-    outputs = _kept(table)[0] / temperature
-    if table.task is Task.MULTI_CLASS:
-        return outputs.softmax(1)
-    if table.task is Task.MULTI_LABEL:
-        return outputs.sigmoid()
-    return torch.stack([-outputs.flatten(), outputs.flatten()], 1).sigmoid()
-
-
-def labels(table: LossTable) -> Tensor:
-    """Each example's class (the likeliest, for a soft label), or its row of 0s and 1s."""
-    _, targets, _, loss = _kept(table)
-    found = _labels(targets, loss)
-    return found.flatten() if table.task is Task.BINARY else found
-
-
-def predictions(table: LossTable) -> Tensor:
-    """What the model predicts, in the form of `labels`."""
-    outputs, _, _, loss = _kept(table)
-    found = _predictions(outputs, loss)
-    return found.flatten() if table.task is Task.BINARY else found
-
-
 def class_losses(outputs: Tensor, targets: Tensor, loss: ClassLoss, temperature: float) -> Tensor:
     """The cross-entropy of each prediction after a temperature."""
     logits = outputs / temperature
@@ -104,7 +80,6 @@ def class_losses(outputs: Tensor, targets: Tensor, loss: ClassLoss, temperature:
         logits,
         targets.to(logits) if targets.is_floating_point() else targets,
         loss.weight,
-        ignore_index=loss.ignore_index,
         label_smoothing=loss.label_smoothing,
         reduction="none",
     )
@@ -125,23 +100,15 @@ def losses_at_temperatures(outputs: Tensor, targets: Tensor, loss: ClassLoss) ->
 
 def are_correct(outputs: Tensor, targets: Tensor, loss: ClassLoss) -> Tensor:
     """Whether each prediction is right."""
-    return _predictions(outputs, loss) == _labels(targets, loss)
+    if loss.is_binary:
+        return (outputs > 0) == (targets > 0.5)
+    return outputs.argmax(1) == (targets.argmax(1) if targets.is_floating_point() else targets)
 
 
 def counted_means(terms: Tensor, counted: Tensor, groups: int) -> Tensor:
     """The mean of the counted terms in each of `groups` equal runs."""
     counted = counted.reshape(groups, counted.numel() // groups)
     return (terms.reshape(counted.shape) * 1.0).where(counted, 0.0).sum(1) / counted.sum(1)
-
-
-def _labels(targets: Tensor, loss: ClassLoss) -> Tensor:
-    if loss.is_binary:
-        return (targets > 0.5).long()
-    return targets.argmax(1) if targets.is_floating_point() else targets
-
-
-def _predictions(outputs: Tensor, loss: ClassLoss) -> Tensor:
-    return (outputs > 0).long() if loss.is_binary else outputs.argmax(1)
 
 
 def _counts(table: LossTable) -> Tensor:

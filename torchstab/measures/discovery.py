@@ -222,9 +222,7 @@ def _written(trial: _Trial, alone: Tensor) -> WrittenMean | None:
         parts, shares = (column.cpu().double() for column in found)
         factor = float(together.loss.mean() / parts.sum())
         own = factor * parts * shares.sum() / shares
-        if (own - alone).abs().max() < min(
-            0.05 * alone.std(), _COARSE_ROUNDING * alone.abs().max()
-        ):
+        if (own - alone).abs().max() < 0.05 * alone.std().clamp(max=alone.abs().max()):
             return WrittenMean(*pair, factor)
     return None
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchstab.answers.task import Task
 from torchstab.measures.classes import are_correct, counted_means, losses_at_temperatures
 from torchstab.measures.loss_capture import LossCall
-from torchstab.measures.readout import Predictions, Readout, Scale
+from torchstab.measures.readout import BatchPredictions, Readout, Scale
 from torchstab.measures.table import OUTPUT_LIMIT, TEMPERATURES, ClassLoss, Detail, flatten_outputs
 
 TOKEN_LIMIT = 2**24
@@ -45,7 +45,12 @@ class OutputCollector:
         self._is_sampled = False
 
     def add(
-        self, batch: int, rows: Sequence[int], read: Predictions, size: int, call: LossCall | None
+        self,
+        batch: int,
+        rows: Sequence[int],
+        read: BatchPredictions,
+        size: int,
+        call: LossCall | None,
     ) -> None:
         """Take a batch's predictions, which come in an equal run for each example if they can.
 
@@ -56,7 +61,7 @@ class OutputCollector:
             size: Its length, with any examples that only fill it up after `rows`.
             call: Its main call of a loss function.
         """
-        read = Predictions(*(part[: -(-len(part) * len(rows) // size)] for part in read))
+        read = BatchPredictions(*(part[: -(-len(part) * len(rows) // size)] for part in read))
         groups = len(rows) if len(read.outputs) % len(rows) == 0 else 1
         width, share = read.outputs.shape[1:].numel(), 1.0
         fits = width * self._among <= OUTPUT_LIMIT
@@ -153,7 +158,7 @@ def _class_loss(readout: Readout, call: LossCall | None) -> ClassLoss:
     )
 
 
-def _summary(read: Predictions, loss: ClassLoss, groups: int) -> Tensor:
+def _summary(read: BatchPredictions, loss: ClassLoss, groups: int) -> Tensor:
     """For each group of predictions: its loss at each of `TEMPERATURES`, and its accuracy."""
     outputs, targets, counted = read
     rows = max((_CHUNK_ON_CPU if outputs.is_cpu else _CHUNK) // outputs.shape[1:].numel(), 1)

@@ -18,7 +18,7 @@ from torchstab.isolation.weights import is_finite
 from torchstab.measures.flow import DataFlow
 from torchstab.measures.method import LossMethod, Reduction
 from torchstab.measures.outputs import OutputCollector
-from torchstab.measures.readout import OutdatedReadoutError, Predictions, Readout
+from torchstab.measures.readout import BatchPredictions, OutdatedReadoutError, Readout
 from torchstab.measures.recording import Recording, gradient_at, record
 from torchstab.measures.step import Step
 from torchstab.measures.table import Detail, LossTable
@@ -158,7 +158,7 @@ class Pass:
                 weights = weights.sum() * counts / counts.sum().clamp(min=1)
         return torch.stack([whole, parts, weights, counts * (counted > 0)])
 
-    def _run(self, rows: Sequence[int]) -> tuple[Recording, Predictions | None]:
+    def _run(self, rows: Sequence[int]) -> tuple[Recording, BatchPredictions | None]:
         step, readout = self._step, self._readout
         method = self._method if self._has_loss else None
         if readout is None:
@@ -185,7 +185,7 @@ class Pass:
         readout: Readout,
         rows: Sequence[int],
         seen: Recording,
-        read: Predictions,
+        read: BatchPredictions,
         draws: RandomState,
     ) -> Tensor:
         """Which predictions the loss acts on. It is probed once, and then in each first batch."""

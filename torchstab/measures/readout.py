@@ -35,7 +35,7 @@ class Scale(Enum):
     LOG_PROBABILITY = auto()
 
 
-class Predictions(NamedTuple):
+class BatchPredictions(NamedTuple):
     """A batch's outputs and labels as torch's losses take them, and which of them count."""
 
     outputs: Tensor
@@ -124,7 +124,7 @@ class Readout:
         rule = " Each label names one class, so the top class is judged." * self.is_one_hot
         return f"The prediction is {self.prediction.place}, and the label {label}.{rule}"
 
-    def read(self, recording: Recording) -> Predictions:
+    def read(self, recording: Recording) -> BatchPredictions:
         """The predictions of a batch. Masks that only `probed` shows are not applied."""
         tensors = recording.tensors
         if not {self.prediction.place, self.label.place} <= tensors.keys():
@@ -132,20 +132,20 @@ class Readout:
         outputs, targets = (tensors[each.place].detach() for each in (self.prediction, self.label))
         if self.task is Task.OTHER:
             outputs, targets = torch.atleast_1d(outputs, targets)
-            return Predictions(outputs, targets, torch.ones_like(targets, dtype=torch.bool))
+            return BatchPredictions(outputs, targets, torch.ones_like(targets, dtype=torch.bool))
         targets = self._arranged(torch.atleast_1d(targets))
         is_soft = self.label.class_axis is not None and not self.is_one_hot
         finite = targets.isfinite().all(1) if is_soft else targets.isfinite()
         outputs = self.prediction.to_logits(self.prediction.arrange(outputs, finite.shape))
         counted = finite & _counted_by(recording.call, finite)
         if self.prediction.class_axis is None:
-            return Predictions(outputs, targets, counted)
+            return BatchPredictions(outputs, targets, counted)
         if recording.call is not None and recording.call.function is F.nll_loss:
             outputs = outputs.log_softmax(1)  # As the step's loss gets them, and so a metric.
         if not is_soft:
             counted &= (targets >= 0) & (targets < outputs.shape[1])
             targets = targets * counted
-        return Predictions(outputs, targets, counted)
+        return BatchPredictions(outputs, targets, counted)
 
     def probe_values(self, recording: Recording, targets: Tensor, sign: int = 1) -> Tensor:
         """Outputs at which no loss is flat: unsure of every class, or just beside every target."""
@@ -160,7 +160,9 @@ class Readout:
         level = 0.0 if self.probed.class_axis is None else 0.3
         return self.probed.from_logits(level + sign * _NUDGE * noise)
 
-    def pulls(self, gradient: Tensor, read: Predictions, sign: int = 1) -> tuple[Tensor, float]:
+    def pulls(
+        self, gradient: Tensor, read: BatchPredictions, sign: int = 1
+    ) -> tuple[Tensor, float]:
         """Which predictions the loss acts on, and the share of them that it pulls to their label.
 
         Args:

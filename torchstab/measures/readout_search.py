@@ -21,8 +21,8 @@ from torchstab.measures.flow import DataFlow, PythonValues
 from torchstab.measures.loss_capture import MULTI_CLASS, REGRESSION, LossCall, LossCapture
 from torchstab.measures.method import LossMethod, Reduction
 from torchstab.measures.readout import (
+    BatchPredictions,
     OutdatedReadoutError,
-    Predictions,
     Readout,
     Scale,
     Source,
@@ -395,7 +395,7 @@ class ReadoutSearch:
     def _is_trained(self, place: Place) -> bool:
         return _TRAINED in self._flow.sources(self._tensors[place])
 
-    def _is_many(self, read: Predictions) -> bool:
+    def _is_many(self, read: BatchPredictions) -> bool:
         """Whether an example has several predictions."""
         return read.counted.numel() > len(self._rows)
 
@@ -416,7 +416,7 @@ class ReadoutSearch:
         with self._step.streams.preserved(seed):
             return record(self._step, rows, self._method, places, seed, flow)
 
-    def _read(self, readout: Readout, rows: Sequence[int], seed: int = 0) -> Predictions:
+    def _read(self, readout: Readout, rows: Sequence[int], seed: int = 0) -> BatchPredictions:
         return readout.read(self._record(rows, readout.places, seed))
 
     def _by_example(self, readout: Readout, rows: Sequence[int], seed: int) -> list[Tensor] | None:

@@ -41,13 +41,13 @@ class ClassLoss:
     weight: Tensor | None = None
     pos_weight: Tensor | None = None
     label_smoothing: float = 0.0
-    ignore_index: int = -100
     of_probabilities: bool = False
     """Whether the step's outputs were probabilities, which the table holds as logits."""
 
     def cpu(self) -> ClassLoss:
         """The same, with its weights on the CPU."""
-        return ClassLoss(**_on_cpu(vars(self)))
+        weight, pos_weight = (w if w is None else w.cpu() for w in (self.weight, self.pos_weight))
+        return replace(self, weight=weight, pos_weight=pos_weight)
 
 
 @dataclass
@@ -120,27 +120,6 @@ class LossTable:
         """The same table, in which each example counts `factors` times as much."""
         return replace(self, weights=self.weights * factors, counts=self.counts * factors)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values, for a checkpoint."""
-        is_numbered = all(isinstance(key, int) and key.bit_length() < 64 for key in self.keys)
-        return vars(self) | {
-            "keys": torch.tensor(self.keys) if is_numbered else list(self.keys),
-            "task": self.task.value,
-            "class_loss": self.class_loss and dict(vars(self.class_loss)),
-        }
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> LossTable:
-        """The table that gave `state`."""
-        fields = _on_cpu(state)
-        keys, class_loss = fields.pop("keys"), fields.pop("class_loss")
-        return cls(
-            keys=keys.tolist() if isinstance(keys, Tensor) else keys,
-            task=Task(fields.pop("task")),
-            class_loss=class_loss and ClassLoss(**_on_cpu(class_loss)),
-            **fields,
-        )
-
     def flattened(self) -> LossTable:
         """The same table with one row of outputs for each token or pixel that counts."""
         if self.outputs is None or self.output_places is not None:
@@ -200,7 +179,3 @@ def flatten_outputs(columns: Mapping[str, Tensor], share: float = 1.0) -> dict[s
         column = column.movedim(1, -1).flatten(0, -2) if has_classes else column.flatten()
         flat[name] = column[taken].cpu()
     return flat
-
-
-def _on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: item.cpu() if isinstance(item, Tensor) else item for name, item in state.items()}

@@ -17,6 +17,8 @@ from torchstab.errors import describe
 from torchstab.measures.losses import LossMeter
 from torchstab.measures.table import Detail, LossTable
 
+FEW_EXAMPLES = 512
+
 T = TypeVar("T")
 Adjust = Callable[[int, nn.Module], None]
 """Is given a block's number and the copy that is about to be scored on it, to load weights."""
@@ -61,9 +63,12 @@ class HeldOut:
         """The held-out table, from one model for each block. `check` says when it is from."""
         return self._once("shadows", check, models)
 
-    def of_model(self, model: nn.Module, check: Hashable, blocks: int | None = None) -> LossTable:
-        """The table of the user's model, which did see them, on all the blocks or the first few."""
-        count = blocks or len(self.blocks)
+    def of_model(self, model: nn.Module, check: Hashable, in_full: bool = True) -> LossTable:
+        """The table of the user's model on the same examples, which it did see.
+
+        Unless `in_full`, it holds only the first block, where the examples are many.
+        """
+        count = len(self.blocks) if in_full or len(self._units) <= FEW_EXAMPLES else 1
         return self._once(count, check, [model] * count)
 
     def score(
@@ -107,9 +112,7 @@ class HeldOut:
             return self._score_parts(numbers, models)
         # Each process has its own BatchNorm statistics, and the first one's model is what is saved.
         distinct, readout = list(dict.fromkeys(models)), meter.readout
-        first = self._gather(lambda: [] if processes.rank else list(map(meter.buffers, distinct)))[
-            0
-        ]
+        first, *_ = self._gather(lambda: [meter.buffers(m) for m in distinct if not processes.rank])
 
         def adjust(block: int, copy: nn.Module) -> None:
             _load_buffers(copy, first[distinct.index(models[block])])

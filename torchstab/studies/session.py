@@ -157,7 +157,11 @@ class Session:
         for study in self.studies:
             study.group.note_last_step()
             study.kept_step = best_step
-        return self.restore(self.studies)
+        if self.restore(self.studies):
+            return True
+        for study in self.studies:
+            study.complete(None)
+        return False
 
     def restore(self, studies: Sequence[Study]) -> bool:
         """Make the model that one of `studies` has kept the run's result, if any has."""
@@ -165,6 +169,8 @@ class Session:
         keeper = next((study for study in studies if study.should_restore(model)), None)
         if keeper is None or keeper.held_step is None:
             return False
+        for study in studies:
+            study.complete(keeper)
         for study in studies:
             study.kept_step = keeper.held_step
         keeper.kept_path = self._output.hand_over(partial(keeper.restore, model), keeper.held_step)

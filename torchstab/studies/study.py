@@ -249,6 +249,9 @@ class Study:
     def note_kept(self, progress: Progress) -> None:
         """Another study holds the weights of the check just taken. Remember what describes them."""
 
+    def complete(self, keeper: Study | None) -> None:
+        """Finish describing the weights that `keeper` holds, or with None the present ones."""
+
     def should_restore(self, model: nn.Module) -> bool:
         """Whether training, if it ends now, should end with the weights of `held_step`."""
         return False

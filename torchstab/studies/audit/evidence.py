@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 REACH = 2
+SPACING = 3
 
 
 @dataclass
@@ -31,6 +32,12 @@ class Evidence:
         if heldout_loss < self.best_loss:
             self.best_check, self.best_loss = self.checks, heldout_loss
         return self.checks <= REACH * self.best_check
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a long run should add the last check. Every third does as well as all of them."""
+        is_last_chance = self.totals is None and self.checks == REACH * self.best_check
+        return self.checks % SPACING == 0 or is_last_chance
 
     def add(self, heldout: Tensor, trained: Tensor) -> None:
         """Add the last check's probabilities or losses, with a row for each example."""

@@ -66,6 +66,11 @@ def missing_losses(snapshot: Snapshot) -> list[str]:
             "The step's loss is not a mean or a sum over examples, so the audit has estimates but "
             "no loss for each example."
         )
+    if not snapshot.is_complete:
+        notes.append(
+            "At this check the model itself was scored on the first fold alone, which the gap and "
+            "the memorization scores rest on. A run that ends normally scores it on all of them."
+        )
     if missing := int((snapshot.heldout.weights == 0).sum()):
         notes.append(
             f"{missing:,} of {len(snapshot.fold_of):,} examples have no finite loss under the "

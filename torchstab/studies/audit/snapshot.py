@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchstab.answers.baselines import baseline_accuracy, baseline_loss
@@ -42,6 +44,7 @@ class Snapshot:
         trained_predictions: With them the model's, for a sample of the examples if they are many.
         are_sampled: Whether `predictions` are for only some of each example's tokens or pixels.
         temperature: Where a classifier's predictions are not kept: the one that calibrates it.
+        is_complete: False while the model itself has been scored on the first fold alone.
     """
 
     step: int
@@ -55,6 +58,7 @@ class Snapshot:
     trained_predictions: Predictions | None = None
     are_sampled: bool = False
     temperature: float | None = None
+    is_complete: bool = True
 
     @classmethod
     def of(
@@ -66,10 +70,16 @@ class Snapshot:
         metrics: Metrics | None = None,
         class_names: Sequence[str] | None = None,
     ) -> Snapshot:
-        """From the shadows' table and the model's. `order` sorts their rows."""
+        """From the shadows' table and the model's, which may end early. `order` sorts the rows."""
         # Else the shadows would vouch for a model that has gone NaN.
-        both = ~(heldout.left_out | trained.left_out)
-        heldout, trained, task = heldout.reweighted(both), trained.reweighted(both), heldout.task
+        size, missing = len(trained), len(heldout) - len(trained)
+        both = ~(heldout.left_out | F.pad(trained.left_out, (0, missing)) | trained.left_out.all())
+        heldout, trained = heldout.reweighted(both), trained.reweighted(both[:size])
+        task, own_losses = heldout.task, trained.scores()
+        if missing:
+            values = F.pad(own_losses.values, (0, missing), value=math.nan)
+            weights = F.pad(own_losses.weights, (0, missing))
+            own_losses = Scores(values, weights, heldout.scores().units)
         unseen, seen = predictions_in(heldout), predictions_in(trained)
         unseen, seen = unseen and unseen.in_order(order), seen and seen.thinned(_SAMPLED_NUMBERS)
         measurements = {}
@@ -78,15 +88,37 @@ class Snapshot:
             measurements["accuracy"] = accuracy_of(task, right, classes.accuracy(trained).mean)
         if metrics is not None and unseen is not None:
             measurements |= measure(metrics, unseen, seen, class_names, alone="metric")
-        losses = _in_order(heldout.scores(), order), _in_order(trained.scores(), order)
+        losses = _in_order(heldout.scores(), order), _in_order(own_losses, order)
         own = heldout.batches is None and trained.batches is None
         found = cls(step, task, heldout.shadows[order], *losses, own, measurements)
+        found = replace(found, is_complete=not missing)
         if (kept := storable(unseen)) is not None:
             found = replace(found, are_sampled=heldout.is_sampled or kept is not unseen)
             return replace(found, predictions=kept, trained_predictions=seen)
         if task.is_classifier and both.any():
             return replace(found, temperature=classes.best_temperature(heldout))
         return found
+
+    def completed(
+        self,
+        trained: LossTable,
+        order: Tensor,
+        metrics: Metrics | None,
+        names: Sequence[str] | None,
+    ) -> Snapshot:
+        """The same check, with the model's table of every example."""
+        trained = trained.reweighted((self.heldout.weights > 0)[order.argsort()])
+        losses, measurements = _in_order(trained.scores(), order), dict(self.measurements)
+        if (seen := self.predictions and predictions_in(trained)) is not None:
+            seen = seen.thinned(_SAMPLED_NUMBERS)
+        if self.task.is_classifier:
+            right = classes.accuracy(trained).mean
+            measurements["accuracy"] = replace(measurements["accuracy"], trained=right)
+        if metrics is not None and self.predictions is not None and not self.are_sampled:
+            measurements |= measure(metrics, self.predictions, seen, names, alone="metric")
+        heldout = replace(self.heldout, weights=self.heldout.weights * (losses.weights > 0))
+        found = replace(self, heldout=heldout, trained=losses, trained_predictions=seen)
+        return replace(found, measurements=measurements, is_complete=True)
 
     @property
     def folds(self) -> int:
@@ -96,7 +128,8 @@ class Snapshot:
     @cached_property
     def widening(self) -> Widening:
         """What the intervals must add for the instability that this run has shown."""
-        return Widening.of(self.heldout, self.trained, self.folds)
+        paired = replace(self.heldout, weights=self.heldout.weights * (self.trained.weights > 0))
+        return Widening.of(paired, self.trained, self.folds)
 
     @cached_property
     def skill(self) -> Skill | None:

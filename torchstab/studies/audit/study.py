@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,15 +36,16 @@ from torchstab.studies.audit.examples import for_all_examples, missing_losses, t
 from torchstab.studies.audit.flags import Flags, find_flags, opinions_of
 from torchstab.studies.audit.record import Record
 from torchstab.studies.audit.snapshot import Snapshot
-from torchstab.studies.heldout import HeldOut
+from torchstab.studies.heldout import FEW_EXAMPLES, HeldOut
 from torchstab.studies.probes import require_losses
-from torchstab.studies.run import Progress, Run
+from torchstab.studies.run import Progress, Run, Stage
 from torchstab.studies.study import Readings, Study
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _TRIAL_EXAMPLES = 256
+_SHORT_RUN_EPOCHS = 5
 _STARTED_LATE = (
     "the folds' shadows start from weights that have already seen every example. The estimates "
     "will be too good, and wrong labels will be missed. For a sound audit, train from the start."
@@ -210,14 +212,19 @@ class Audit(Study):
         self._order, self._gallery = self._record.note_split(self._split), Gallery(run.data)
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
-        """Score every example under the model and under its shadow."""
+        """Score every example under its shadow, and now and then under the model too."""
         if not (is_check and self.group.is_readable):
             return {}
         assert self._run is not None
-        tables = self.heldout(self._run)
+        tables, evidence = self.heldout(self._run), self._record.evidence
+        epochs = progress.planned_epochs or math.inf
+        is_last = progress.epoch + progress.epoch_fraction >= epochs
         try:
             heldout = tables.of_shadows(self.shadows, progress.batches)
-            trained = tables.of_model(self._run.model, progress.batches)
+            is_due = len(heldout) <= FEW_EXAMPLES or epochs <= _SHORT_RUN_EPOCHS
+            is_evidence = evidence.admits(heldout.mean) and (is_due or evidence.is_due)
+            in_full = is_evidence or is_last or progress.stage is Stage.TRAINING
+            trained = tables.of_model(self._run.model, progress.batches, in_full)
             names = self._class_names(self._run, heldout)
             snapshot = Snapshot.of(progress.step, heldout, trained, self._order, self.metric, names)
         except Exception as error:  # A reading is not worth the user's run.
@@ -226,7 +233,9 @@ class Audit(Study):
             self.group.end()
             return {}
         self._record.latest, self._judged = snapshot, None
-        self._add_evidence(snapshot, trained)
+        if is_evidence and math.isfinite(snapshot.heldout.mean):
+            seen = snapshot.predictions and predictions_in(trained)
+            evidence.add(*opinions_of(snapshot, seen and seen.in_order(self._order)))
         readings = {tags.AUDIT_TRAIN_LOSS: snapshot.trained.mean}
         for key, found in snapshot.readings().items():
             if "/" not in key:  # Classes may be many, and their names no valid tags.
@@ -236,7 +245,23 @@ class Audit(Study):
 
     def note_kept(self, progress: Progress) -> None:
         """Hold on to this check, whose weights may be restored."""
+        if all(study.held_step != progress.step for study in self.companions):
+            self.complete(None)  # The trainer holds them, and cannot lend them later.
         self._record.kept = self._record.latest
+
+    def complete(self, keeper: Study | None) -> None:
+        """Score the model on every example, if the check that describes it did not."""
+        record, run = self._record, self._run
+        snapshot = record.describing(keeper and keeper.held_step)
+        is_current = keeper is not None or self.group.is_readable
+        if run is None or snapshot is None or snapshot.is_complete or not is_current:
+            return
+        restore = None if keeper is None else lambda _, copy: keeper.restore(copy)
+        with suppress(Exception):  # The summary then says what is missing.
+            trained = self.heldout(run).score([run.model] * snapshot.folds, restore)
+            whole = snapshot.completed(trained, self._order, self.metric, record.class_names)
+            record.latest = whole if record.latest is snapshot else record.latest
+            record.kept = whole if record.kept is snapshot else record.kept
 
     def finish(self, in_step: bool) -> None:
         """Keep the pictures that the report shows, and let go of the data."""
@@ -293,12 +318,6 @@ class Audit(Study):
             f"metric= cannot be computed ({describe(failure)}). It must give numbers from the "
             f"model's outputs and the examples' targets."
         ) from failure
-
-    def _add_evidence(self, snapshot: Snapshot, trained: LossTable) -> None:
-        evidence, loss = self._record.evidence, snapshot.heldout.mean
-        if evidence.admits(loss) and math.isfinite(loss):
-            seen = snapshot.predictions and predictions_in(trained)
-            evidence.add(*opinions_of(snapshot, seen and seen.in_order(self._order)))
 
     def _absence(self) -> list[str]:
         if failure := self._record.failure or self.group.failure:

@@ -146,7 +146,8 @@ class BlockScorer:
         best: Holds the lowest check, with which each new one is paired.
         shown: The model's loss is only for display, and is taken on at most this many examples.
         has_margin: Whether a check within noise of the lowest counts as its equal.
-        calibrates: Whether to hold the blocks' predictions. An audit holds its own.
+        owns_blocks: False for an audit's folds. The audit then holds their predictions, and has
+            scored the model on some of them.
     """
 
     run: Run
@@ -156,7 +157,7 @@ class BlockScorer:
     floor: float
     shown: int
     has_margin: bool
-    calibrates: bool
+    owns_blocks: bool
 
     def __post_init__(self) -> None:
         self.heldout.need(self.criterion.detail)
@@ -191,7 +192,7 @@ class BlockScorer:
         if self.best.scores is not None and has_score and not check.is_altered:
             self._pair_with_lowest(check, shadows)
         check.readings[tags.SCORE_MARGIN] = check.margin
-        if self.calibrates:
+        if self.owns_blocks:
             self.best.predictions["latest"] = BlockPredictions.of(table, check.temperature)
 
     def note_lowest(self, shadows: Sequence[nn.Module]) -> None:
@@ -203,12 +204,13 @@ class BlockScorer:
         self.best.sentinel = self._sentinel_loss(shadows)
 
     def _losses(self, table: LossTable, check: Check) -> dict[str, float]:
-        if len(self._places) == len(table):
-            trained = self.heldout.of_model(self.run.model, check.batches)
+        if len(self._places) == len(table) or not self.owns_blocks:
+            trained = self.heldout.of_model(self.run.model, check.batches, in_full=False)
+            draws = self._draws[: len(trained)]
         else:
             (trained,) = self.run.meter.tables(self.run.model, self._shown)
-        loss = table.scores().estimate()
-        training = trained.reweighted(self._draws[self._places]).mean
+            draws = self._draws[self._places]
+        loss, training = table.scores().estimate(), trained.reweighted(draws).mean
         return {
             tags.OPTIMIZATION_ERROR: training - self.floor,
             tags.STABILITY: loss.value - training,
