@@ -69,6 +69,8 @@ class HeldOut:
         Unless `in_full`, it holds only the first block, where the examples are many.
         """
         count = len(self.blocks) if in_full or len(self._units) <= FEW_EXAMPLES else 1
+        if count > 1 and len(self._units) > FEW_EXAMPLES:  # Only an audit asks, so keep no copy.
+            return self._joined(partial(self._score_together, [model] * count))
         return self._once(count, check, [model] * count)
 
     def score(
@@ -86,10 +88,6 @@ class HeldOut:
         """
         numbers = range(len(self._parts))
         return self._joined(lambda: self._score_parts(numbers, models, adjust, detail))
-
-    def release(self) -> None:
-        """Let go of the latest check's tables."""
-        self._tables.clear()
 
     def _once(self, name: Hashable, check: Hashable, models: Sequence[nn.Module]) -> LossTable:
         if check != self._check:

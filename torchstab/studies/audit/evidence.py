@@ -39,16 +39,17 @@ class Evidence:
         is_last_chance = self.totals is None and self.checks == REACH * self.best_check
         return self.checks % SPACING == 0 or is_last_chance
 
-    def add(self, heldout: Tensor, trained: Tensor) -> None:
-        """Add the last check's probabilities or losses, with a row for each example."""
+    def add(
+        self, heldout: Tensor, trained: Tensor, rows: slice = slice(None), size: int | None = None
+    ) -> None:
+        """Add the last check's probabilities or losses, of every example or `rows` of `size`."""
         both = torch.stack([heldout.float(), trained.float()]).reshape(2, len(heldout), -1)
-        known = both.isfinite().all(2, keepdim=True).all(0)
-        both.masked_fill_(~known, 0).mul_(self.checks)
-        weights = self.checks * known.float()
-        if self.totals is None or self.weights is None or self.totals.shape != both.shape:
-            self.totals, self.weights = both, weights
-        else:  # Not in place: a state that was handed out must stay as it was.
-            self.totals, self.weights = both.add_(self.totals), self.weights + weights
+        shape = (2, size or len(heldout), both.shape[2])
+        if self.totals is None or self.weights is None or self.totals.shape != shape:
+            self.totals, self.weights = torch.zeros(shape), torch.zeros(shape[1], 1)
+        known = both.sum((0, 2)).isfinite()[:, None]
+        self.totals[:, rows] += both.masked_fill_(~known, 0).mul_(self.checks)
+        self.weights[rows] += self.checks * known
 
     def means(self) -> Tensor | None:
         """The shadows' and the model's, stacked. NaN for an example that no check could score."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ class Record:
         return vars(self) | {
             "latest": self.latest and self.latest.state_dict(),
             "kept": self.kept and self.kept.state_dict(),
-            "evidence": dict(vars(self.evidence)),
+            "evidence": asdict(self.evidence),  # A copy, since checks add to it in place.
         }
 
     @classmethod
@@ -81,6 +82,6 @@ class Record:
         parts: dict[str, Any] = {
             "latest": state["latest"] and Snapshot.from_state_dict(state["latest"]),
             "kept": state["kept"] and Snapshot.from_state_dict(state["kept"]),
-            "evidence": Evidence(**state["evidence"]),
+            "evidence": Evidence(**deepcopy(state["evidence"])),
         }
         return cls(**{**state, **parts})

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 
 _TRIAL_EXAMPLES = 256
 _SHORT_RUN_EPOCHS = 5
+_CHUNK = 2**20
 _STARTED_LATE = (
     "the folds' shadows start from weights that have already seen every example. The estimates "
     "will be too good, and wrong labels will be missed. For a sound audit, train from the start."
@@ -234,8 +235,7 @@ class Audit(Study):
             return {}
         self._record.latest, self._judged = snapshot, None
         if is_evidence and math.isfinite(snapshot.heldout.mean):
-            seen = snapshot.predictions and predictions_in(trained)
-            evidence.add(*opinions_of(snapshot, seen and seen.in_order(self._order)))
+            self._add_evidence(snapshot, trained)
         readings = {tags.AUDIT_TRAIN_LOSS: snapshot.trained.mean}
         for key, found in snapshot.readings().items():
             if "/" not in key:  # Classes may be many, and their names no valid tags.
@@ -318,6 +318,17 @@ class Audit(Study):
             f"metric= cannot be computed ({describe(failure)}). It must give numbers from the "
             f"model's outputs and the examples' targets."
         ) from failure
+
+    def _add_evidence(self, snapshot: Snapshot, trained: LossTable) -> None:
+        evidence, order, unseen = self._record.evidence, self._order, snapshot.predictions
+        seen = unseen and predictions_in(trained)
+        if not (unseen and seen) or snapshot.task is not Task.MULTI_CLASS:
+            evidence.add(*opinions_of(snapshot, seen and seen.in_order(order)))
+            return
+        length = max(_CHUNK // unseen.classes, 1)  # Many classes make each whole copy large.
+        for rows in (slice(start, start + length) for start in range(0, len(order), length)):
+            both = unseen.take(rows), seen.take(order[rows])
+            evidence.add(both[0].probabilities(), both[1].probabilities(), rows, len(order))
 
     def _absence(self) -> list[str]:
         if failure := self._record.failure or self.group.failure:
