@@ -92,9 +92,8 @@ def repack(
     own = Contents(variant).leaves
     if own.keys() == built.leaves.keys():
         # Objects keep what is not among their leaves, so start from the variant's where possible.
-        return _mapped(
+        return map_leaves(
             variant if has_same_form else batch,
-            (),
             lambda path, _: _like(own[origins[path]], given.leaves[path]),
         )
     # Its lists have other lengths, so only what was done to all tensors alike can be followed.
@@ -108,8 +107,8 @@ def repack(
     ):
         raise ValueError("the batch was repacked before the step, and its variant has other parts")
     (device,) = devices
-    return _mapped(
-        variant, (), lambda _, leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf
+    return map_leaves(
+        variant, lambda _, leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf
     )
 
 
@@ -131,7 +130,7 @@ def take_rows(batch: Any, rows: Sequence[int]) -> Any:
         # Indexing is slower, but keeps a layout such as channels last.
         return leaf.index_select(0, index) if leaf.is_cpu and leaf.is_contiguous() else leaf[index]
 
-    return _mapped(batch, (), take)
+    return map_leaves(batch, take)
 
 
 def _is_dense(leaf: Any) -> bool:
@@ -162,10 +161,11 @@ def _parts(item: Any, path: Path) -> Mapping[Any, Any] | None:
     return None if callable(item) and path else getattr(item, "__dict__", None)
 
 
-def _mapped(item: Any, path: Path, change: Callable[[Path, Any], Any]) -> Any:
+def map_leaves(item: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """A batch of the same form, with what `change` gives for each leaf and its path."""
     if (parts := _parts(item, path)) is None:
         return change(path, item)
-    changed = {name: _mapped(part, (*path, name), change) for name, part in parts.items()}
+    changed = {name: map_leaves(part, change, (*path, name)) for name, part in parts.items()}
     kind: Any = type(item)
     if isinstance(item, list | tuple):
         return kind(*changed.values()) if hasattr(item, "_fields") else kind(changed.values())

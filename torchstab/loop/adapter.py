@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -22,6 +21,7 @@ from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker, Snapshotter
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.isolation.weights import load_weights
+from torchstab.loop.placement import Placement
 from torchstab.measures.losses import Scorer
 from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
 from torchstab.shadows.original import State
@@ -124,6 +124,7 @@ class LoopScoring:
     loss: Callable[[Any, Any], Tensor] | None
     surroundings: Surroundings
     objects_of: Callable[[nn.Module], Objects]
+    placement: Placement
     loss_advice: str = (
         "Pass loss=, a function of the model and a batch that returns each example's loss."
     )
@@ -146,12 +147,14 @@ class LoopScoring:
         if self.loss is None:
             raise UnsupportedSetupError("no loss function was given")
         with self.finished(model) as snapshot:
-            device = next(snapshot.parameters()).device
+            device, loss = next(snapshot.parameters()).device, partial(self.loss, snapshot)
 
-            def to_device(batch: Any) -> Any:
-                return apply_to_collection(batch, Tensor, Tensor.to, device, allow_frozen=True)
+            def attempt(batch: Any) -> None:
+                with self.surroundings.streams.preserved():
+                    loss(batch)
 
-            yield Scorer(snapshot.eval(), to_device, partial(self.loss, snapshot))
+            prepare = partial(self.placement.move, device=device, loss=attempt)
+            yield Scorer(snapshot.eval(), prepare, loss)
 
 
 @dataclass

@@ -16,6 +16,7 @@ from torchstab.errors import Problems, require_count
 from torchstab.isolation.fingerprint import Fingerprint, changes
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.loop.adapter import LogDir, LoopOutput, LoopRun, LoopScoring, Objects
+from torchstab.loop.placement import Placement
 from torchstab.shadows.original import State
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.monitor import Monitor
@@ -45,7 +46,8 @@ class StabilityLoop:
         *objects: All else that training changes, each with a `state_dict`: the optimizer,
             schedulers, a gradient scaler. Each shadow gets copies.
         loader: The training DataLoader. Iterate over it as you always do.
-        loss: Takes a model and a batch, and returns the batch's loss or each example's.
+        loss: Takes a model and a batch, and returns the batch's loss or each example's. It
+            gets each tensor on the device where your step gets it, if it works there.
         studies: Any of `Monitor`, `Stopping` and `Audit`. By default, one `Monitor`.
         logdir: A folder, or your `SummaryWriter`, for the TensorBoard dashboard.
         epochs: How many you plan, so that a short run is checked more often, and a schedule
@@ -101,7 +103,8 @@ class StabilityLoop:
         devices = {parameter.device for parameter in objects.model.parameters()}
         surroundings = Surroundings(*objects.items, self._loss, devices=devices)
         run = LoopRun(objects, surroundings, self._is_resumed, self._accumulate)
-        scoring = LoopScoring(self._loss, surroundings, self._objects_of)
+        self._placement = Placement()
+        scoring = LoopScoring(self._loss, surroundings, self._objects_of, self._placement)
         self._output = LoopOutput(objects, self._output.logdir)
         session = Session(self.studies, run, run, scoring, self._output)
         self._tap = session.tap(self._loader, ahead=self._accumulate + 8)
@@ -136,6 +139,7 @@ class StabilityLoop:
             What `function` returned for your model.
         """
         self._running()
+        self._placement.note_step(batch)
         variants = self._tap.variants(batch)
         with self._tap.paused():
             return self._step(function, batch, variants)

@@ -48,7 +48,8 @@ def test_the_model_is_scored_in_full_only_at_every_third_check(many_examples, mo
 @pytest.mark.parametrize("stops", [False, True])
 def test_the_results_are_those_of_checks_that_score_everything(stops, request):
     def results():
-        audit, stopping = Audit(FOLDS, metric=MulticlassF1Score(3)), Stopping(patience=3, smooth=False)
+        audit = Audit(FOLDS, metric=MulticlassF1Score(3))
+        stopping = Stopping(patience=3, smooth=False)
         model = KIND.train(audit, *[stopping] * stops, epochs=40 if stops else 7)
         assert not stops or stopping.stopped_epoch > stopping.best_epoch
         return audit, model
