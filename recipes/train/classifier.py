@@ -14,9 +14,10 @@ from PIL import Image
 from torch import Tensor
 from torchvision.models import get_model
 
+from torchstab import Calibration
 from torchstab.recipes.train.pixels import Preprocessing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 OneImage = str | os.PathLike[str] | Image.Image
 
@@ -34,6 +35,7 @@ class ImageClassifier:
         classes: The name of each output.
         preprocessing: How an image becomes its input.
         temperature: Dividing the network's outputs by it calibrates them.
+        calibration: What sets of classes are worked out from, if the run held any images out.
         network: The module.
     """
 
@@ -42,6 +44,7 @@ class ImageClassifier:
     classes: list[str]
     preprocessing: Preprocessing
     temperature: float = 1.0
+    calibration: Calibration | None = None
     network: torch.nn.Module = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -72,6 +75,7 @@ class ImageClassifier:
             saved["classes"],
             Preprocessing(**saved["preprocessing"]),
             saved["temperature"],
+            saved["calibration"] and Calibration.from_dict(saved["calibration"]),
         )
 
     def describe(self) -> dict[str, Any]:
@@ -83,6 +87,7 @@ class ImageClassifier:
             "classes": self.classes,
             "preprocessing": asdict(self.preprocessing),
             "temperature": self.temperature,
+            "calibration": self.calibration and self.calibration.to_dict(),
         }
 
     def save(self, path: Path) -> None:
@@ -104,6 +109,23 @@ class ImageClassifier:
             return self.probabilities([images])[0]
         return self.logits(map(self.prepare, images)).softmax(1)
 
+    def sets(self, logits: Tensor, coverage: float) -> list[list[str]]:
+        """For each row of `logits`, classes that hold the true one with probability `coverage`.
+
+        The most likely class comes first. An image that resembles no class may get none.
+        """
+        if self.calibration is None:
+            raise ValueError(
+                "This model holds no calibration for --coverage: it was trained by torchstab 0.2 "
+                "or earlier, or by --rule crossing without --audit. Train it again."
+            )
+        held = self.calibration.sets(logits * self.temperature, coverage)
+        orders = logits.argsort(dim=1, descending=True).tolist()
+        return [
+            [self.classes[i] for i in order if is_held[i]]
+            for order, is_held in zip(orders, held.tolist(), strict=True)
+        ]
+
     def prepare(self, image: OneImage) -> Tensor:
         """One image as the network takes it."""
         source = image if isinstance(image, Image.Image) else Path(image)
@@ -121,20 +143,20 @@ class ImageClassifier:
         return torch.cat(outputs) / self.temperature
 
 
-def best_device() -> str:
-    """Where the commands run a network."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def best_device() -> torch.device:
+    """Where the commands predict: on any GPU, a Mac's too, or else on the CPU."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def upgraded(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     """A description, or a whole `model.pt`, in the present format."""
-    version = saved.get("format_version")
-    if version not in (1, FORMAT_VERSION) or "architecture" not in saved:
+    version = saved.get("format_version", 0)
+    if version not in range(1, FORMAT_VERSION + 1) or "architecture" not in saved:
         raise ValueError(
             f"This is not a model of format 1 to {FORMAT_VERSION} from `torchstab train` (its "
             f"format is {version}). Pass a run's model.pt, or upgrade torchstab."
         )
     if version == 1:
         preprocessing = saved["preprocessing"] | {"ranges": _RANGES_OF_FORMAT_1}
-        return {**saved, "preprocessing": preprocessing, "temperature": 1.0}
-    return saved
+        saved = {**saved, "preprocessing": preprocessing, "temperature": 1.0}
+    return {**saved, "calibration": None} if version < 3 else saved

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import lightning as L
@@ -48,13 +49,13 @@ def fit(
     epochs: int,
     workers: int,
 ) -> Studies:
-    """Train, and leave the kept weights and their temperature in the classifier."""
+    """Train, and leave the kept weights and their calibration in the classifier."""
     examples = Examples(data, classifier.preprocessing, settings.augment)
     batches = SeededEpochs(examples, settings.batch_size, workers, settings.seed)
     studies = _studies(data, Examples(data, classifier.preprocessing), settings, batches.steps)
     studies.stopping.wording = _WORDING
     L.Trainer(
-        accelerator=best_device(),
+        accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=1,
         callbacks=[*filter(None, studies), EpochCheckpoint(run.checkpoint), progress_display()],
         logger=TensorBoardLogger(run.folder, name="", version="", default_hp_metric=False),
@@ -68,7 +69,11 @@ def fit(
         ckpt_path=run.resumes,
         weights_only=True,
     )
-    classifier.temperature = studies.stopping.temperature
+    classifier.temperature, classifier.calibration = studies.stopping.temperature, None
+    with suppress(ValueError):  # There is none if no image was held out, or training went NaN.
+        # With no bias, dividing by the temperature is all that a user of model.pt must do.
+        classifier.calibration = studies.stopping.calibration(bias=False)
+        classifier.temperature = classifier.calibration.temperature
     return studies
 
 
@@ -79,7 +84,6 @@ def _studies(data: ImageSet, plain: Examples, settings: Settings, epoch_steps: i
     split: dict[str, Any] = {"stratify": [image.label for image in data.images]}
     if settings.group_subfolders:
         split["groups"] = [image.group for image in data.images]
-    has_own_block = settings.rule == "minimum" and not settings.audit
     return Studies(
         StabilityMonitor(settings.swaps, chaos_floor=settings.chaos_floor, seed=settings.seed),
         StabilityEarlyStopping(
@@ -87,7 +91,7 @@ def _studies(data: ImageSet, plain: Examples, settings: Settings, epoch_steps: i
             patience=settings.patience,
             loss_floor=settings.loss_floor,
             **checks,
-            **(split if has_own_block else {}),
+            **(split if settings.rule == "minimum" else {}),
         ),
         StabilityAudit(**checks, **split) if settings.audit else None,
     )

@@ -18,6 +18,10 @@ def predict(
     output: Annotated[
         Path | None, Option("--output", "-o", help="A CSV file to write.", show_default="print it")
     ] = None,
+    coverage: Annotated[
+        float | None,
+        Option(help="Add a set of classes that holds the true one this often, such as 0.9."),
+    ] = None,
 ) -> None:
     """Give each image's most likely class, and the calibrated probability of every class."""
     if output is not None:
@@ -31,6 +35,8 @@ def predict(
     from torchstab.recipes.train.tables import as_csv, write_csv
 
     classifier = ImageClassifier.load(model / "model.pt" if model.is_dir() else model)
+    if coverage is not None:  # A coverage that cannot be had is refused before any image is read.
+        classifier.sets(classifier.logits([]), coverage)
     classifier.network.to(best_device())
     files, faults = _find_images(paths)
     names = []
@@ -45,8 +51,11 @@ def predict(
                 names.append(printable(file))
                 yield found
 
-    probabilities = classifier.logits(readable()).softmax(1).numpy()
+    logits = classifier.logits(readable())
+    probabilities = logits.softmax(1).numpy()
     table = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in classifier.classes])
+    if coverage is not None:
+        table.insert(0, "set", ["|".join(own) for own in classifier.sets(logits, coverage)])
     table.insert(0, "predicted", [classifier.classes[i] for i in probabilities.argmax(1)])
     table.insert(0, "file", names)
     if names and output is None:

@@ -14,7 +14,9 @@ from PIL import Image
 from torch import nn
 
 from tests.recipes.running import run
+from tests.recipes.train.results import FIRST, saved
 from torchstab.recipes.train import ImageClassifier
+from torchstab.recipes.train.classifier import best_device
 from torchstab.recipes.train.pixels import Preprocessing
 from torchstab.recipes.train.tables import as_csv
 
@@ -86,3 +88,22 @@ def test_no_cell_is_a_formula(name, separator):
     assert predicted == "'="
     for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator):
         assert not any(re.match(r"\s*([=@]|[+-](?!\d+(,|$)))", cell) for cell in row)
+
+
+def test_sets_hold_the_classes_whose_probability_reaches_the_held_out_quantile(clothes, tiny, fits):
+    assert run("train", clothes, "--audit", "--epochs", 3, "--batch-size", 11) == 0
+    assert run("predict", FIRST, "unseen", "--coverage", 0.8, "--output", "sets.csv") == 0
+    table, audit = pd.read_csv("sets.csv", keep_default_na=False), fits[0].audit
+    heldout = (torch.as_tensor(audit.predictions()) / saved()["temperature"]).softmax(1)
+    own = heldout[range(33), audit.examples()["label"].tolist()]
+    limit = np.exp(np.quantile(own.log(), 0.2, method="weibull"))
+    for found, row in zip(table["set"], table.filter(like="p_").to_dict("records"), strict=True):
+        expected = [name[2:] for name in sorted(row, key=row.get)[::-1] if row[name] >= limit]
+        assert found == "|".join(expected)
+    assert "99" in run("predict", FIRST, "unseen", "--coverage", 0.99)
+
+
+def test_it_predicts_on_a_macs_gpu(monkeypatch):
+    mps = torch.device("mps")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: mps)
+    assert best_device() == mps

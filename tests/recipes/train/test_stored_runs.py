@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.recipes.running import run
 from tests.recipes.train.results import FIRST, saved
 from torchstab.recipes.datasets.fashion_mnist import load_fashion_mnist
 from torchstab.recipes.train import ImageClassifier, train
@@ -41,6 +42,11 @@ def test_a_model_predicts_as_it_did(stored, expected, old, tiny):
     torch.testing.assert_close(probabilities, torch.tensor(expected["probabilities"]))
 
 
+def test_a_model_with_no_calibration_says_how_to_get_sets(old, tiny):
+    model = Path(__file__).parent / "format_2"
+    assert "Train it again" in run("predict", model, old, "--coverage", 0.9)
+
+
 @pytest.mark.filterwarnings("error::torchstab.StabilityWarning")
 def test_a_run_resumes_with_its_shadows(stored, expected, old, tiny, fits):
     shutil.copytree(stored, FIRST, ignore=shutil.ignore_patterns("model.pt"))
@@ -48,4 +54,4 @@ def test_a_run_resumes_with_its_shadows(stored, expected, old, tiny, fits):
     head = torch.load(FIRST / "checkpoint.ckpt")["state_dict"]["network.5.weight"][0, :4]
     torch.testing.assert_close(head, torch.tensor(expected["head_after_3_epochs"]))
     assert len(fits[0].stopping.history["early_stopping/heldout_loss"]) == 3
-    assert saved()["format_version"] == 2
+    assert saved()["format_version"] == 3
