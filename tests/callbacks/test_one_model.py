@@ -101,7 +101,7 @@ def test_a_second_fit_does_not_delete_the_kept_checkpoint(tmp_path):
     path, trainer.should_stop = stopping.best_model_path, False
     with pytest.warns(StabilityWarning, match="restored"):
         trainer.fit(trainer.lightning_module, shuffled(Points()))
-    files = {str(file) for file in (tmp_path / "checkpoints").iterdir()}
+    files = {str(file) for file in (tmp_path / "checkpoints").glob("*.ckpt")}
     assert files == {path, stopping.best_model_path, trainer.checkpoint_callback.last_model_path}
 
 
