@@ -13,12 +13,13 @@ from tests.data.splitting import folds_of, leaks, noise, seeds, table
 from torchstab.data import near_copies
 from torchstab.data.survey import survey
 from torchstab.data.training import TrainingData
+from torchstab.recipes.datasets.small_data import load_sequence
 
 ROWS = torch.randn(60, 5, generator=torch.Generator().manual_seed(0))
 SIZE = 120
 
 
-@dataclass
+@dataclass(slots=True)
 class Record:
     features: torch.Tensor
     source: Path
@@ -169,7 +170,13 @@ def test_independent_examples_are_hardly_ever_tied(shape, seed):
 def test_a_small_class_in_a_tight_cluster_is_not_a_set_of_copies():
     labels = torch.arange(200) % 20
     rows = noise(20, 30)[labels] + 0.1 * noise(200, 30, seed=1)
-    assert len(set(folds_of(TensorDataset(rows, labels)).related)) == 200
+    assert len(set(folds_of(TensorDataset(rows, labels), stratify=False).related)) == 200
+    assert len(set(folds_of(TensorDataset(rows, torch.eye(20)[labels])).related)) == 200
+
+
+def test_copies_with_whole_numbers_as_targets_are_not_classes_that_shadows_lack():
+    split = folds_of(table([*range(40)] * 3, [*range(40)] * 3))
+    assert (split.related, split.caveats) == ([*range(40)] * 3, [])
 
 
 def test_past_the_limit_the_summary_says_what_was_not_searched(monkeypatch):
@@ -223,8 +230,17 @@ def test_no_shadow_trains_on_a_window_that_overlaps_one_that_it_is_scored_on(for
                 for i in range(200)
             ]
         ),
+        load_sequence("emma").view(-1, 32),
     ],
-    ids=["ramps", "one_hot", "masks", "digits", "padded_prompts"],
+    ids=["ramps", "one_hot", "masks", "digits", "padded_prompts", "text"],
 )
 def test_rows_that_only_resemble_shifted_ones_are_not_windows(rows):
     assert "windows" not in folds_of(TensorDataset(rows, noise(len(rows)))).observations[0]
+
+
+def test_a_series_too_short_for_its_gap_gets_a_smaller_one_and_a_caveat():
+    rows = SERIES[0, :108].unfold(0, 36, 1)
+    split = folds_of(TensorDataset(rows[:, :24].clone(), rows[:, 24:].clone()))
+    assert "need gap=35" in split.observations[0]
+    assert "gap=14 was used" in split.caveats[0]
+    assert all(abs(np.subtract.outer(*pair)).min() == 15 for pair in split.pairs())

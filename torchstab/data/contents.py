@@ -76,7 +76,7 @@ class Contents:
     """What is kept of some examples, with a row for each.
 
     Attributes:
-        labels: The value of the label part, where that is one number or a string.
+        labels: The value of the label part, where that is one number, one-hot, or a string.
         digests: Of each part, by its path.
         sketches: Rows that are close for near copies. Empty unless asked for.
         traces: By path and axis, each example's first steps, with NaN after its end.
@@ -200,7 +200,10 @@ class Reader:
 def _label(part: Any, numbers: np.ndarray | None) -> Any:
     if isinstance(part, str):
         return part
-    return numbers.item() if numbers is not None and numbers.size == 1 else None
+    if numbers is None or numbers.size == 1:
+        return None if numbers is None else numbers.item()
+    is_one_hot = numbers.ndim == 1 and np.count_nonzero(numbers) == 1 and numbers.max() == 1
+    return int(numbers.argmax()) if is_one_hot else None
 
 
 def _batches(arrays: Any) -> list[np.ndarray]:

@@ -27,8 +27,10 @@ def fields(example: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         parts = enumerate(example)
     elif isinstance(example, Mapping):
         parts = example.items()
-    elif dataclasses.is_dataclass(example) or isinstance(example, SimpleNamespace):
-        parts = vars(example).items() if hasattr(example, "__dict__") else None
+    elif dataclasses.is_dataclass(example):
+        parts = [(f.name, getattr(example, f.name, None)) for f in dataclasses.fields(example)]
+    elif isinstance(example, SimpleNamespace):
+        parts = vars(example).items()
     else:  # A graph of PyTorch Geometric, or a row of pandas.
         parts = example.to_dict().items() if hasattr(type(example), "to_dict") else None
     if parts is None:

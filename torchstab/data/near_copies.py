@@ -12,9 +12,11 @@ MAX_SEARCHED = 60_000
 """The search compares all pairs, so it is not run on more distinct examples than this."""
 NEIGHBOURS = 32
 """A set of near copies is found only if it has no more members than this."""
-MIN_JUMP = 1.5
-FALSE_TIES = 0.002
-"""The chance of a jump that is believed, among independent examples."""
+CLEAR_JUMP = 2.5
+"""Copies are this many times closer to each other than to any other example."""
+FAINT_JUMP = 1.2
+MOST = 0.6
+"""If this share of the examples show even a faint jump, the data set is made of copies."""
 
 _GRID = 12
 _WIDTH = _GRID**2
@@ -55,7 +57,8 @@ def near_pairs(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     An example's distances to its nearest neighbours are sorted. If they jump after the k-th, those
     k are its copies. Among independent points in d dimensions, a jump by a factor r has the chance
-    r ** -(d * k), so data of few dimensions needs a larger one. Both ends must see the jump.
+    r ** -(d * k), so data of few dimensions needs a larger one. Independent real data has many
+    faint jumps, at the edges of its clusters, so those count only where most examples have one.
     """
     points = _principal_components(sketches)
     count = min(NEIGHBOURS, len(points) // 2)
@@ -70,8 +73,14 @@ def near_pairs(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     nearest = np.maximum(np.sort(np.concatenate(minima))[:, :count], rounding)
     logs = np.log(nearest) / 2
     dimension = math.log(2) / max(np.median(logs[:, -1] - logs[:, count // 2 - 1]), 1e-3)
-    least = np.maximum(math.log(MIN_JUMP), -math.log(FALSE_TIES) / dimension / np.arange(1, count))
-    radii = np.where(np.diff(logs) > least, nearest[:, :-1] * MIN_JUMP, 0).max(1)
+    jumps, ranks = np.diff(logs), np.arange(1, count)
+    # The factor shares each example's allowance for error out among its ranks.
+    chances = np.exp(-dimension * ranks * jumps) * ranks * (ranks + 1)
+    believed = (jumps > math.log(CLEAR_JUMP)) & (chances < 0.005)
+    faint = (jumps > math.log(FAINT_JUMP)) & (chances < 0.1)
+    if faint.any(1).mean() >= MOST:
+        believed = np.where(believed.any(1, keepdims=True), believed, faint)
+    radii = np.where(believed, nearest[:, :-1] * FAINT_JUMP, 0).max(1)
     tied = np.flatnonzero(radii)
     first, second = [np.zeros(0, int)], [np.zeros(0, int)]
     for rows, squares in _squared_distances(points[tied]):

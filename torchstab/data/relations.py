@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -93,16 +94,16 @@ class Relations:
             )
         if stratify is not None and not isinstance(stratify, bool):
             self.labels, is_classes = _aligned("stratify", stratify, data), True
-        is_balanced = is_classes and stratify is not False
-        self.classes = _numbered(self.labels or []) if is_balanced else np.zeros(size, dtype=int)
+        self._kinds = _numbered(self.labels or []) if is_classes else np.zeros(size, dtype=int)
+        self.classes = np.zeros(size, dtype=int) if stratify is False else self._kinds
 
     def _tie(self, found: Survey) -> None:
         most = max(LARGEST_SET * len(self.keys), 2)
         exact = _untied(found.copies, np.bincount(found.copies)[found.copies] > most)
         self.copies = _components([exact], found.near)
         # A tight cluster that holds most of a class is that class.
-        pairs = _numbered(zip(self.copies.tolist(), self.classes.tolist(), strict=True))
-        is_class = 2 * np.bincount(pairs)[pairs] > np.bincount(self.classes)[self.classes]
+        pairs = _numbered(zip(self.copies.tolist(), self._kinds.tolist(), strict=True))
+        is_class = 2 * np.bincount(pairs)[pairs] > np.bincount(self._kinds)[self._kinds]
         is_kind = np.isin(self.copies, self.copies[is_class])
         is_kind |= np.bincount(self.copies)[self.copies] > most
         self.copies = self.units = _components([exact, _untied(self.copies, is_kind)])
@@ -110,6 +111,13 @@ class Relations:
             if len(set(found.targets[members])) > 1:
                 self.conflicts.append(self.named(members))
         self.timeline = self.timeline or found.windows
+        if found.windows is not None and found.windows.gap > (gap := len(self.keys) // 5):
+            reach = found.windows.reach * gap // found.windows.gap
+            self.timeline = replace(found.windows, reach=reach, gap=gap)
+            self.caveats.append(
+                f"There are too few windows for the gap that they need, so gap={gap} was used. "
+                f"Held-out figures may be too good."
+            )
         self.observations += filter(None, [self._what_was_found(found, exact), found.unsearched])
 
     def _what_was_found(self, found: Survey, exact: np.ndarray) -> str | None:

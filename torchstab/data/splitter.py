@@ -154,10 +154,11 @@ class Splitter:
 
     def _of_absent_classes(self, scored: np.ndarray, is_out: np.ndarray) -> int:
         """How many of `scored` have a class of which the shadow gets far less than of others."""
-        classes = self.relations.classes
-        sizes = np.bincount(classes)
-        # A class of one example is new to the model too, when it meets the next such class.
-        is_absent = (np.bincount(classes, ~is_out) < 0.2 * (~is_out).mean() * sizes) & (sizes > 2)
+        classes, is_kept = self.relations.classes, ~is_out
+        is_absent = np.bincount(classes, is_kept) < 0.2 * is_kept.mean() * np.bincount(classes)
+        # New data has classes that are new to the model too, if some are as small as this.
+        distinct = np.unique(self.relations.copies, return_index=True)[1]
+        is_absent &= np.bincount(classes[distinct], minlength=len(is_absent)) > 2
         return int(is_absent[classes[scored]].sum())
 
     def _stretches(self, count: int, shares: np.ndarray) -> np.ndarray:

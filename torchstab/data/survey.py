@@ -137,11 +137,12 @@ def _inputs(data: TrainingData, dataset: Any, layout: Layout, contents: Contents
 
 
 def _windows(layout: Layout, contents: Contents) -> Timeline | None:
+    """By the trace that joins the examples into the fewest series."""
+    found = []
     for (path, axis), traces in contents.traces.items():
         steps = layout.shapes[path][axis]
         # The target, which is taken to come last, reaches that much further.
         target = [shape for other, shape in layout.shapes.items() if other != path][-1:]
         ahead = min(max(target[0], default=1), steps) if target else 0
-        if timeline := find_windows(traces, max(steps, traces.shape[1]) + ahead):
-            return timeline
-    return None
+        found.append(find_windows(traces, max(steps, traces.shape[1]) + ahead))
+    return min(filter(None, found), key=lambda timeline: timeline.series.max(), default=None)

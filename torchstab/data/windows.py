@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -71,11 +72,18 @@ def find_windows(traces: np.ndarray, span: int) -> Timeline | None:
         at = np.searchsorted(heads, shapes).clip(max=len(heads) - 1)
         return np.where((heads[at] == shapes) & (shapes != 0), owners[at], -1)
 
+    def confirmed(rows: np.ndarray, shift: Any, others: np.ndarray) -> np.ndarray:
+        """Whether the two go on alike, as a phrase that merely recurs in a text does not."""
+        further = np.minimum(matched, stretches.shape[1] - 1 - shift)
+        own, other = _shapes(stretches[rows, shift + further]), _shapes(stretches[others, further])
+        return np.asarray((others >= 0) & ((own == other) | (own == 0) | (other == 0)))
+
     # Padding and a shared prompt also shift, but they give few distinct beginnings.
     if 4 * len(heads) < count:
         return None
-    probes = stretches[np.unique(np.linspace(0, count - 1, _PROBES, dtype=int)), 1:]
-    hits = beginning_with(probes) >= 0
+    rows = np.unique(np.linspace(0, count - 1, _PROBES, dtype=int))
+    probes = stretches[rows, 1:]
+    hits = confirmed(rows[:, None], np.arange(1, stretches.shape[1]), beginning_with(probes))
     # What also matches backwards does so by chance, as ramps and one-hot rows do.
     if hits.any(1).mean() < 0.4 or any(
         2 * (beginning_with(sign * probes[..., ::-1]) >= 0).sum() > hits.sum() for sign in (1, -1)
@@ -86,7 +94,9 @@ def find_windows(traces: np.ndarray, span: int) -> Timeline | None:
     following, shifts = np.full(count, -1), np.zeros(count, int)
     for shift in sorted({*seen, *range(stride, stretches.shape[1], stride)[:_STRIDES_TRIED]}):
         open_ends = np.flatnonzero(following < 0)
-        following[open_ends], shifts[open_ends] = beginning_with(stretches[open_ends, shift]), shift
+        others = beginning_with(stretches[open_ends, shift])
+        following[open_ends] = np.where(confirmed(open_ends, shift, others), others, -1)
+        shifts[open_ends] = shift
     return _timeline(following, shifts, span - 1, stride)
 
 
