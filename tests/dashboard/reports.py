@@ -126,7 +126,7 @@ def skilled(heldout=0.6, trained=0.63, reach=0.05, recalls=(0.9, 0.8, 0.7), **fi
     """An audit that knows its baseline."""
     report = audited(**fields)
     report.audit.skill = Skill(
-        "log loss", Estimate(heldout, heldout - reach, heldout + reach), trained
+        "log loss", Estimate(heldout, heldout - reach, heldout + reach, reach / 1.96), trained
     )
     columns = {"examples": [67, 67, 66], "predicted": [66, 67, 67]}
     for name in ("recall", "precision"):

@@ -148,7 +148,7 @@ def test_a_report_that_cannot_be_written_costs_only_a_warning(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::torchstab.StabilityWarning")
-@pytest.mark.parametrize("kind", [Monitor, Stopping, Audit])
+@pytest.mark.parametrize("kind", [Monitor, Stopping, lambda: Audit(2)])
 @pytest.mark.parametrize("rate", [1e-7, 0.3])
 def test_a_constant_in_the_loss_changes_no_verdict(kind, rate):
     def verdict(constant):

@@ -7,6 +7,7 @@ from matplotlib.text import Text
 
 from tests.dashboard.reports import Files, audited, curve, monitored, stopped
 from torchstab import tags
+from torchstab.answers.task import Task
 from torchstab.dashboard import canvas
 from torchstab.dashboard.figures import figures, pictures
 
@@ -67,3 +68,12 @@ def test_one_layer_gets_no_figure_and_one_check_gets_a_visible_one():
     assert edges.tolist() == [-1, 9]
     del report.history[f"{tags.LAYERS}first"]
     assert "layers" not in figures(report)
+
+
+def test_examples_that_no_fold_holds_out_are_not_drawn():
+    report = audited(size=10)
+    table, report.audit.task = report.audit.examples, Task.REGRESSION
+    table["fold"] = [-1] * 8 + [0, 1]
+    table["label"] = table["predicted"] = [()] * 8 + [(1.0, 2.0), (3.0, 4.0)]
+    dots = figures(report)["predictions"].axes[0].lines[:2]
+    assert [line.get_xdata().tolist() for line in dots] == [[1, 2], [3, 4]]

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from tests.callbacks.huggingface.projects import Project
 from tests.callbacks.projects import Linear, Points, fit, shuffled
-from torchstab import Monitor, StabilityLoop, Stopping
+from torchstab import StabilityLoop, Stopping
 from torchstab.callbacks import StabilityEarlyStopping
 from torchstab.dashboard.events import find_events
 
@@ -69,9 +68,3 @@ def test_each_loop_gets_a_folder_of_its_own(url):
                 run.step(step, batch)
         assert FILES.exists(f"{folder}/torchstab/report.html")
         assert has_dashboard(folder)
-
-
-def test_hugging_face_writes_the_dashboard(url, monkeypatch):
-    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", url)
-    Project().train(Monitor(), report_to="tensorboard", num_train_epochs=1)
-    assert has_dashboard(url)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.dashboard.reports import audited, curve, monitored, skilled, stopped
 from torchstab import tags
+from torchstab.answers.estimates import Estimate
 from torchstab.dashboard.report import Ending, Report
 from torchstab.dashboard.results import final_readings
 from torchstab.dashboard.summary import as_dict, summary_text
@@ -49,6 +50,13 @@ def test_the_verdict_leads_with_the_baseline(heldout, trained, opening, verdict)
     assert first.startswith(f"{opening} log loss; accuracy 80.0% against 33.3%.")
     assert found["verdict"] == verdict
     assert (f". {verdict.capitalize()}: " in first) == opening.startswith("Beats")
+
+
+def test_stability_is_judged_by_the_paired_error_where_that_is_known():
+    report = skilled(0.4, 0.42, reach=0.2)
+    assert as_dict(report)["verdict"] == "unclear"
+    report.audit.estimates |= {"loss": Estimate(1, 0.8, 1.2, 0.1), "gap": Estimate(0, 0, 0, 0.02)}
+    assert as_dict(report)["verdict"] == "stable"
 
 
 def test_the_verdict_names_a_class_that_is_never_found_and_each_figure():

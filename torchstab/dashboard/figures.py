@@ -19,6 +19,7 @@ from torchstab.dashboard import canvas
 from torchstab.dashboard.canvas import BLUE, GREEN, GREY, ORANGE, PIXELS, RED, add_legend, new_axes
 from torchstab.dashboard.gallery import shortened
 from torchstab.dashboard.report import Report
+from torchstab.dashboard.results import Verdict, verdict
 from torchstab.dashboard.shown import PER_ROW, Shown, audit_examples, monitor_examples
 from torchstab.measures.distances import late_growth
 
@@ -98,12 +99,12 @@ def _estimates(report: Report) -> Figure | None:
 
 
 def _predictions(report: Report) -> Figure | None:
-    audit = report.audit
+    audit = report.audit if verdict(report) is not Verdict.NAN else None
     if not (
         audit and audit.task is Task.REGRESSION and report.show_data and "label" in audit.examples
     ):
         return None
-    table = audit.examples.dropna(subset=["label", "predicted"])
+    table = audit.examples[audit.examples["fold"] >= 0]
     is_flagged = table.get("is_label_issue", table["fold"] < 0).to_numpy(bool)
     axes = new_axes("Out-of-fold predictions against targets", "target", "predicted", left=0.18)
     for rows, color, label in (

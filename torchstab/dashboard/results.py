@@ -192,8 +192,8 @@ def verdict(report: Report) -> Verdict:
     has_skill = found is not None and found.beats_baseline
     if found is not None and has_skill and math.isfinite(found.trained):
         gain = max(found.trained, found.heldout.value)
-        low, high = gain - found.heldout.high, gain - found.heldout.low
-        return _stability(gain - found.heldout.value, low, high, gain, LOST_GAIN_LIMITS)
+        lost, reach = gain - found.heldout.value, Z_95 * found.heldout.error * _pairing(report)
+        return _stability(lost, lost - reach, lost + reach, gain, LOST_GAIN_LIMITS)
     if first is not None and last is not None and not has_skill:
         if last - first > abs(first - zero):
             return Verdict.EXPLODED
@@ -211,6 +211,13 @@ def verdict(report: Report) -> Verdict:
     return (
         Verdict.STABLE if effect.largest_change <= effect.probe_loss - zero else Verdict.NOT_STABLE
     )
+
+
+def _pairing(report: Report) -> float:
+    """How much less a difference on the same examples varies than the held-out figure does."""
+    estimates = report.audit.estimates if report.audit else {}
+    loss, gap = (estimates[name].error if name in estimates else 0.0 for name in ("loss", "gap"))
+    return gap / loss if 0 < gap < loss else 1.0
 
 
 def _stability(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,7 @@ def number(value: float | None) -> str:
 def label_text(label: Any) -> str:
     """A class, a value, or several of either."""
     if isinstance(label, list):
-        return ", ".join(map(label_text, label)) or "nothing"
+        return ", ".join(map(label_text, label)) or "no class"
     return number(label) if isinstance(label, float) else str(label)
 
 
@@ -71,6 +72,8 @@ def example_rows(report: Report, count: int = SHOWN_EXAMPLES) -> list[dict[str, 
         row["name"] = audit.gallery.name(key) if report.show_data else None
         row |= {str(column): value for column, value in values.items()}
         row |= {name: named(report, row[name]) for name in ("label", "predicted") if name in row}
+        if row.get("fold", 0) < 0:  # No fold held it out, so nothing is known of it.
+            row = {name: row[name] if name in ("key", "name") else None for name in row}
         if (part := row.get("worst_part")) is not None:
             is_class = audit.task is Task.MULTI_LABEL
             row["worst_part"] = None if part < 0 else named(report, part) if is_class else part
@@ -114,7 +117,9 @@ def _show(report: Report, gallery: Gallery, key: Key, finding: str) -> Shown:
 
 
 def _finding(row: dict[str, Any]) -> str:
-    if "label_score" not in row:
+    if row["memorization"] is None:
+        return "not held out"
+    if math.isnan(row.get("label_score", math.nan)):
         return f"loss {row['memorization']:+.2g}"
     if "label" not in row:
         return f"score {row['label_score']:.2f}"

@@ -57,13 +57,12 @@ def headline(report: Report) -> str:
             f"stability."
         )
         return " ".join([*_against_baseline(report), training])
-    if results.skill(report) is not None:
-        return " ".join([*_against_baseline(report), _STABILITY.get(verdict, "")]).strip()
-    if gap is not None:
-        return (
-            f"{_STABILITY[verdict]} Its loss is {number(gap.heldout_loss)} held out and "
-            f"{number(gap.train_loss)} in training."
-        )
+    if gap is not None or results.skill(report) is not None:
+        sentences = [*_against_baseline(report), _STABILITY.get(verdict)]
+        if gap and (verdict is Verdict.NO_SKILL or results.skill(report) is None):
+            heldout, trained = number(gap.heldout_loss), number(gap.train_loss)
+            sentences.append(f"Its loss is {heldout} held out and {trained} in training.")
+        return " ".join(filter(None, sentences))
     effect = results.swap_effect(report)
     if effect is None or verdict is Verdict.UNCLEAR:
         lacking = "no losses to judge by" if report.history else "no readings yet"
@@ -86,7 +85,7 @@ def estimate_rows(report: Report) -> list[EstimateRow]:
     if (skill := results.skill(report)) is not None:
         found["skill"], titles["skill"] = skill.heldout, f"baseline's {skill.measure} removed"
     titles |= report.audit.titles if report.audit else {}
-    last = {"skill": 1, "loss": 2, "gap": 3}
+    last = {"accuracy": 1, "skill": 2, "loss": 3, "gap": 4}
     names = sorted(found, key=lambda name: last.get(name, 0))
     return [_as_row(name, titles.get(name, name), found[name]) for name in names]
 
@@ -202,11 +201,12 @@ def _against_baseline(report: Report) -> Iterator[str]:
     if (skill := results.skill(report)) is None:
         return
     share = skill.heldout.value
+    change = f"{abs(share):,.0%} {'less' if share > 0 else 'more'}"
     opening = "Not clearly better than" if share > 0 else "No better than"
     metrics = [row for row in estimate_rows(report) if row.baseline and row.name != "loss"]
     yield (
         f"{'Beats' if skill.beats_baseline else opening} the baseline: "
-        f"{abs(share):,.0%} {'less' if share >= 0 else 'more'} {skill.measure}"
+        f"{change if abs(share) >= 0.005 else 'the same'} {skill.measure}"
         + "".join(f"; {row.title} {row.value} against {row.baseline}" for row in metrics[:1])
         + "."
     )

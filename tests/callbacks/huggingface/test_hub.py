@@ -10,6 +10,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from tests.callbacks.huggingface.projects import Project, tokenizer, tokens
 from torchstab import Monitor, Stopping, Swap
+from torchstab.dashboard.events import find_events
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstab.StabilityWarning")
 
@@ -60,3 +61,10 @@ def test_an_uploaded_checkpoint_holds_no_shadow_and_still_resumes_them(uploads):
     assert "optimizer.pt" in uploads
     assert not [name for name in uploads if "torchstab" in name]
     assert resumed.history == whole.history
+
+
+def test_a_remote_folder_is_not_uploaded_and_so_gets_the_whole_dashboard(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", url := f"memory://{tmp_path.name}")
+    Project().train(Monitor(), folder="run", report_to="tensorboard", num_train_epochs=1)
+    assert any(find_events(url, ["stability/summary"]))
+    assert [path.name for path in Path().iterdir()] == ["run"]
