@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 from transformers import Trainer, TrainerCallback
 
 from torchstab.callbacks.huggingface import internals, support
 from torchstab.callbacks.huggingface.engine import Engine
+from torchstab.callbacks.huggingface.watching import state_of
 from torchstab.isolation.patches import Patches
+from torchstab.isolation.randomness import RandomStreams
+from torchstab.shadows.leaks import HookSpan
 from torchstab.studies.study import Study
 
 Mirror = Sequence[type[TrainerCallback] | TrainerCallback]
@@ -72,10 +76,13 @@ class Attachment:
 
         # Only by now are the loader, the optimizer and the loggers there.
         def begin(on_train_begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            streams = RandomStreams(devices=[trainer.args.device])
+            span = HookSpan(partial(state_of, trainer), streams)
             trainer.control = on_train_begin(*args, **kwargs)
+            span.end()
             checkpoint, trial = options.get("resume_from_checkpoint"), options.get("trial")
             engines.append(Engine(trainer, self.studies, self.mirror, patches, checkpoint, trial))
-            engines[0].start()
+            engines[0].start(span)
             return trainer.control
 
         patches.wrap(trainer.callback_handler, "on_train_begin", begin)

@@ -13,12 +13,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils.memory import should_reduce_batch_size
 from torch import nn
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.collating import complete_collator
-from torchstab.callbacks.huggingface.events import Events
+from torchstab.callbacks.huggingface.events import Events, users_callbacks
 from torchstab.callbacks.huggingface.feeding import take_step
 from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.output import (
@@ -35,7 +36,9 @@ from torchstab.errors import UnsupportedSetupError, warn
 from torchstab.isolation.fingerprint import changes
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Mark
+from torchstab.isolation.weights import copy_weights, load_weights
 from torchstab.shadows.guards import note_rank_question
+from torchstab.shadows.leaks import HookSpan
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.run import Stage
 from torchstab.studies.session import Session
@@ -98,9 +101,10 @@ class Engine:
         self._logged_step = trainer.state.global_step
         self._is_logged = False
         self._tap: Tap | None = None
+        self._first_weights = copy_weights(run.model) if trainer.args.auto_find_batch_size else None
 
-    def start(self) -> None:
-        """Tap the loader, patch the loop, and wake the first shadows."""
+    def start(self, span: HookSpan) -> None:
+        """Tap the loader, patch the loop, and wake the shadows. `span` is of `on_train_begin`."""
         trainer, wrap = self._trainer, self._patches.wrap
         loader = trainer.callback_handler.train_dataloader
         assert loader is not None
@@ -117,13 +121,26 @@ class Engine:
         for question in internals.RANK_QUESTIONS:
             wrap(trainer, question, _ask_rank)
         self._session.start(progress_of(trainer, Stage.STEP))
+        self._lockstep.redo(span, lambda shadow: _replica(shadow).begin_training())
 
     def close(self, error: BaseException | None = None) -> None:
         """Stop the tapped workers, and let the studies conclude."""
         tap, self._tap = self._tap, None
         if tap is not None:
             tap.remove()
+            is_retried = error is not None and self._first_weights is not None
+            is_retried = is_retried and should_reduce_batch_size(error)  # type: ignore[arg-type]
             self._session.close(error, in_step=self._step is not _Step.TAKEN)
+            if is_retried:
+                self._undo_first_steps()
+
+    def _undo_first_steps(self) -> None:
+        """A shadow runs out of memory after the model's step, which the next try must not keep."""
+        assert self._first_weights is not None
+        load_weights(self._run.model, self._first_weights)
+        for optimizer in self._run.optimizers:
+            optimizer.state.clear()
+        self._session.forget()
 
     def point_to_kept(self) -> None:
         """Make the kept model the trainer's best, unless the user named a metric for that."""
@@ -175,8 +192,7 @@ class Engine:
                 f"does not fetch through get_batch_samples. Override training_step or "
                 f"compute_loss, and leave the loop to the Trainer."
             )
-        is_rare = event != "on_step_end" and self._is_mirrored_at(event)
-        self._begin(lambda shadow: _replica(shadow).call(event), with_control=is_rare)
+        self._begin(lambda shadow: _replica(shadow).call(event), event)
         self._trainer.control = self._events.call(event, args, state, control, **more)
         self._catch_up(is_needed=bool(self._mirroring.mirrored))
         self._is_logged |= self._trainer.control.should_log
@@ -189,7 +205,7 @@ class Engine:
 
     def _log(self, report: Method, *args: Any, **kwargs: Any) -> None:
         if self._trainer.control.should_log:
-            self._begin(lambda shadow: _replica(shadow).log())
+            self._begin(lambda shadow: _replica(shadow).log(), "on_log")
         report(*args, **kwargs)
         self._catch_up()
 
@@ -245,12 +261,14 @@ class Engine:
             return None
         return int(folder.rpartition("-")[2])
 
-    def _is_mirrored_at(self, event: str) -> bool:
-        return not all(is_built_in(getattr(each, event)) for each in self._mirroring.mirrored)
-
-    def _begin(self, work: Callable[[Shadow], object], with_control: bool = False) -> Mark | None:
+    def _begin(self, work: Callable[[Shadow], object], event: str | None = None) -> Mark | None:
         self._catch_up()
-        self._lockstep.begin(with_control)
+        hooks = [getattr(each, event) for each in users_callbacks(self._trainer)] if event else []
+        is_frequent = event in ("on_step_end", "on_log")
+        has_hooks = not all(map(is_built_in, hooks)) and bool(
+            self._mirroring.mirrored or not is_frequent
+        )
+        self._lockstep.begin(has_hooks, is_frequent)
         self._part = _Part(work, self._lockstep.mark())
         return self._part.start
 
@@ -268,6 +286,8 @@ class Engine:
         if is_logged:
             self._logged_step = step
         self._session.read(progress_of(self._trainer, stage, is_logged))
+        if not self._lockstep.is_on_trial:
+            self._first_weights = None
 
     def _trainer_of(self, model: nn.Module) -> LiveTrainer:
         shadow = self._lockstep.shadow_of(model)

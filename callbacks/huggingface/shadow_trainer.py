@@ -57,6 +57,13 @@ class ShadowTrainer:
         """See `Replica`."""
         return state_of(self.trainer)
 
+    def begin_training(self) -> None:
+        """Call `on_train_begin` of its copies of all the user's callbacks."""
+        trainer = self.trainer
+        for own in self._callbacks.by_id.values():
+            arguments = (trainer.args, trainer.state, copy.copy(trainer.control))
+            call_one(trainer.callback_handler, own, "on_train_begin", *arguments)
+
     def step(self, batches: Sequence[Any]) -> None:
         """Do one optimizer step, up to `on_step_end`."""
         self._begin(left_out=("on_step_end", "on_epoch_end"))

@@ -21,15 +21,18 @@ from torchstab.callbacks.lightning.mirroring import mirrored_callbacks
 from torchstab.callbacks.lightning.namespaces import overridden_hooks
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.output import LightningOutput
+from torchstab.callbacks.lightning.own_checkpoints import save_checkpoint
 from torchstab.callbacks.lightning.phases import Phase, StepPhase, Work
 from torchstab.callbacks.lightning.readers import check_waits_for_epoch_end, serve_readers
 from torchstab.callbacks.lightning.scoring import LightningScoring
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.stacking import Stacking
-from torchstab.callbacks.lightning.stand_ins import questions_reported
+from torchstab.callbacks.lightning.stand_ins import off_rank_zero, questions_reported
 from torchstab.callbacks.lightning.validation import ValidationMirror
 from torchstab.errors import Problems
 from torchstab.isolation.patches import Patches
+from torchstab.isolation.randomness import RandomStreams
+from torchstab.shadows.leaks import HookSpan
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.run import Progress, Stage
 from torchstab.studies.session import Session
@@ -88,6 +91,9 @@ class Engine:
         release_best(trainer)
         self._internals.wrap(Part.LOAD_CHECKPOINT, self._load_checkpoint, self._patches)
         self._internals.wrap(Part.LOADERS_READY, self._tap, self._patches)
+        self._patches.wrap(callbacks_of(trainer)[0], "on_fit_start", self._before_fit_start)
+        self._internals.wrap(Part.AFTER_FIT_START, self._after_fit_start, self._patches)
+        self._fit_start: HookSpan | None = None
 
     def follow(self) -> None:
         """Patch the phases of the loop."""
@@ -153,6 +159,16 @@ class Engine:
         load(*args, **kwargs)
         turn_to_last_step(self._internals.loaded_checkpoint)
 
+    def _before_fit_start(self, first_hook: Method, *args: object) -> None:
+        streams = RandomStreams(devices=[self._trainer.strategy.root_device])
+        self._fit_start = HookSpan(lambda: self._run.state, streams)
+        first_hook(*args)
+
+    def _after_fit_start(self, go_on: Method) -> None:
+        if self._fit_start is not None:
+            self._fit_start.end()
+        go_on()
+
     def _tap(self, load_states: Method) -> None:
         self._feeder.tap()
         load_states()
@@ -168,6 +184,11 @@ class Engine:
         self._fit = _Fit.STARTED
         self._session.start(run.progress(Stage.STEP, is_counted=True))
         self._stacking = Stacking(self._lockstep.shadows)
+        groups = {callback.state_key: callback.study.group for callback in self._callbacks}
+        patches.wrap(self._trainer.strategy, "save_checkpoint", partial(save_checkpoint, groups))
+        if self._fit_start is not None:
+            with off_rank_zero():
+                self._lockstep.redo(self._fit_start, lambda s: ShadowTrainer.of(s).start_fit())
 
     @contextmanager
     def _in_phase(
@@ -188,7 +209,7 @@ class Engine:
     def _in_part(
         self, work: Work, part: Part, reading: Callable[[], Progress | None] | None = None
     ) -> Iterator[None]:
-        owners, hooks = (self._run.model, *self._run.mirrored), _HOOKS.get(part)
+        owners, hooks = (self._run.model, *self._run.watched.copied), _HOOKS.get(part)
         has_hooks = hooks is not None and any(overridden_hooks(each, *hooks) for each in owners)
         self._lockstep.begin(
             has_hooks or (part is Part.EPOCH_START and self._internals.reloads_data)
@@ -263,7 +284,12 @@ class Engine:
     def _train_end(self, on_run_end: Method) -> None:
         self._session.end_training(self._run.progress(Stage.TRAINING, is_counted=True))
         self._lockstep.close()  # The model may have been restored, and its controls have not.
-        self._output.end_training(partial(self._plain_phase, Part.TRAIN_END, on_run_end))
+        run_last_hooks = partial(self._plain_phase, Part.TRAIN_END, on_run_end)
+        if name := self._output.end_training(run_last_hooks):
+            self._lockstep.leaks.add_caveat(
+                f"on_train_end changed the model's {name} after the last check. The estimates "
+                f"describe the weights from before that."
+            )
         self._fit = _Fit.ENDED
         self._session.close()
 

@@ -30,6 +30,8 @@ class Part(Enum):
     """The parts of a fit, as paths from the Trainer to the method that does each."""
 
     LOAD_CHECKPOINT = "_checkpoint_connector.resume_start"
+    AFTER_FIT_START = "_checkpoint_connector.restore_training_state"
+    """The first thing that happens after every `on_fit_start`."""
     LOAD_DATA = "fit_loop.setup_data"
     LOADERS_READY = "fit_loop._load_combined_loader_states"
     """Called when the loaders are complete, and before their first `iter`, on every reload."""

@@ -13,7 +13,7 @@ from torchstab.callbacks.lightning.internals import callbacks_of, logger_prefix
 from torchstab.callbacks.lightning.kept_checkpoint import KeptCheckpoint
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.original import LightningRun
-from torchstab.callbacks.lightning.scoring import finishing
+from torchstab.callbacks.lightning.scoring import finishing, has_other_final_weights
 from torchstab.callbacks.solution import UseSolution, hold_solutions
 from torchstab.dashboard.folders import REPORT_FOLDER, Destination, join
 from torchstab.errors import describe, warn
@@ -76,20 +76,26 @@ class LightningOutput:
         restore()
         return self._make_result()
 
-    def end_training(self, run_last_hooks: Callable[[], None]) -> None:
-        """Keep the restored weights through the callbacks' last hooks, but not the module's."""
-        if (restore := self._restore) is None:
-            run_last_hooks()
-            return
+    def end_training(self, run_last_hooks: Callable[[], None]) -> str | None:
+        """Keep the restored weights through the callbacks' last hooks, but not the module's.
+
+        Returns:
+            The name of a weight that those hooks changed, and that scored copies had unchanged.
+        """
         model, callbacks = self._run.model, callbacks_of(self._trainer)
-        self._after_callbacks("on_train_end", restore)
-        before = fingerprint(model)
+        if self._restore is not None:
+            self._after_callbacks("on_train_end", self._restore)
+        before, is_foreseen = fingerprint(model), has_other_final_weights(self._run)
+        names = set(self._run.state.weights())
         run_last_hooks()
-        if changes(before, fingerprint(model)):
+        names &= self._run.state.weights().keys()
+        changed = changes(before, fingerprint(model))
+        if self._restore is not None and changed:
             self._make_result()
-        if any(overrides(callback, "on_fit_end") for callback in callbacks):
+        if self._restore is not None and any(overrides(each, "on_fit_end") for each in callbacks):
             weights = copy_weights(model)
             self._after_callbacks("on_fit_end", lambda: load_weights(model, weights))
+        return None if is_foreseen else next((name for name in changed if name in names), None)
 
     def _make_result(self) -> str | None:
         """Make all that Lightning can give as "the model" hold the weights that it has now."""

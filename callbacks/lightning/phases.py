@@ -10,8 +10,9 @@ from functools import partial
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.stacking import Stacking
 from torchstab.callbacks.lightning.stand_ins import off_rank_zero
+from torchstab.isolation.signals import DeferredSignals
 from torchstab.isolation.surroundings import Mark
-from torchstab.shadows.lockstep import Lockstep, interrupt_deferred
+from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.versions import Versions
 
@@ -70,7 +71,7 @@ class Phase:
             with suppress(StopIteration):
                 work(shadow)
 
-        with interrupt_deferred(), off_rank_zero():
+        with DeferredSignals(), off_rank_zero():
             has_begun, self.reach = self.reach is not Reach.NOT_BEGUN, Reach.SOME
             self._follow(turn, has_begun)
             self.reach = goal

@@ -27,6 +27,7 @@ from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_se
 from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.mirroring import keeps_weights
 from torchstab.shadows.shadow import Shadow
+from torchstab.swaps import LeaveOut
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule
@@ -39,6 +40,12 @@ def finishing(callbacks: Sequence[Callback], model: nn.Module) -> list[Callback]
     """The callbacks that put other weights in the model when training ends."""
     known: tuple[type, ...] = (*AVERAGING, *STOCHASTIC_AVERAGING)
     return [each for each in callbacks if isinstance(each, known) or _last_hooks(each, model)]
+
+
+def has_other_final_weights(run: LightningRun) -> bool:
+    """Whether scored copies are taken through the last hooks, since those may swap weights in."""
+    others = finishing(run.mirrored, run.model) or with_second_iterate(run.optimizers)
+    return bool(others or _last_hooks(run.model, run.model))
 
 
 def _last_hooks(holder: object, model: nn.Module) -> list[str]:
@@ -73,6 +80,11 @@ class LightningScoring:
             for hook in _last_hooks(model, model):
                 with suppress(Exception):  # It may count on what only the end of training brings.
                     getattr(module, hook)()
+                shadow = self.lockstep.shadow_of(model)
+                if shadow is not None and isinstance(shadow.swap, LeaveOut):
+                    weights = dict(module.named_parameters())
+                    if cause := self.lockstep.leaks.find_trained_weights(weights):
+                        raise UnsupportedSetupError(cause)
             stop_logging(module)
             yield Scorer(module.eval(), copy.prepare, copy.loss)
 

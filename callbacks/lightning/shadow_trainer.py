@@ -82,6 +82,12 @@ class ShadowTrainer:
         """See `Replica`."""
         return state_of(self.trainer)
 
+    def start_fit(self) -> None:
+        """Call `on_fit_start` of its copies of the user's callbacks, and of its module."""
+        for callback in self._watched.starting:
+            self._copies.by_id[id(callback)].on_fit_start(self.trainer, self.model)
+        self.model.on_fit_start()
+
     def run(self, phase: Callable[[], object], pause: bool = False) -> None:
         """Run a phase. With `pause`, only as far as the point where checkpoints are saved.
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from torchstab.callbacks.lightning.internals import callbacks_of, datamodule_of,
 from torchstab.callbacks.lightning.namespaces import both
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
+from torchstab.isolation.patches import class_attribute
 from torchstab.isolation.walk import BULK
 from torchstab.shadows.guards import note_rank_question
 
@@ -152,13 +152,12 @@ def questions_reported(trainer: Trainer, saw_metrics: Callable[[], None]) -> Ite
             saw_metrics()
         return metrics.__get__(self)  # type: ignore[attr-defined]
 
-    asked = {
-        "is_global_zero": property(is_global_zero),
-        "callback_metrics": property(callback_metrics),
-    }
     marker["rank"] = _Rank(rank)
     try:
-        with mock.patch.multiple(cls, **asked):
+        with (
+            class_attribute(cls, "is_global_zero", property(is_global_zero)),
+            class_attribute(cls, "callback_metrics", property(callback_metrics)),
+        ):
             yield
     finally:
         marker["rank"] = int(marker["rank"])

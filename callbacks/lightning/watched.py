@@ -11,7 +11,7 @@ from torch import Tensor
 from torchstab.callbacks.lightning.internals import Internals, callbacks_of, state_of
 from torchstab.callbacks.lightning.namespaces import DualCallback, both, overridden_hooks
 from torchstab.isolation.fingerprint import Fingerprint
-from torchstab.isolation.patches import Patches
+from torchstab.isolation.patches import Patches, Wrapped
 from torchstab.isolation.torch_internals import version_of
 from torchstab.isolation.walk import reachable
 from torchstab.shadows.lockstep import Lockstep
@@ -26,7 +26,8 @@ _GRADIENT_HOOKS = (
     "on_after_backward",
     "on_before_optimizer_step",
 )
-_HOOKS = ("on_train_start", "on_train_epoch_", "on_train_batch_", "on_validation_")
+_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_", "on_train_batch_", "on_validation_")
+_NOT_USERS = ("lightning.", "pytorch_lightning.", "torchstab.callbacks.")
 _CHECKPOINTS = both("callbacks.Checkpoint")
 
 
@@ -41,6 +42,7 @@ class WatchedCallbacks:
 
     Attributes:
         copied: The callbacks of which each shadow holds a copy, idle or not.
+        starting: Those of the user's own that have `on_fit_start`.
     """
 
     def __init__(
@@ -51,9 +53,10 @@ class WatchedCallbacks:
         self._hooks = {id(each): _users_hooks(each) for each in callbacks if each not in named}
         users = [c for c in callbacks if self._hooks.get(id(c)) and not isinstance(c, _CHECKPOINTS)]
         self.copied = [*named, *users]
+        self.starting = [each for each in users if "on_fit_start" in self._hooks[id(each)]]
         self.mirroring = Mirroring(lockstep, users, named, both("Trainer"))
         for callback in callbacks:
-            for hook in self._hooks.get(id(callback), ()):
+            for hook in set(self._hooks.get(id(callback), ())) - {"on_fit_start"}:
                 patches.wrap(callback, hook, partial(self._call, callback, hook))
 
     def callbacks_for(self, copies: CallbackCopies) -> list[Callback]:
@@ -101,11 +104,11 @@ def _replay(
 
 
 def _users_hooks(callback: Callback) -> list[str]:
-    hooks = overridden_hooks(callback, *_HOOKS, *_GRADIENT_HOOKS)
-    homes = {hook: getattr(getattr(callback, hook), "__module__", None) or "" for hook in hooks}
-    lightnings = ("lightning.", "pytorch_lightning.", "torchstab.callbacks.")
-    return [
-        hook
-        for hook in hooks
-        if hasattr(DualCallback, hook) and not homes[hook].startswith(lightnings)
-    ]
+    found = []
+    for hook in overridden_hooks(callback, *_HOOKS, *_GRADIENT_HOOKS):
+        method = getattr(callback, hook, None)
+        method = method.args[-1] if isinstance(method, Wrapped) else method
+        home = getattr(method, "__module__", None) or ""
+        if hasattr(DualCallback, hook) and not home.startswith(_NOT_USERS):
+            found.append(hook)
+    return found

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from torchstab import StabilityWarning, Swap, UnsupportedSetupError
+from torchstab.data.training import TrainingData
 from torchstab.data.variants import Variant
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.shadows.lockstep import TRIAL_STEPS, Lockstep
@@ -42,7 +44,7 @@ def add_with_noise(model, batch):
 def started(*swaps, **options):
     run, shadows = Run(**options), list(map(Shadow, swaps))
     lockstep = Lockstep(run, "The test")
-    lockstep.enlist(shadows, data=None)
+    lockstep.enlist(shadows, data=TrainingData(DataLoader(range(8)), None))
     for shadow in shadows:
         shadow.follow(run)
     lockstep.start(measures_noise=False)

@@ -1,6 +1,7 @@
 """Temporary attributes on other people's objects, with one way to take them all off."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -51,6 +52,17 @@ class Patches:
         while self._applied:
             owner, name, previous = self._applied.pop()
             _put_back(vars(owner), name, previous)
+
+
+@contextmanager
+def class_attribute(cls: type, name: str, value: object) -> Iterator[None]:
+    """For what an instance cannot hide, such as a property: `value` is `cls.name` in the body."""
+    previous = vars(cls).get(name, _ABSENT)
+    setattr(cls, name, value)
+    try:
+        yield
+    finally:
+        delattr(cls, name) if previous is _ABSENT else setattr(cls, name, previous)
 
 
 def _put_back(attributes: dict[str, Any], name: str, previous: object) -> None:

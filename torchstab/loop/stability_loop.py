@@ -153,7 +153,7 @@ class StabilityLoop:
         with self._tap.paused():
             lockstep = self._running().lockstep
             lockstep.original.surroundings.include(function)
-            lockstep.begin(with_control=self._is_seldom(function))
+            lockstep.begin(has_hooks=True, is_frequent=not self._is_seldom(function))
             result = self._everywhere(function, (), lambda _: ())
         self._left_as = self._fingerprint()
         return result

@@ -131,7 +131,8 @@ class ShadowGroup:
 
     def _obstacle(self, saved: Mapping[str, Any], model: nn.Module) -> str | None:
         if not saved:
-            return "the checkpoint holds no shadows"
+            is_resumed = self._original is not None and self._original.is_resumed
+            return "the checkpoint holds no shadows" if is_resumed else "an earlier fit came first"
         if saved["swaps"] != self._swap_records():
             return "the saved shadows were trained with other swaps"
         if saved["checksum"] is None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import signal
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -19,17 +17,19 @@ from torchstab.data.swapped import private_loader
 from torchstab.data.training import TrainingData
 from torchstab.data.variants import Variant
 from torchstab.errors import UnsupportedSetupError, describe
+from torchstab.isolation.equality import are_equal
 from torchstab.isolation.surroundings import Mark
 from torchstab.isolation.weights import can_be_nudged, nudge
 from torchstab.shadows.agreement import distance_between
 from torchstab.shadows.control import TRIAL_STEPS, Control, Controls
 from torchstab.shadows.frozen.part import FrozenPart
 from torchstab.shadows.guards import RANDOM_STATE, GuardWatch
+from torchstab.shadows.leaks import HookSpan, Leaks
 from torchstab.shadows.original import Original
 from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.sizing import Sizing, Step, Trial
 from torchstab.shadows.versions import Versions
-from torchstab.swaps import DataChange, LeaveOut
+from torchstab.swaps import DataChange, LeaveOut, Swap
 
 
 class Lockstep:
@@ -46,9 +46,12 @@ class Lockstep:
         dataset: The data set that swaps apply to, which a reloaded loader may replace.
         steps: The optimizer steps since `start`.
         sizing: Whether a batch that lacks rows is filled up.
+        leaks: What keeps the folds from their shadows outside the batches.
         checks_next_batch: Whether a control is to repeat the batches that `meet` is given.
         has_lost_track: Whether a control has found that the shadows went astray, it knows not when.
     """
+
+    leaks: Leaks
 
     def __init__(self, original: Original, who: str) -> None:
         self.original = original
@@ -63,6 +66,8 @@ class Lockstep:
         self.controls = Controls(original)
         self.guards = GuardWatch(original)
         self._drifter = Control(original)  # Is never compared, and shows how far noise leads.
+        self._has_hooks = False
+        self._span: HookSpan | None = None
         self._measures_noise = self._hooks_read_data = False
         # What this process has seen, and the others do not know yet.
         self._hits: Counter[int] = Counter()
@@ -94,7 +99,7 @@ class Lockstep:
     def enlist(self, shadows: Iterable[Shadow], data: TrainingData) -> None:
         """Take on the shadows of all the studies."""
         self.shadows = sorted(shadows, key=lambda shadow: shadow.swap is None)
-        self._data = data
+        self._data, self.leaks = data, Leaks(self.original, data)
         if any(isinstance(swap, LeaveOut) for swap in self.swaps):
             self.sizing.demand = Demand(keeps_size=None, model=self.original.model)
 
@@ -102,16 +107,51 @@ class Lockstep:
         """Wake the shadows. With `measures_noise`, keep a copy to show where noise alone leads."""
         self._measures_noise = measures_noise
         self.controls.start()
+        self.leaks.start()
         for shadow in self.shadows:
             if not (shadow.swap is None or shadow.has_ended or shadow.is_awake):
                 with self.guard(shadow):
                     shadow.wake()
 
-    def begin(self, with_control: bool = False) -> None:
-        """A phase is about to begin. `with_control` has a control repeat it in any case."""
-        shadows = [shadow for shadow in self.shadows if shadow.is_awake]
-        with self.guard(Control(self.original)):
-            self.controls.begin(with_control, shadows)
+    def redo(self, span: HookSpan, work: Callable[[Shadow], object]) -> None:
+        """Hooks ran before there were shadows. If they can be repeated, each shadow does so.
+
+        Args:
+            span: What they did to the model.
+            work: Calls a shadow's copies of them.
+        """
+
+        def rewound(shadow: Shadow) -> None:
+            span.rewind()
+            work(shadow)
+
+        def compare(copy: Shadow) -> None:
+            with suppress(Exception):
+                rewound(copy)
+                states = (copy.replica.state, self.original.state)
+                same.append(are_equal(*(state.arrays(span.changed) for state in states)))
+
+        same: list[bool] = []
+        if any(self.original.processes.gather(bool(span.changed))):
+            self._rehearse(compare)
+            self._has_hooks, self._span = True, span
+            if all(self.original.processes.gather(same == [True])):
+                self.follow(self.original.surroundings.mark(), rewound)
+            self._look_for_leaks()
+
+    def begin(self, has_hooks: bool, is_frequent: bool = False) -> None:
+        """A phase that is no batch is about to begin.
+
+        Args:
+            has_hooks: Whether any of the user's code may run in it.
+            is_frequent: Whether it comes with every step, too often to fork a control for it.
+        """
+        self._has_hooks = has_hooks
+        if has_hooks:
+            self.leaks.record(self.shadows)
+        if has_hooks and not is_frequent:
+            self._span = HookSpan(lambda: self.original.state, self.original.surroundings.streams)
+        self._fork_controls(has_hooks and not is_frequent)
 
     def meet(self, batch: Any, variants: Mapping[int, Variant], step: Step) -> Versions:
         """The model is about to get `batch`. Wake each shadow whose own batch first differs here.
@@ -140,7 +180,7 @@ class Lockstep:
         for shadow in self.shadows:
             if not (shadow.is_awake or shadow.has_ended):
                 self._wake_if_needed(shadow)
-        self.begin(self.checks_next_batch)
+        self._fork_controls(self.checks_next_batch)
         if processes.count == 1:
             short = [s.model for s, variant in swapped.items() if s.is_awake and variant.share < 1]
             sizing.notice_skips(self.original.model, short)
@@ -176,12 +216,19 @@ class Lockstep:
         if start is None or not shadows:
             return None
         frozen = self.frozen
-        with interrupt_deferred(), self.original.surroundings.aside() as left, frozen.sharing():
+        with self.original.surroundings.aside() as left, frozen.sharing():
             for shadow in shadows:
                 if shadow.sandbox is not None:
                     loaders = partial(self.loader_for, shadow)
                     turn = shadow.sandbox.turn(start, loaders)
-                    with self.guard(shadow), turn, frozen.serving(shadow), self.guards.turn(shadow):
+                    hidden = self.leaks.fold_hidden(shadow) if self._has_hooks else nullcontext()
+                    with (
+                        self.guard(shadow),
+                        turn,
+                        frozen.serving(shadow),
+                        self.guards.turn(shadow),
+                        hidden,
+                    ):
                         work(shadow)
         if names := self.guards.close():
             self.notice(names, _explain_guard(names[0]))
@@ -193,6 +240,10 @@ class Lockstep:
         if self.controls.awake:
             self.check_control()
             self.controls.end()
+        if self._has_hooks:
+            if self._span is not None:
+                self._span.end()
+            self._look_for_leaks()
 
     def shadow_of(self, model: nn.Module) -> Shadow | None:
         """The shadow that trains `model`, if one does."""
@@ -296,11 +347,21 @@ class Lockstep:
         self.guards.close()
         self._drifter.end()
 
+    def _fork_controls(self, is_wanted: bool) -> None:
+        shadows = [shadow for shadow in self.shadows if shadow.is_awake]
+        with self.guard(self._drifter):
+            self.controls.begin(is_wanted, shadows)
+
+    def _look_for_leaks(self) -> None:
+        if cause := self.leaks.find(self.shadows, self._span):
+            self.report_trouble(cause)
+        self._has_hooks, self._span = False, None
+
     def _let_shadows_sleep(self) -> None:
         """Until its swap is met a shadow equals the model, so it can be copied again by then."""
         if self.controls.try_fork() and not (self._hooks_read_data or self.controls.suspects):
             for shadow in self.shadows:
-                if shadow.swap is not None and not (shadow.swap.is_null or shadow.hits):
+                if isinstance(shadow.swap, Swap) and not (shadow.swap.is_null or shadow.hits):
                     shadow.sleep()
 
     def _memory_advice(self) -> str:
@@ -347,24 +408,3 @@ def _explain_guard(name: str) -> str:
         f"Code that runs only on the first process, and so not in a shadow, changed {name}. "
         f"Make that change in every process."
     )
-
-
-@contextmanager
-def interrupt_deferred() -> Iterator[None]:
-    """Hold back the first Ctrl-C, so that a checkpoint saved on it has shadows in step."""
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    interrupts = []
-
-    def note(*_: object) -> None:
-        interrupts.append(signal.signal(signal.SIGINT, signal.default_int_handler))
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupts:
-        raise KeyboardInterrupt

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -129,11 +130,18 @@ class Mirroring:
         self._effects.setdefault((id(callback), hook), []).append(_Effect(outside, emptied))
         if has_learnt := self._memory_of(callback) != memory:
             self._missed.add((id(callback), None))
-        is_needed = changed or (has_learnt and self.keeps_weights(callback))
+        left = reachable(outside.new_values, skip=self._opaque) if outside.new_values else ()
+        has_left_arrays = any(isinstance(each, Tensor | np.ndarray) for each in left)
+        is_needed = changed or has_left_arrays or (has_learnt and self.keeps_weights(callback))
+        name = type(callback).__name__
         if is_needed and all(copies.can_join(callback, hook) for copies in self._copies):
             self.add(callback)
+        elif has_left_arrays and not changed:
+            self._lockstep.leaks.add_caveat(
+                f"{name}.{hook} left tensors in a variable that training may use. If they come "
+                f"from the model, the estimates may be too good: pass mirror=[{name}]."
+            )
         elif changed:
-            name = type(callback).__name__
             self._lockstep.notice(
                 changed,
                 f"{name}.{hook} changed {changed[0]} for the model alone, from what it had seen "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +76,17 @@ class TrainingState:
                 prefix = f"{path}." if path else ""
                 found |= {prefix + key: (module, key) for key in vars(module).keys() - BOOKKEEPING}
         return found
+
+    def arrays(self, names: Collection[str]) -> dict[str, list[Any]]:
+        """The tensors and arrays in those of `names` that are weights or attributes."""
+        found: dict[str, Any] = {name: t for name, t in self.weights().items() if name in names}
+        found |= {
+            n: vars(owner).get(k) for n, (owner, k) in self.attributes().items() if n in names
+        }
+        return {
+            name: [leaf for leaf in _plain(value) if isinstance(leaf, Tensor | np.ndarray)]
+            for name, value in found.items()
+        }
 
     def differing_attributes(self, other: TrainingState) -> set[str]:
         """The names of the `attributes` whose numbers, strings or tensors differ in `other`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
@@ -114,6 +114,10 @@ class Run:
     finished: Callable[[nn.Module], AbstractContextManager[nn.Module]]
     """See `Scoring.finished`. The body runs muted."""
     request_stop: Callable[[], None]
+    has_seen_data: bool = False
+    """Whether the model's first weights are known to have trained on these examples."""
+    caveats: list[str] = field(default_factory=list)
+    """Sentences on what may make held-out figures too good. More may come as training goes on."""
 
     @property
     def model(self) -> nn.Module:

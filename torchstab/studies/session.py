@@ -27,6 +27,7 @@ from torchstab.measures.losses import LossMeter, Scorer
 from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.original import Original
+from torchstab.shadows.provenance import has_trained_on
 from torchstab.studies.run import Optimization, Output, Progress, Run, Scoring, Stage
 from torchstab.studies.study import Study
 
@@ -88,6 +89,9 @@ class Session:
         meter.calibrate(original.model, Sample(data, data.examples, data.spread(64)))
         advice, stop = self._scoring.loss_advice, self._output.request_stop
         run = Run(original, self._optimization, data, meter, advice, self._finished, stop)
+        has_seen_data = original.is_resumed or has_trained_on(original.model, data)
+        has_seen_data = any(original.processes.gather(has_seen_data))
+        run = replace(run, has_seen_data=has_seen_data, caveats=self.lockstep.leaks.caveats)
         self._run = run
         with Problems() as problems:
             for study in self.studies:
@@ -185,6 +189,8 @@ class Session:
         """
         # A study that never began may still hold the results of an earlier run.
         running = [study for study in self.studies if study.is_running]
+        if running:
+            self.lockstep.leaks.record(self.lockstep.shadows)
         final_loss = self._training_loss() if running and error is None else None
         for study in running:
             study.ending, study.final_loss = _ending(error), final_loss
@@ -203,6 +209,12 @@ class Session:
         if self._board is not None:
             kept = next((study.kept_path for study in running if study.kept_path), None)
             self._board.close(self.studies[0].report, self._last_step, kept)
+
+    def forget(self) -> None:
+        """After `close`: the steps of this run have been undone, and it will start again."""
+        self.lockstep.leaks.trained.forget()
+        for study in self.studies:
+            study.forget_shadows()
 
     def _plan(
         self, loader: Iterable[Any], description: DataDescription, batches: int | None
@@ -234,6 +246,8 @@ class Session:
             self.lockstep.agree()
             self._withdraw_unchecked(progress, is_checked=bool(checked))
             noise = self.lockstep.noise_floor()
+            if checked:
+                self.lockstep.leaks.record(self.lockstep.shadows)
             for study in self.studies:
                 if study in checked or progress.is_logged:
                     self._read(study, progress, study in checked, noise)

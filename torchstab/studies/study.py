@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import uuid
-import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -30,8 +28,6 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 3
 
 Readings = dict[str, float]
-# Not on the study itself, which must pickle.
-_followed: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
 _RESULT = (
     "kept_step",
     "kept_path",
@@ -82,7 +78,6 @@ class Study:
         self.wording: dict[str, str] = {}
         self._run: Run | None = None
         self._saved_group: State = {}
-        self._model_key = ""
         self._last_check = (0, 0)  # Batches and updates.
 
     @property
@@ -199,10 +194,8 @@ class Study:
         self.ending = Ending.RUNNING
         saved, self._saved_group = self._saved_group, {}
         obstacle = self.group.follow(run.original, saved)
-        if obstacle is not None and self._has_trained(run):
+        if obstacle is not None and run.has_seen_data and (saved or is_resumed or self.can_stop):
             warn(f"{self.name}: {obstacle}, so {self._restart_note()}")
-        self._model_key = uuid.uuid4().hex
-        _followed[self._model_key] = run.model
         if obstacle is not None or not is_resumed:
             self._last_check = (start.batches, start.updates)
             self._set_progress({})
@@ -266,6 +259,10 @@ class Study:
         self._note_meter()
         self._run = None
 
+    def forget_shadows(self) -> None:
+        """Let the next run start with new shadows."""
+        self._saved_group = {}
+
     def contribute(self, report: Report) -> None:
         """Add this study's findings. Its history is there already."""
         raise NotImplementedError
@@ -308,10 +305,6 @@ class Study:
             self.scored_as = self._run.meter.observations
         if self._run is not None and math.isfinite(least := self._run.meter.least_loss):
             self.least_loss = least if self.least_loss is None else min(self.least_loss, least)
-
-    def _has_trained(self, run: Run) -> bool:
-        """Before `begin`: whether the model is resumed, or is the one of this study's last run."""
-        return run.original.is_resumed or _followed.get(self._model_key) is run.model
 
     def _stored_swaps(self, source: Any) -> list[Swap]:
         """The swaps of a loaded state, for `plan` to adopt. `source` holds fresh replacements."""

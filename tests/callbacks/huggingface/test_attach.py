@@ -98,6 +98,14 @@ def test_a_shadow_that_runs_out_of_memory_makes_the_trainer_try_a_smaller_batch(
     with pytest.raises(torch.OutOfMemoryError) as raised:
         project.train(Monitor(SWAP))
     assert "Lower the batch size" in raised.value.__notes__[0]
+    plain = project.train(per_device_train_batch_size=4)
+    trainer = project.train(monitor := Monitor(SWAP), auto_find_batch_size=True)
+    assert (trainer.state.train_batch_size, trainer.state.global_step) == (
+        4,
+        plain.state.global_step,
+    )
+    assert int(next(iter(trainer.optimizer.state.values()))["step"]) == plain.state.global_step
+    assert all(monitor.hits)
 
 
 @pytest.mark.slow

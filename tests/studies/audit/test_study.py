@@ -179,14 +179,14 @@ def test_a_resumed_run_ends_as_an_unbroken_one():
     assert resumed.history == whole.history
 
 
-def test_folds_that_start_from_trained_weights_say_so_with_every_result():
+def test_folds_that_start_from_trained_weights_give_no_estimate():
     state, audit = run_on(Audit(3), None, 1), Audit(3, seed=1)
     state[2]["studies"] = [{}]
-    with pytest.warns(StabilityWarning, match="already seen every example"):
+    with pytest.warns(StabilityWarning, match="already trained on these examples"):
         run_on(audit, state, 1)
-    with pytest.warns(StabilityWarning, match="already seen every example"):
+    with pytest.raises(RuntimeError, match="give every fit the same audit"):
         audit.estimates()
-    assert "already seen every example" in audit.summary()
+    assert "There are no estimates" in audit.summary()
 
 
 def test_a_finished_audit_can_be_pickled():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -61,8 +61,14 @@ class Record:
         self.caveats = split.caveats
         return places.argsort()
 
+    def add_caveats(self, sentences: Sequence[str]) -> None:
+        """Have `sentences` stand beside the estimates, each once."""
+        self.caveats = list(dict.fromkeys([*self.caveats, *sentences]))
+
     def describing(self, kept_step: int | None) -> Snapshot | None:
         """The check of the weights restored from `kept_step`, or with None of the last."""
+        if self.started_late:
+            return None
         if kept_step is None:
             return self.latest
         return self.kept if self.kept and self.kept.step == kept_step else None

@@ -34,6 +34,7 @@ from torchstab.studies.audit import format_2
 from torchstab.studies.audit.class_names import find_class_names
 from torchstab.studies.audit.examples import for_all_examples, missing_losses, tabulate
 from torchstab.studies.audit.flags import Flags, find_flags, opinions_of
+from torchstab.studies.audit.head_start import head_start
 from torchstab.studies.audit.record import Record
 from torchstab.studies.audit.snapshot import Snapshot
 from torchstab.studies.heldout import FEW_EXAMPLES, HeldOut
@@ -48,8 +49,9 @@ _TRIAL_EXAMPLES = 256
 _SHORT_RUN_EPOCHS = 5
 _CHUNK = 2**20
 _STARTED_LATE = (
-    "the folds' shadows start from weights that have already seen every example. The estimates "
-    "will be too good, and wrong labels will be missed. For a sound audit, train from the start."
+    "the model's weights have already trained on these examples, and no fold can unlearn its own. "
+    "There are no estimates. To get them, start from weights that have not, or give every fit the "
+    "same audit, and do not restore or change weights between two fits (restore_best=False)."
 )
 
 
@@ -203,20 +205,26 @@ class Audit(Study):
     def begin(self, run: Run, start: Progress) -> None:
         """Refuse a run that cannot be scored, and note what its results will be of."""
         self._try_scoring(run)
-        has_trained = self._has_trained(run)
-        was_late = self._record.started_late
+        is_new = not (self._saved_group or run.original.is_resumed)
+        if is_new and run.has_seen_data:
+            raise UnsupportedSetupError(f"{self.name} cannot begin: {_STARTED_LATE}")
+        was_late, caveats = self._record.started_late, self._record.caveats
         super().begin(run, start)
-        self._record.started_late = was_late if any(self.hits) else has_trained
+        self._record.started_late = was_late if any(self.hits) else run.has_seen_data
+        if not any(self.hits):
+            caveats = [] if run.has_seen_data else head_start(run)
         detail = Detail.OWN_LOSSES | Detail.CLASSES
         self.heldout(run).need(detail if self.metric is None else detail | Detail.OUTPUTS)
         assert self._split is not None
         self._order, self._gallery = self._record.note_split(self._split), Gallery(run.data)
+        self._record.add_caveats(caveats)
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
         """Score every example under its shadow, and now and then under the model too."""
-        if not (is_check and self.group.is_readable):
+        if self._record.started_late or not (is_check and self.group.is_readable):
             return {}
         assert self._run is not None
+        self._record.add_caveats(self._run.caveats)
         tables, evidence = self.heldout(self._run), self._record.evidence
         epochs = progress.planned_epochs or math.inf
         is_last = progress.epoch + progress.epoch_fraction >= epochs
@@ -268,6 +276,7 @@ class Audit(Study):
         self._record.failure = self.group.failure
         self._record.stacked = all(shadow.was_stacked for shadow in self.group)
         assert self._run is not None
+        self._record.add_caveats(self._run.caveats)
         processes = self._run.original.processes
         if processes.count > 1 and self.ending is Ending.FINISHED:
             # Each has its own BatchNorm statistics, and the first one's model is what gets saved.
@@ -281,6 +290,7 @@ class Audit(Study):
     def contribute(self, report: Report) -> None:
         """Add the estimates, the table and the calibration."""
         report.observations += self._record.observations
+        report.notes += self._absence() if self._record.started_late else []
         if (snapshot := self._record.describing(self.kept_step)) is None:
             return
         report.audit = self._findings(snapshot)
@@ -331,6 +341,8 @@ class Audit(Study):
             evidence.add(both[0].probabilities(), both[1].probabilities(), rows, len(order))
 
     def _absence(self) -> list[str]:
+        if self._record.started_late:
+            return [f"In this run {_STARTED_LATE}"]
         if failure := self._record.failure or self.group.failure:
             return [failure]
         if self.kept_step is not None:
@@ -338,8 +350,7 @@ class Audit(Study):
         return ["They come with the first check after training has met every fold."]
 
     def _caveats(self, snapshot: Snapshot) -> list[str]:
-        caveats = [f"In this run {_STARTED_LATE}"] if self._record.started_late else []
-        caveats += self._record.caveats
+        caveats = list(self._record.caveats)
         broke_off = self._record.failure or self.ending in (Ending.FAILED, Ending.INTERRUPTED)
         if broke_off and self.kept_step is None:
             caveats.append(
