@@ -28,6 +28,7 @@ from torchstab.callbacks.lightning.scoring import LightningScoring
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.stacking import Stacking
 from torchstab.callbacks.lightning.stand_ins import off_rank_zero, questions_reported
+from torchstab.callbacks.lightning.termination import sigterm_agreed
 from torchstab.callbacks.lightning.validation import ValidationMirror
 from torchstab.errors import Problems
 from torchstab.isolation.patches import Patches
@@ -179,6 +180,7 @@ class Engine:
         self._mirroring = mirroring = run.watched.mirroring
         reported = questions_reported(self._trainer, mirroring.saw_metrics)
         self._listening.enter_context(reported)
+        self._listening.enter_context(sigterm_agreed(self._internals, patches))
         serve_readers(self._trainer, self._before_saving, self._has_fresh, patches)
         ValidationMirror(run, self._lockstep, self._in_part).follow(patches)
         self._fit = _Fit.STARTED

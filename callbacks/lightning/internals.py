@@ -39,6 +39,7 @@ class Part(Enum):
     EPOCH_START = "fit_loop.on_advance_start"
     EPOCH_RESET = "fit_loop.epoch_loop.reset"
     BATCH = "fit_loop.epoch_loop.advance"
+    CHECK_SIGTERM = "fit_loop.epoch_loop._broadcast_sigterm_tensor"
     AFTER_BATCH = "fit_loop.epoch_loop.on_advance_end"
     BATCH_DONE = "fit_loop.epoch_loop.on_iteration_done"
     EPOCH_END = "fit_loop.on_advance_end"

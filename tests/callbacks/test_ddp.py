@@ -71,3 +71,9 @@ def test_ddp_spawn_brings_the_results_back():
     assert last == pytest.approx(distance(main, monitor.shadows[0]), rel=1e-5)
     assert stopping.stopped_epoch == stopping.best_epoch + 1
     assert stopping.reason in monitor.summary()
+
+
+@pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_sigterm_to_one_process_ends_both(rank):
+    port = str(find_free_network_port())
+    run_together([["-m", "tests.callbacks.sigterm_job", port, str(rank)]])

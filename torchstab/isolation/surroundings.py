@@ -111,15 +111,9 @@ class Surroundings:
 
     def mark(self) -> Mark:
         """The state just before the model's turn, from which each shadow's turn will start."""
-        outside = self._outside
-        was_stale, outside.is_stale = outside.is_stale, False
-        point = outside.record()
+        self._take_in_changes()
         for sandbox in self._sandboxes:
-            sandbox.catch_up(point)
-        if outside.is_stale:  # Other code has made objects that all the shadows now see.
-            self._look()
-        else:
-            outside.is_stale = was_stale
+            sandbox.catch_up(self._outside.now)
         self.streams.begin_turn()
         return self._mark()
 
@@ -138,13 +132,8 @@ class Surroundings:
         """Inside the model's turn, run code that shadows do not, and note its effect for them."""
         outside, trace = self._outside, Trace(self.streams)
         start = outside.record()
-        was_stale, outside.is_stale = outside.is_stale, False
         yield trace
-        outside.record()
-        if outside.is_stale:
-            self._look()
-        else:
-            outside.is_stale = was_stale
+        self._take_in_changes()
         trace._random, trace._old = self.streams.capture(), start.until()
         if trace._old:
             trace._new = {place: place.saved for place in trace._old}
@@ -165,7 +154,7 @@ class Surroundings:
             forker: What made the shadow. A global variable that holds the model, an optimizer or
                 another owner then holds the shadow's own in its turn. Else using one is refused.
         """
-        self._look(afresh=True)
+        self._look(afresh=forker is None)  # A forker was given `shared`, which has just looked.
         inside = self._outside.inside
         copies = {} if forker is None else forker.copies_of(inside.trained | inside.objects)
         sandbox = Sandbox(self._outside, self.streams, self._writers, copies, self._forget)
@@ -232,6 +221,16 @@ class Surroundings:
                 yield
             finally:
                 self._writers.begin_models_turn()
+
+    def _take_in_changes(self) -> None:
+        """Note what code that shadows do not run has changed. They all see its new objects."""
+        outside = self._outside
+        was_stale, outside.is_stale = outside.is_stale, False
+        outside.record()
+        if outside.is_stale:
+            self._look()
+        else:
+            outside.is_stale = was_stale
 
     def _start_watching(self) -> None:
         if self._stop_watching is None and self._stop_sharing.alive:
