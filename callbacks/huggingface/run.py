@@ -19,7 +19,7 @@ from torchstab.callbacks.huggingface.events import Events
 from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer, silent_copy
 from torchstab.callbacks.huggingface.watching import state_of
-from torchstab.isolation.copying import Forker, Snapshotter
+from torchstab.isolation.copying import Forker, ScoringForker
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.measures.losses import Scorer
@@ -120,24 +120,22 @@ class TrainerScoring:
     @contextmanager
     def _snapshot(self, model: nn.Module) -> Iterator[LiveTrainer]:
         own = self.trainer_of(model)
-        snapshotter = self.run.without_patches(
-            Snapshotter(self.run.surroundings.streams.generators)
-        )
+        forker = self.run.without_patches(ScoringForker(self.run.surroundings.streams.generators))
         optimizers = internals.optimizer_layers(own)[-1:]
         unneeded = [own.state.log_history]
         if not with_second_iterate(optimizers):
             unneeded += [optimizer.state for optimizer in optimizers]
         for part in unneeded:
-            snapshotter.substitute(part, type(part)())
+            forker.substitute(part, type(part)())
         try:
             if own.model_wrapped is not model:
-                snapshotter.substitute(own.model_wrapped, None)
-            trainer = silent_copy(own, snapshotter)
+                forker.substitute(own.model_wrapped, None)
+            trainer = silent_copy(own, forker)
             trainer.model_wrapped = trainer.model
-            move_to_evaluation_point(snapshotter(with_second_iterate(optimizers)))
+            move_to_evaluation_point(forker(with_second_iterate(optimizers)))
             yield trainer
         finally:
-            snapshotter.release()
+            forker.release()
 
 
 def _loss(trainer: LiveTrainer, batch: Any) -> Any:

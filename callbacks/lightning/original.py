@@ -14,7 +14,7 @@ from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.watched import WatchedCallbacks
 from torchstab.data.loaders import dataset_of
-from torchstab.isolation.copying import Forker, Snapshotter
+from torchstab.isolation.copying import Forker, ScoringForker
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.shadows.lockstep import Lockstep
@@ -86,13 +86,13 @@ class LightningRun:
         forker.substitute(self.trainer, None)
         return forker(self.model)
 
-    def snapshotter(self) -> Snapshotter:
+    def scoring_forker(self) -> ScoringForker:
         """What makes a throw-away copy."""
-        snapshotter = Snapshotter(self.surroundings.streams.generators)
-        self._share(snapshotter)
+        forker = ScoringForker(self.surroundings.streams.generators)
+        self._share(forker)
         for patched in self._patches.owners:
-            snapshotter.use_attributes(patched, self._patches.originals(patched))
-        return snapshotter
+            forker.use_attributes(patched, self._patches.originals(patched))
+        return forker
 
     def _share(self, forker: Forker) -> None:
         loaders = self.internals.loaders

@@ -21,7 +21,7 @@ from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.stand_ins import off_rank_zero, share_bulk, silence
 from torchstab.callbacks.solution import UseSolution, hold_solutions
 from torchstab.errors import UnsupportedSetupError
-from torchstab.isolation.copying import Snapshotter
+from torchstab.isolation.copying import ScoringForker
 from torchstab.measures.losses import Scorer
 from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
 from torchstab.shadows.lockstep import Lockstep
@@ -94,39 +94,39 @@ class LightningScoring:
         shadow = None if model is run.model else self.lockstep.shadow_of(model)
         source = run if shadow is None else ShadowTrainer.of(shadow)
         trainer, callbacks = source.trainer, finishing(source.mirrored, model)
-        snapshotter = run.snapshotter()
+        forker = run.scoring_forker()
         try:
             with off_rank_zero():
-                view = snapshotter.substitute(trainer, silence(run.internals.view(), run.trainer))
-                share_bulk(snapshotter, trainer)
-                view.datamodule = snapshotter(datamodule_of(trainer))
-                module = snapshotter(trainer.lightning_module)
+                view = forker.substitute(trainer, silence(run.internals.view(), run.trainer))
+                share_bulk(forker, trainer)
+                view.datamodule = forker(datamodule_of(trainer))
+                module = forker(trainer.lightning_module)
                 view.strategy.connect(module)
                 is_finished = callbacks or _last_hooks(model, model)
                 if not (is_finished or with_second_iterate(trainer.optimizers)):
                     for optimizer in trainer.optimizers:
-                        snapshotter.substitute(optimizer.state, type(optimizer.state)())
-                view.strategy.optimizers = snapshotter(trainer.optimizers)
-                view.strategy.lr_scheduler_configs = snapshotter(trainer.lr_scheduler_configs)
+                        forker.substitute(optimizer.state, type(optimizer.state)())
+                view.strategy.optimizers = forker(trainer.optimizers)
+                view.strategy.lr_scheduler_configs = forker(trainer.lr_scheduler_configs)
                 loaders = run.internals.loaders
                 is_single = loaders is not None and len(loaders.flattened) == 1
                 copy = ModuleCopy(module, run.internals.join_batch if is_single else None)
                 move_to_evaluation_point(view.optimizers)
                 for callback in callbacks:
-                    self._finish(copy, callback, snapshotter, shadow)
+                    self._finish(copy, callback, forker, shadow)
                 yield copy
         finally:
-            snapshotter.release()
+            forker.release()
 
     def _finish(
-        self, copy: ModuleCopy, callback: Callback, snapshotter: Snapshotter, shadow: Shadow | None
+        self, copy: ModuleCopy, callback: Callback, forker: ScoringForker, shadow: Shadow | None
     ) -> None:
         module = copy.module
         if isinstance(callback, UseSolution):
             hold_solutions(module.trainer)
         elif not isinstance(callback, STOCHASTIC_AVERAGING):
             for hook in _LAST_HOOKS:
-                getattr(snapshotter(callback), hook)(module.trainer, module)
+                getattr(forker(callback), hook)(module.trainer, module)
         elif (average := average_in(callback)) is not None:
             # Its own hook acts only in the last epoch, after one that is for BatchNorm alone.
             callback.transfer_weights(average, module)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from torchstab import UnsupportedSetupError
-from torchstab.isolation.copying import Forker, Snapshotter, copy_batch
+from torchstab.isolation.copying import Forker, ScoringForker, copy_batch
 from torchstab.isolation.weights import same_memory
 
 
@@ -75,10 +75,10 @@ def test_memory_that_numpy_sees_stays_with_its_array():
 def test_a_released_snapshot_leaves_the_model_its_memory():
     model = nn.Linear(256, 256)
     address = model.weight.data_ptr()
-    snapshotter = Snapshotter()
-    snapshot = snapshotter(model)
+    forker = ScoringForker()
+    snapshot = forker(model)
     assert same_memory(snapshot.weight, model.weight)
-    snapshotter.release()
+    forker.release()
     assert model.weight.data_ptr() == address
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchstab.isolation.copying import Forker, Snapshotter
+from torchstab.isolation.copying import Forker, ScoringForker
 from torchstab.isolation.fingerprint import changes, fingerprint
 from torchstab.isolation.weights import is_finite
 
@@ -82,9 +82,9 @@ def test_frozen_weights_are_not_read_and_a_fingerprint_waits_for_no_device():
 def test_sparse_layouts_are_copied_and_watched(convert):
     model = nn.Linear(1, 1)
     model.register_buffer("adjacency", convert(torch.eye(4)))
-    before, snapshotter = fingerprint(model), Snapshotter()
-    for copy in (Forker()(model), snapshotter(model)):
+    before, forker = fingerprint(model), ScoringForker()
+    for copy in (Forker()(model), forker(model)):
         copy.adjacency.values().mul_(2)
         assert changes(before, fingerprint(copy)) == ["adjacency"]
-    snapshotter.release()
+    forker.release()
     assert torch.equal(model.adjacency.to_dense(), torch.eye(4))

@@ -1,12 +1,19 @@
 """Outside state and files under Lightning, against separate runs of plain Lightning."""
 
+import builtins
+import gc
 import os
+import signal
+import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.data import TensorDataset
 
 from tests.callbacks.projects import (
@@ -95,3 +102,28 @@ def test_soft_labels_in_the_data_set_are_refused_and_a_buffer_works():
     project, monitor = Project(InABuffer, data), StabilityMonitor(Swap(3, 3))
     assert_same_weights(project.fit(monitor).lightning_module, project.fit().lightning_module)
     assert_same_weights(monitor.shadows[0], project.fit().lightning_module)
+
+
+class Fails(Net):
+    def on_train_epoch_end(self):
+        raise KeyError
+
+
+@pytest.mark.parametrize("module", [Net, Fails])
+def test_nothing_stays_installed_after_a_fit(module, monkeypatch):
+    def installed():
+        hooks = list(gc.callbacks), dict(_global_optimizer_pre_hooks), dict(vars(torch.Tensor))
+        return type(builtins.open), threading.Thread.start, signal.getsignal(signal.SIGINT), hooks
+
+    def partly_frozen():
+        (model := module()).net[0].requires_grad_(False)
+        return model
+
+    gc.collect()
+    Project().fit()
+    monkeypatch.setattr(sys, "addaudithook", lambda _: pytest.fail("It could not be removed."))
+    before, monitor = installed(), StabilityMonitor(2)
+    with suppress(KeyError):
+        Project(partly_frozen).fit(monitor)
+    assert len(monitor.shadows) == 2
+    assert installed() == before

@@ -510,7 +510,7 @@ def test_a_log_that_another_process_keeps_is_left_alone():
             start = turns.surroundings.mark()
             step(1)
             other.stdin.write(b"x\n"), other.stdin.flush(), other.stdout.readline()
-            with turns.surroundings.aside(), turns.sandboxes[0].turn(start):
+            with turns.surroundings.preserve_model_state(), turns.sandboxes[0].turn(start):
                 step(10)
                 other.stdin.write(b"x\n"), other.stdin.flush(), other.stdout.readline()
     assert Path("log").read_text() == "x\n" * 4

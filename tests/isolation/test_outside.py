@@ -210,7 +210,7 @@ def test_changes_between_turns_reach_the_shadows():
         assert turns.step(1, 10) == [(2, [1], [1, 1]), (20, [10], [10, 10])]
 
 
-def test_a_witnessed_change_reaches_a_shadow_at_the_same_point():
+def test_a_recorded_change_reaches_a_shadow_at_the_same_point():
     config = {"scale": 1}
 
     def read():
@@ -218,9 +218,9 @@ def test_a_witnessed_change_reaches_a_shadow_at_the_same_point():
 
     with closing(Surroundings(read)) as surroundings:
         sandbox, start = surroundings.sandbox(), surroundings.mark()
-        with surroundings.witness() as trace:
+        with surroundings.record_side_effects() as trace:
             config["scale"] = 2
-        with surroundings.aside(), sandbox.turn(start):
+        with surroundings.preserve_model_state(), sandbox.turn(start):
             before = read()
             trace.replay()
             assert (before, read()) == (1, 2)
@@ -322,7 +322,7 @@ def test_what_the_trainer_does_to_the_data_in_the_models_turn_reaches_the_shadow
     with closing(Turns(Module().step, data=[sampler])) as turns:
         start = turns.surroundings.mark()
         sampler.set_epoch(1)
-        with turns.surroundings.aside(), turns.sandboxes[0].turn(start):
+        with turns.surroundings.preserve_model_state(), turns.sandboxes[0].turn(start):
             pass
         assert turns.step(0, 0) == [1, 1]
 

@@ -1,6 +1,9 @@
 """Frozen weights are held once, and each copy still has those of a run of its own."""
 
 import copy
+import io
+import shutil
+import types
 from contextlib import closing
 
 import pytest
@@ -9,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from torchstab import UnsupportedSetupError
-from torchstab.isolation.copying import Forker, Snapshotter
+from torchstab import StabilityWarning, UnsupportedSetupError
+from torchstab.isolation import sharing
+from torchstab.isolation.copying import Forker, ScoringForker
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.isolation.weights import copy_on_write
 
@@ -26,7 +30,7 @@ class Copies:
     def step(self, *actions):
         start = self.surroundings.mark()
         actions[0](self.models[0])
-        with self.surroundings.aside():
+        with self.surroundings.preserve_model_state():
             for sandbox, model, action in zip(
                 self.sandboxes, self.models[1:], actions[1:], strict=True
             ):
@@ -107,8 +111,8 @@ def test_each_copy_ends_with_the_weights_of_a_run_of_its_own(steps, scoring, is_
         kept = copy_on_write(run.models[0].weight)
         for step in steps:
             with run.surroundings.scratch():
-                scoring((snapshotter := Snapshotter())(run.models[0]))
-                snapshotter.release()
+                scoring((forker := ScoringForker())(run.models[0]))
+                forker.release()
             run.step(*step)
             for model, action in zip(alone, step, strict=True):
                 action(model)
@@ -151,3 +155,35 @@ def test_a_copy_of_paged_state_does_not_claim_to_be_paged():
     state = torch.frombuffer(bytearray(8), dtype=torch.float32)
     state.is_paged = True
     assert not hasattr(Forker()(state), "is_paged")
+
+
+def test_a_full_disk_is_not_filled_and_the_copies_are_still_right(monkeypatch):
+    monkeypatch.setattr(sharing, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=2000))
+    with pytest.warns(StabilityWarning, match="TMPDIR"):
+        run = Copies(frozen())
+    with closing(run):
+        run.step(reads, WRITES[0], reads)
+    assert [float(model.weight[0, 0]) for model in run.models] == [0, 1, 0]
+
+
+def test_weights_come_back_from_a_file_of_many_chunks(monkeypatch):
+    monkeypatch.setattr(sharing, "_CHUNK_BYTES", 100)
+    with closing(Copies(frozen())) as run:
+        run.step(WRITES[2], reads, reads)
+    assert torch.equal(run.models[1].weight, frozen().weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("write", WRITES[:4])
+def test_on_a_gpu_copies_take_no_memory_and_end_on_the_host(write):
+    model = nn.Linear(2048, 2048, bias=False, device="cuda").requires_grad_(False)
+    values, before = model.weight.cpu(), torch.cuda.memory_allocated()
+    with closing(Copies(model)) as run:
+        run.step(*[lambda each: torch.save(each.state_dict(), io.BytesIO())] * 3)
+        assert torch.cuda.memory_allocated() - before < model.weight.nbytes / 10
+        run.step(id, write, id)
+    assert torch.equal(model.weight.cpu(), values)
+    assert torch.equal(run.models[2].weight, values)
+    assert not torch.equal(run.models[1].weight.cpu(), values)

@@ -16,7 +16,7 @@ class Turns:
         """Each copy gets one argument. Return what each returned, the model first."""
         start = self.surroundings.mark()
         results = [self.function(arguments[0])]
-        with self.surroundings.aside():
+        with self.surroundings.preserve_model_state():
             for sandbox, argument in zip(self.sandboxes, arguments[1:], strict=True):
                 with sandbox.turn(start):
                     results.append(self.function(argument))

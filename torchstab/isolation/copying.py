@@ -322,7 +322,7 @@ class Forker:
             register(new, self(hook))
 
 
-class Snapshotter(Forker):
+class ScoringForker(Forker):
     """Short-lived copies for evaluation: no gradients, and no memory for what is only read."""
 
     def release(self) -> None:

@@ -22,7 +22,7 @@ from torchstab.isolation.muting.threads import end_threads
 from torchstab.isolation.muting.unknown_writers import UnknownWriters
 from torchstab.isolation.outside.masks import LARGE_BYTES, replacing
 from torchstab.isolation.outside.places import ABSENT, Content, Entries, Place
-from torchstab.isolation.outside.state import Contents, Outside, Point, holders
+from torchstab.isolation.outside.state import Contents, Moment, OutsideState, holders
 from torchstab.isolation.randomness import RandomState, RandomStreams
 
 _KEEP_IT_ON_THE_MODULE = "Keep it in a buffer of the module, and look examples up by their index."
@@ -37,7 +37,7 @@ class Mark:
     """
 
     random: RandomState
-    point: Point
+    moment: Moment
     files: EarlierFiles
 
 
@@ -50,7 +50,7 @@ class Sandbox:
 
     def __init__(
         self,
-        outside: Outside,
+        outside: OutsideState,
         streams: RandomStreams,
         writers: UnknownWriters,
         copies: Mapping[int, object],
@@ -70,7 +70,7 @@ class Sandbox:
 
     @contextmanager
     def turn(self, start: Mark, choose_loader: LoaderChoice | None = None) -> Iterator[None]:
-        """Run the shadow's code from `start`, muted. Use it inside `Surroundings.aside`.
+        """Run the shadow's code from `start`, muted, inside `preserve_model_state`.
 
         Args:
             start: What `mark` gave before the model did the same work.
@@ -80,13 +80,13 @@ class Sandbox:
             UnsupportedSetupError: If the code tries what cannot be made harmless.
         """
         outside = self._outside
-        earlier = start.point.until()
+        earlier = start.moment.changed_places()
         _require_restorable(earlier)
         if start.files.files:
             with unmuted():
                 self.disk.adopt(start.files)
         self._streams.restore(start.random)
-        outside.show(earlier | self._own, self._mask)
+        outside.open_view(earlier | self._own, self._mask)
         try:
             with self._writers.guard(self.disk), muted(self.disk, choose_loader):
                 yield
@@ -103,7 +103,7 @@ class Sandbox:
                 f"only if trainer.is_global_zero."
             ) from error
         finally:
-            written = outside.hide()
+            written = outside.close_view()
             self._seen = outside.now
             if start.files.files:
                 with unmuted():
@@ -115,17 +115,17 @@ class Sandbox:
     def contents(self) -> Contents:
         """Its own state, with the changes that other code has made since its last turn."""
         own = dict(self._own)
-        for place, old in self._seen.until().items():
+        for place, old in self._seen.changed_places().items():
             if place in own:
                 own[place] = place.merged(own[place], old, place.saved)
         return own
 
-    def catch_up(self, now: Point) -> None:
+    def catch_up(self, now: Moment) -> None:
         """Take over the changes that other code has made since its last turn."""
         if now is not self._seen:
             self._own, self._seen = self.contents(), now
 
-    def review(self) -> None:
+    def after_search(self) -> None:
         """There was a new search: drop the places that are gone, and copy what must be copied."""
         outside = self._outside
         places = set(outside.places.values())
@@ -191,7 +191,7 @@ class Sandbox:
         written = {place: place.mapped(content, self._unmask) for place, content in written.items()}
         for place in earlier | written:
             own = written[place] if place in written else self._own.get(place, earlier[place])
-            own = self._reconciled(place, own, is_written=place in written)
+            own = self._with_models_data(place, own, is_written=place in written)
             # What a shadow only reads follows a thread or a handler, whenever that writes to it.
             if place.same(own, place.saved) or (
                 place not in self._written and self._outside.is_written_concurrently(place)
@@ -200,9 +200,9 @@ class Sandbox:
             else:
                 self._own[place] = own
 
-    def _reconciled(self, place: Place, own: Content, is_written: bool) -> Content:
+    def _with_models_data(self, place: Place, own: Content, is_written: bool) -> Content:
         """Batches are read from the model's data, so a shadow cannot have other data of its own."""
-        search, reading = self._outside.search, self._outside.reading
+        search, reading = self._outside.search, self._outside.data_search
         if place.spot in search.data_spots:
             named = {k: v for k, v in own.items() if k in search.written}
             for key in named.keys() & reading.names if place.spot in reading.spots else ():
@@ -224,7 +224,7 @@ def _require_restorable(contents: Contents) -> None:
             raise _too_large(place.name)
 
 
-def _read_only_arrays(outside: Outside) -> list[str]:
+def _read_only_arrays(outside: OutsideState) -> list[str]:
     masks = outside.search.masks
     return [outside.search.masked[key].name for key in masks if type(masks[key]) is np.ndarray]
 

@@ -7,6 +7,7 @@ to have trained it, the two are parted and the other side gets the old values ba
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from torchstab.errors import UnsupportedSetupError
+from torchstab.errors import UnsupportedSetupError, warn
 from torchstab.isolation.muting.diversions import unmuted
 from torchstab.isolation.torch_internals import (
     DATA,
@@ -32,6 +33,7 @@ from torchstab.isolation.torch_internals import (
 
 _ALIGNMENT = 64
 _CHUNK_BYTES = 2**24
+_MOST_OF_DISK = 0.5
 _SAMPLE_BYTES = 64
 
 _open: list[SharedWeights] = []
@@ -108,8 +110,16 @@ class SharedWeights:
             if self._file.closed or not (new := [t for t in tensors if t not in self]):
                 return
             excluded = {None, *map(_key, trained)}
+            self._known.update({id(tensor): tensor for tensor in new})
+            sizes = {_key(t): t.untyped_storage().nbytes() for t in new if _key(t) not in excluded}
+            folder, size = tempfile.gettempdir(), sum(sizes.values())
+            if size > _CHUNK_BYTES and size > shutil.disk_usage(folder).free * _MOST_OF_DISK:
+                warn(
+                    f"{folder} has no room for {size / 1e9:.1f} GB of frozen weights, so each "
+                    f"shadow may need its own copy in memory. Set TMPDIR to a larger folder."
+                )
+                return
             for tensor in new:
-                self._known[id(tensor)] = tensor
                 if (key := _key(tensor)) in excluded:
                     continue
                 if key not in self._memories:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -22,16 +23,16 @@ from torchstab.isolation.muting.temporary import remove_abandoned_folders
 from torchstab.isolation.muting.threads import end_threads, turn_of
 from torchstab.isolation.muting.unknown_writers import UnknownWriters
 from torchstab.isolation.outside.masks import replacing
-from torchstab.isolation.outside.state import Contents, Outside, holders
+from torchstab.isolation.outside.state import Contents, OutsideState, holders
 from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.sandbox import Mark, Sandbox
 from torchstab.isolation.signals import DeferredSignals
 
-__all__ = ["Mark", "Sandbox", "Surroundings", "Trace"]
+__all__ = ["Mark", "Sandbox", "SideEffects", "Surroundings"]
 
 
 @dataclass
-class Trace:
+class SideEffects:
     """What code that shadows do not run did to the surroundings, during the model's turn."""
 
     _streams: RandomStreams
@@ -59,8 +60,9 @@ class Trace:
 class Surroundings:
     """Random streams, globals, data sets, files and trackers.
 
-    For each stretch of training call `mark`, let the model work, and then, inside `aside`, give
-    each shadow its `Sandbox.turn`. What changes between two such stretches reaches the shadows.
+    For each stretch of training, call `mark` and let the model work. Then, inside
+    `preserve_model_state`, give each shadow its `Sandbox.turn`. What changes between two such
+    stretches reaches the shadows.
 
     Args:
         owners: What shadows will copy or call: modules, optimizers, callbacks, functions.
@@ -74,7 +76,7 @@ class Surroundings:
         self.streams = RandomStreams(*owners, devices=devices)
         installation.diversions.find()
         remove_abandoned_folders()
-        self._outside = Outside(owners)
+        self._outside = OutsideState(owners)
         self._writers = UnknownWriters()
         self._sandboxes: list[Sandbox] = []
         self._files = EarlierFiles()
@@ -87,7 +89,7 @@ class Surroundings:
     @property
     def shared(self) -> list[object]:
         """What copies must refer to as it is, since each sees its own version of it in its turn."""
-        self._look(afresh=True)
+        self._search_again(afresh=True)
         return [*self.streams.generators, *self._outside.search.shared.values()]
 
     def include(self, *owners: object) -> None:
@@ -101,13 +103,13 @@ class Surroundings:
                 self.streams.include(owner)
             if key not in known or not _is_same_call(known[key], owner):
                 known[key] = owner
-                self._look()
+                self._search_again()
 
     def include_data(self, *owners: object) -> None:
         """Add the training data set, its sampler and its generator. Call it before `mark`."""
         self.streams.include(*owners)
         self._outside.data += [owner for owner in owners if owner is not None]
-        self._look(afresh=True)
+        self._search_again(afresh=True)
 
     def mark(self) -> Mark:
         """The state just before the model's turn, from which each shadow's turn will start."""
@@ -118,7 +120,7 @@ class Surroundings:
         return self._mark()
 
     @contextmanager
-    def aside(self) -> Iterator[Mark]:
+    def preserve_model_state(self) -> Iterator[Mark]:
         """Yield the state that the model's turn left, and put it back after the shadows' turns."""
         with self._model_at_rest():
             left = self._mark()
@@ -128,22 +130,22 @@ class Surroundings:
                 self.streams.restore(left.random)
 
     @contextmanager
-    def witness(self) -> Iterator[Trace]:
+    def record_side_effects(self) -> Iterator[SideEffects]:
         """Inside the model's turn, run code that shadows do not, and note its effect for them."""
-        outside, trace = self._outside, Trace(self.streams)
+        outside, effects = self._outside, SideEffects(self.streams)
         start = outside.record()
-        yield trace
+        yield effects
         self._take_in_changes()
-        trace._random, trace._old = self.streams.capture(), start.until()
-        if trace._old:
-            trace._new = {place: place.saved for place in trace._old}
-            trace._masks = outside.search.masks
+        effects._random, effects._old = self.streams.capture(), start.changed_places()
+        if effects._old:
+            effects._new = {place: place.saved for place in effects._old}
+            effects._masks = outside.search.masks
 
     def written_since(self, mark: Mark) -> list[str]:
         """The names of the outside state that changed since `mark`, or that the code may change."""
         outside = self._outside
         outside.record()
-        search, changed = outside.search, mark.point.until()
+        search, changed = outside.search, mark.moment.changed_places()
         places = (place for key, place in outside.places.items() if key not in search.data_spots)
         return [p.name for p in places if p in changed or not search.changed.isdisjoint(p.names)]
 
@@ -154,11 +156,13 @@ class Surroundings:
             forker: What made the shadow. A global variable that holds the model, an optimizer or
                 another owner then holds the shadow's own in its turn. Else using one is refused.
         """
-        self._look(afresh=forker is None)  # A forker was given `shared`, which has just looked.
+        self._search_again(
+            afresh=forker is None
+        )  # A forker was given `shared`, which has just looked.
         inside = self._outside.inside
         copies = {} if forker is None else forker.copies_of(inside.trained | inside.objects)
         sandbox = Sandbox(self._outside, self.streams, self._writers, copies, self._forget)
-        sandbox.review()
+        sandbox.after_search()
         self._sandboxes.append(sandbox)
         self._start_watching()
         return sandbox
@@ -177,20 +181,22 @@ class Surroundings:
         disk = Overlay(None if outer is None else outer.disk)
         with self._model_at_rest(interruptible=True), ExitStack() as stack:
             if outside.is_stale:
-                self._look()
+                self._search_again()
             search = outside.search
             stack.enter_context(self.streams.preserved(seed))
             stack.callback(outside.weights.check, after_a_copy=True)
             if like is not None and (own := like.contents()):
-                outside.show(own)
-                stack.callback(outside.hide)
-            if outside.is_viewed:
+                outside.open_view(own)
+                stack.callback(outside.close_view)
+            if outside.shows_a_copy:
                 search, narrow = outside.widen()
                 stack.callback(narrow)
             private = replacing({key: make() for key, make in search.private.items()})
             copied = holders(outside.places.values(), search.private)
-            outside.show({p: p.mapped(p.saved, private) for p in copied}, replacing(search.masks))
-            stack.callback(outside.hide)
+            outside.open_view(
+                {p: p.mapped(p.saved, private) for p in copied}, replacing(search.masks)
+            )
+            stack.callback(outside.close_view)
             stack.callback(_discard, disk)
             stack.enter_context(self._writers.guard(disk))
             stack.enter_context(muted(disk))
@@ -215,7 +221,7 @@ class Surroundings:
         with DeferredSignals(interruptible=interruptible), turn_of(self):
             outside.weights.check()
             outside.record()
-            if not outside.is_viewed:
+            if not outside.shows_a_copy:
                 self._writers.end_models_turn(outside.search.paths, outside.inside.paths)
             try:
                 yield
@@ -228,7 +234,7 @@ class Surroundings:
         was_stale, outside.is_stale = outside.is_stale, False
         outside.record()
         if outside.is_stale:
-            self._look()
+            self._search_again()
         else:
             outside.is_stale = was_stale
 
@@ -240,15 +246,15 @@ class Surroundings:
         self._files = EarlierFiles()
         return Mark(self.streams.capture(), self._outside.now, self._files)
 
-    def _look(self, afresh: bool = False) -> None:
+    def _search_again(self, afresh: bool = False) -> None:
         outside = self._outside
-        if outside.is_viewed:
+        if outside.shows_a_copy:
             return
         outside.record()
-        outside.look(afresh)
+        outside.search_again(afresh)
         self.streams.include(*outside.search.generators)
         for sandbox in self._sandboxes:
-            sandbox.review()
+            sandbox.after_search()
 
     def _forget(self, sandbox: Sandbox) -> None:
         self._sandboxes = [each for each in self._sandboxes if each is not sandbox]
@@ -267,10 +273,10 @@ class Surroundings:
 
 def _watch(surroundings: Surroundings) -> Callable[[], object]:
     """Have `surroundings` told of writes, until the result is called or it is collected."""
-    method = weakref.WeakMethod(surroundings._before_write)
+    method, process = weakref.WeakMethod(surroundings._before_write), os.getpid()
 
     def watcher(path: AnyPath, is_removed: bool) -> None:
-        if (before_write := method()) is not None:
+        if os.getpid() == process and (before_write := method()) is not None:
             before_write(path, is_removed)
 
     stack = ExitStack()

@@ -18,7 +18,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from torchstab.dashboard.folders import REPORT_FOLDER, Destination, join, run_folder
 from torchstab.errors import UnsupportedSetupError
-from torchstab.isolation.copying import Forker, Snapshotter
+from torchstab.isolation.copying import Forker, ScoringForker
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.isolation.weights import load_weights
 from torchstab.loop.placement import Placement
@@ -132,15 +132,15 @@ class LoopScoring:
     @contextmanager
     def finished(self, model: nn.Module) -> Iterator[nn.Module]:
         objects = self.objects_of(model)
-        snapshotter = Snapshotter(self.surroundings.streams.generators)
-        snapshot = snapshotter(model)
+        forker = ScoringForker(self.surroundings.streams.generators)
+        snapshot = forker(model)
         try:
-            move_to_evaluation_point(snapshotter(with_second_iterate(objects.optimizers)))
+            move_to_evaluation_point(forker(with_second_iterate(objects.optimizers)))
             for average in objects.averages[:1]:
                 load_weights(snapshot, average.module.state_dict())
             yield snapshot
         finally:
-            snapshotter.release()
+            forker.release()
 
     @contextmanager
     def scorer(self, model: nn.Module) -> Iterator[Scorer]:

@@ -216,7 +216,7 @@ class Lockstep:
         if start is None or not shadows:
             return None
         frozen = self.frozen
-        with self.original.surroundings.aside() as left, frozen.sharing():
+        with self.original.surroundings.preserve_model_state() as left, frozen.sharing():
             for shadow in shadows:
                 if shadow.sandbox is not None:
                     loaders = partial(self.loader_for, shadow)

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from torchstab.isolation.copying import Forker, is_shared
 from torchstab.isolation.fingerprint import Fingerprint, changes, outline
-from torchstab.isolation.surroundings import Trace
+from torchstab.isolation.surroundings import SideEffects
 from torchstab.isolation.walk import (
     BULK,
     Found,
@@ -43,7 +43,7 @@ _Call = tuple[int, str | None]
 class _Effect:
     """What a call that shadows do not make did, and they need all the same."""
 
-    outside: Trace
+    outside: SideEffects
     emptied: list[str] = field(default_factory=list)
     """The model's lists that it cleared, as Lightning's manual has callbacks do with outputs."""
 
@@ -120,7 +120,10 @@ class Mirroring:
         before, memory = fingerprint(), self._memory_of(callback)
         self._watched.append((id(callback), hook))
         try:
-            with self._lockstep.guards.paused(), self._run.surroundings.witness() as outside:
+            with (
+                self._lockstep.guards.paused(),
+                self._run.surroundings.record_side_effects() as outside,
+            ):
                 yield
         finally:
             self._watched.pop()

@@ -97,7 +97,7 @@ class Shadow:
         assert self._original is not None
         surroundings = self._original.surroundings
         forker = Forker(surroundings.shared)
-        with surroundings.aside():
+        with surroundings.preserve_model_state():
             self._replica = self._original.fork(forker)
         self.sandbox = surroundings.sandbox(forker)
 

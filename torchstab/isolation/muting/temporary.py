@@ -3,13 +3,15 @@
 import glob
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from contextlib import suppress
 
-from filelock import FileLock
-
 from torchstab.isolation.muting.diversions import unmuted
+
+if sys.platform != "win32":  # Not `filelock`, which adds an audit hook that slows all Python.
+    import fcntl
 
 _PREFIX = "torchstab-"
 
@@ -24,11 +26,9 @@ class TemporaryFolder:
 
     def __init__(self) -> None:
         top = os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX))
-        lock = _lock_of(top)
-        lock.acquire()
+        self.delete = weakref.finalize(self, _delete, top, _lock(top), os.getpid())
         self.path = os.path.join(top, "files")
         os.mkdir(self.path)
-        self.delete = weakref.finalize(self, _delete, top, lock, os.getpid())
 
 
 def remove_abandoned_folders() -> None:
@@ -36,18 +36,28 @@ def remove_abandoned_folders() -> None:
     # `files` is made only once the lock is held.
     pattern = os.path.join(glob.escape(tempfile.gettempdir()), f"{_PREFIX}*", "files")
     for top in map(os.path.dirname, glob.glob(pattern)):
-        if not os.path.islink(top):
+        if os.path.isfile(os.path.join(top, "lock")) and not os.path.islink(top):
             with suppress(OSError):  # It is in use, or another user's.
-                (lock := _lock_of(top)).acquire()
-                _delete(top, lock, os.getpid())
+                _delete(top, _lock(top), os.getpid())
 
 
-def _lock_of(top: str) -> FileLock:
-    return FileLock(os.path.join(top, "lock"), timeout=0, thread_local=False)
+def _lock(top: str) -> int:
+    """Return the descriptor that holds the lock. Raise `OSError` if another has it."""
+    path = os.path.join(top, "lock")
+    if sys.platform == "win32" and os.path.exists(path):
+        os.remove(path)  # Windows refuses while the file is open.
+    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+    if sys.platform != "win32":
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise
+    return descriptor
 
 
-def _delete(top: str, lock: FileLock, process: int) -> None:
+def _delete(top: str, lock: int, process: int) -> None:
     if os.getpid() == process:  # A loader's forked worker must leave the folder alone.
         with unmuted():  # The collector can call this in the middle of another copy's turn.
-            lock.release()
+            os.close(lock)
             shutil.rmtree(top, ignore_errors=True)

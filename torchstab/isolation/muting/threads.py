@@ -35,7 +35,10 @@ _seen: WeakSet[threading.Thread] = WeakSet()
 _one_fit_at_a_time = threading.RLock()
 _changed = threading.Condition()
 _current: object = None
+"""Whose turn it is. `_changes` counts how often that has changed."""
 _changes = 0
+_excused: dict[int, int] = {}
+"""For each thread that was let through, the value of `_changes` for which that holds."""
 _training = (0, 0)
 """The process and the thread that last handed over the turn."""
 
@@ -135,9 +138,6 @@ def _trace(frame: FrameType, event: str, _: object) -> None:
             raise SystemExit
 
 
-_excused: dict[int, int] = {}
-
-
 def _wait(ident: int) -> None:
     """Wait for the thread's turn, unless training seems to be waiting for the thread."""
     place, since, used = None, 0.0, 0.0
@@ -145,7 +145,7 @@ def _wait(ident: int) -> None:
         process, trainer = _training
         if process != os.getpid() or trainer == ident or _excused.get(ident) == _changes:
             return
-        now = _place_in_users_code(trainer)
+        now = _waiting_place(trainer, is_anywhere=_owners.get(ident) is None)
         if now is None or now != place:
             place, since, used = now, time.monotonic(), time.process_time()
         waited = time.monotonic() - since
@@ -157,11 +157,15 @@ def _wait(ident: int) -> None:
                 _changed.wait(_STUCK_SECONDS / 4)
 
 
-def _place_in_users_code(ident: int) -> tuple[int, int, int] | None:
-    """Where a thread is, if it is in the user's code, or in Python's own as called from there."""
+def _waiting_place(ident: int, is_anywhere: bool) -> tuple[int, int, int] | None:
+    """The instruction at which a thread is, leaving Python's own library aside.
+
+    Unless `is_anywhere`, only the user's code counts: the model often waits for its loader.
+    """
     for frame in stack_of(sys._current_frames().get(ident)):
         if package_of(frame.f_globals.get("__name__")) not in sys.stdlib_module_names:
-            return (_changes, id(frame), frame.f_lasti) if is_users_frame(frame) else None
+            counts = is_anywhere or is_users_frame(frame)
+            return (_changes, id(frame), frame.f_lasti) if counts else None
     return None
 
 

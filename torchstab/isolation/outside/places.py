@@ -59,7 +59,7 @@ class Place:
         """Whether it no longer holds what is saved."""
         return not self.same(self.read(), self.saved)
 
-    def show(self, content: Content) -> None:
+    def reset(self, content: Content) -> None:
         """Give it `content`, and do not count that as a change."""
         self.write(content)
         self.saved = content
@@ -303,7 +303,7 @@ class TensorValues(Place):
         else:
             self.target.data = content.clone()
 
-    def show(self, content: Content) -> None:
+    def reset(self, content: Content) -> None:
         self.write(content)
         self.saved = self.read()
 

@@ -1,4 +1,8 @@
-"""The outside state of a run: which places there are, and how the model's version has changed."""
+"""State that training can reach outside the objects that shadows copy, such as global variables.
+
+Each variable, container or array is a `Place`. For a copy's turn a view is opened, in which the
+places hold that copy's contents. Closing the view puts the model's contents back.
+"""
 
 from __future__ import annotations
 
@@ -22,33 +26,33 @@ Contents = dict[Place, Content]
 
 
 @dataclass
-class Point:
-    """A time in the model's run. Points link forwards, so those that nobody holds are freed.
+class Moment:
+    """A time in the model's run. Moments link forwards, so those that nobody holds are freed.
 
     Attributes:
-        held: What the places that changed next held until then.
+        held: The places that changed between this moment and the next, with their contents here.
     """
 
     held: Contents = field(default_factory=dict)
-    next: Point | None = None
+    next: Moment | None = None
 
-    def until(self, end: Point | None = None) -> Contents:
-        """What each place that changed between this point and `end`, or now, held here."""
+    def changed_places(self) -> Contents:
+        """The places that have changed since this moment, with the contents that they had then."""
         contents: Contents = {}
-        point = self
-        while point.next is not None and point is not end:
-            contents, point = point.held | contents, point.next
+        moment = self
+        while moment.next is not None:
+            contents, moment = moment.held | contents, moment.next
         return contents
 
 
-class Outside:
+class OutsideState:
     """Globals, closures, class attributes and data, which take one copy's values at a time.
 
     Attributes:
         search: The latest search.
-        reading: The search for what reading an example depends on.
+        data_search: The search for what reading an example depends on.
         places: By their keys in the search.
-        now: The point that `record` last returned.
+        now: The moment that `record` last returned.
         weights: The frozen weights that copies share with the model.
         is_stale: Whether the places have come to hold objects that no search has seen.
     """
@@ -59,25 +63,25 @@ class Outside:
         self.data: list[object] = []
         self.places: dict[Hashable, Place] = {}
         self.is_stale = False
-        self.now = Point()
+        self.now = Moment()
         self.weights = SharedWeights()
         self._concurrent: tuple[object, set[Hashable]] = None, set()
         self._masked: list[Place] = []
         self._shown: list[Contents] = []  # For each view that is open, what it has to put back.
-        self.reading = Search(Owners(()), (), (), None)
-        self.look(afresh=True)
+        self.data_search = Search(Owners(()), (), (), None)
+        self.search_again(afresh=True)
         self._share(b for b in self.inside.weights.values() if _is_large(b))
 
     @property
-    def is_viewed(self) -> bool:
+    def shows_a_copy(self) -> bool:
         """Whether the places hold a copy's values, and not the model's."""
         return bool(self._shown)
 
-    def look(self, afresh: bool = False) -> None:
+    def search_again(self, afresh: bool = False) -> None:
         """Search again. With `afresh`, also through the owners and the data."""
         if afresh:
-            self.reading = Search(Owners(()), (), self.data, None)
-            self.inside = Owners(self.owners, self.reading.spots)
+            self.data_search = Search(Owners(()), (), self.data, None)
+            self.inside = Owners(self.owners, self.data_search.spots)
             self._share(p for p in self.inside.weights.values() if isinstance(p, nn.Parameter))
         self.search = self._search()
         self.weights.add(self.search.weights)
@@ -85,32 +89,32 @@ class Outside:
         self.is_stale = False
         self._masked = holders(self.places.values(), self.search.masks)
 
-    def record(self) -> Point:
-        """Note what has changed since the last call, and return the present point."""
+    def record(self) -> Moment:
+        """Note what has changed since the last call, and return the present moment."""
         if changed := self._poll():
             if self._shown:
                 self._shown[-1].update(changed | self._shown[-1])
             else:
                 self.is_stale = self.is_stale or any(map(_has_new_objects, changed.items()))
-                self.now.held, self.now.next = changed, Point()
+                self.now.held, self.now.next = changed, Moment()
                 self.now = self.now.next
         return self.now
 
-    def show(self, contents: Contents, replace: Callable[[Any], Any] | None = None) -> None:
+    def open_view(self, contents: Contents, replace: Callable[[Any], Any] | None = None) -> None:
         """Open a view in which the places hold `contents`, and `replace` has masked objects."""
         if replace is not None and self._masked:
             masked = {p: p.mapped(contents.get(p, p.saved), replace) for p in self._masked}
             contents = contents | masked
         self._shown.append({place: place.saved for place in contents})
         for place, content in contents.items():
-            place.show(content)
+            place.reset(content)
 
-    def hide(self) -> Contents:
+    def close_view(self) -> Contents:
         """Close the latest view. Return the contents that were changed while it was open."""
         changed = self._poll()
         written = {place: place.saved for place in changed}
         for place, content in (changed | self._shown.pop()).items():
-            place.show(content)
+            place.reset(content)
         return written
 
     def widen(self) -> tuple[Search, Callable[[], None]]:
@@ -132,7 +136,7 @@ class Outside:
         threads = models_threads()
         if self._concurrent[0] != (key := (self.search, threads)):
             roots = [*signal_handlers(), *threads, *(v for t in threads for v in vars(t).values())]
-            self._concurrent = key, set(Search(Owners(()), roots, (), self.reading).spots)
+            self._concurrent = key, set(Search(Owners(()), roots, (), self.data_search).spots)
         return place.spot in self._concurrent[1]
 
     def forget(self) -> None:
@@ -148,7 +152,7 @@ class Outside:
         self.weights.add(frozen, trained)
 
     def _search(self) -> Search:
-        return Search(self.inside, self.callables.values(), self.data, self.reading)
+        return Search(self.inside, self.callables.values(), self.data, self.data_search)
 
     def _poll(self) -> Contents:
         changed = {place: place.saved for place in self.places.values() if place.has_changed()}
