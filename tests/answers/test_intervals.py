@@ -66,6 +66,14 @@ def test_copies_in_a_group_add_no_certainty_to_a_share():
     assert copied.low == pytest.approx(alone.low) == pytest.approx(0.025 ** (1 / 13))
 
 
+def test_groups_that_each_err_a_little_do_not_lead_to_expect_one_that_errs_throughout():
+    right = np.random.default_rng(0).random((60, 100)) < 0.95
+    each = scores(right.flatten(), torch.arange(60).repeat_interleave(100))
+    found = Measurement.of_share(each).estimate(STABLE)
+    low, high = stats.ttest_1samp(right.mean(1), 0).confidence_interval()
+    assert high - low < found.high - found.low < 1.8 * (high - low)
+
+
 def test_uneven_groups_are_covered():
     rng, covered = np.random.default_rng(0), []
     for _ in range(200):

@@ -84,11 +84,7 @@ class Measurement:
     @classmethod
     def of_share(cls, heldout: Scores, trained: float = math.nan) -> Measurement:
         """A share of right answers, such as an accuracy."""
-        shares, parts = heldout.by_unit
-        wrong = 1 - heldout.mean - parts / shares
-        # A group's mistakes may come together. The more groups err in part, the less they do.
-        together = (wrong.square().sum() + 1) / (wrong.sum() + 1)
-        step = float(together * shares.square().sum())
+        step = float(heldout.by_unit[0].square().sum())
         return cls(heldout, trained, best=1.0, worst=0.0, step=step)
 
     @property
@@ -138,7 +134,11 @@ class Measurement:
             sign, shortfall = -1 if self.is_rising else 1, abs(value - best)
             most = _gamma(shortfall + step, math.hypot(spread, step), 1 - _TAIL)
             return best + sign * _gamma(shortfall, spread, _TAIL), best + sign * most
-        if step > 0:  # Where many mistakes were seen, their spread already allows for one more.
+        if step > 0:
+            # Mistakes that spoil only part of a group show as a small spread for their total.
+            whole = abs((value - best) * (self.worst - value) / span) / step
+            step *= min((1 + (spread / step) ** 2) / (1 + whole), 1)
+            # Where many mistakes were seen, their spread already allows for one more.
             step *= step / math.hypot(step, spread)
         share, spread, step = (value - best) / span, spread / abs(span), step / (abs(span) + step)
         share = min(max(share, 0.0), 1.0)
