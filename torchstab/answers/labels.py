@@ -40,7 +40,7 @@ _BALANCING_ROUNDS = 6
 _PRIOR_EXAMPLES = 20
 _BANDS, _BAND_EXAMPLES = 5, 60
 _MANY_PARTS = 128
-_CHUNK = 2**22
+_SAMPLE, _CHUNK = 2**21, 2**19
 
 
 def blended(heldout: Tensor, trained: Tensor) -> Tensor:
@@ -76,8 +76,8 @@ def class_scores(heldout: Tensor, trained: Tensor, labels: Tensor) -> tuple[Tens
         [[7, 0]]
     """
     labels = labels.where((heldout.sum(-1) + trained.sum(-1)).isfinite(), -1)
-    size = max(_CHUNK // heldout.shape[1:].numel(), 1)
-    sample = fixed_sample(len(labels), size)
+    width, counts = heldout.shape[1:].numel(), class_totals(labels, heldout.shape[-1])
+    sample = fixed_sample(len(labels), _SAMPLE // width)
     given = labels[sample]
     scaling = fit_scaling(_logs(heldout[sample]), given)
 
@@ -87,16 +87,15 @@ def class_scores(heldout: Tensor, trained: Tensor, labels: Tensor) -> tuple[Tens
         return shadows, blended(shadows, model)
 
     shadows, both = opinions(sample)
-    noise = _noise(_sharpener(shadows, given, NOISE_SHARPNESS)(shadows), given)
-    sharpened = _sharpener(both, given, SHARPNESS)
+    noise = _noise(_sharpener(shadows, given, counts, NOISE_SHARPNESS)(shadows), given)
+    sharpened = _sharpener(both, given, counts, SHARPNESS)
     scores, chances, sureness = (torch.empty(labels.shape, dtype=torch.float64) for _ in range(3))
     predicted = torch.empty_like(labels)
-    for rows in torch.arange(len(labels)).split(size):
+    for rows in torch.arange(len(labels)).split(max(_CHUNK // width, 1)):
         shadows, both = opinions(rows)
         scores[rows] = of_label(_posterior(sharpened(both), labels[rows], noise), labels[rows])
         chances[rows] = of_label(shadows, labels[rows])
         sureness[rows], predicted[rows] = shadows.max(-1)
-    counts = class_totals(labels, heldout.shape[-1])
     is_rare = counts < RARE * counts.amax(1, True)
     if is_rare.any():
         most = _plainly_wrong(labels, predicted, sureness, counts.shape[1])
@@ -176,10 +175,15 @@ def _logs(probabilities: Tensor) -> Tensor:
     return probabilities.double().nan_to_num(1.0).clamp_(min=1e-30).log_()
 
 
-def _sharpener(probabilities: Tensor, labels: Tensor, power: float) -> Callable[[Tensor], Tensor]:
-    """Raises probabilities like these to a power, but leaves a rare class most of its share."""
-    counts, judged = class_totals(labels, probabilities.shape[-1]) + 0.5, (labels >= 0)[..., None]
-    least = counts * (1 - counts / counts.amax(1, True))
+def _sharpener(
+    probabilities: Tensor, labels: Tensor, counts: Tensor, power: float
+) -> Callable[[Tensor], Tensor]:
+    """Raises probabilities like these to a power, but leaves a rare class most of its share.
+
+    `counts` are those of each class in all the data, of which `labels` are a sample.
+    """
+    counts, judged = counts + 0.5, (labels >= 0)[..., None]
+    least = judged.sum(0) * counts / counts.sum(1, True) * (1 - counts / counts.amax(1, True))
     bias, logits = -PRIOR_RELIEF * (power - 1) * counts.log(), power * _logs(probabilities)
     for _ in range(_BALANCING_ROUNDS):
         believed = (logits + bias).softmax(-1).mul_(judged).sum(0).clamp(min=1e-30)
