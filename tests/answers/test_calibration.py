@@ -177,7 +177,9 @@ def test_a_layer_that_cannot_be_folded_exactly_is_left_alone():
     "found", [THREE, VALUES, Calibration(Task.TOKENS, 2.0), Calibration.fit(binary(30, 0.001))]
 )
 def test_a_saved_calibration_loads_as_it_was(found, tmp_path):
-    assert Calibration.load(found.save(tmp_path / "new" / "calibration.json")) == found
+    for path in (tmp_path / "new" / "calibration.json", f"memory://{tmp_path.name}/c.json"):
+        found.save(path)
+        assert Calibration.load(path) == found
 
 
 @pytest.mark.parametrize(
@@ -212,4 +214,5 @@ def test_serving_imports_no_trainer(tmp_path):
         "import sys, torchstab; torchstab.Calibration.load(sys.argv[1]).sets([[0.0, 1, 2]]);"
         "assert not {'lightning', 'transformers', 'torchmetrics', 'pandas'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code, THREE.save(tmp_path / "c.json")], check=True)
+    THREE.save(path := tmp_path / "calibration.json")
+    subprocess.run([sys.executable, "-c", code, path], check=True)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import math
 import os
+import posixpath
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from fsspec.core import url_to_fs
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -171,8 +172,6 @@ class Calibration:
             if shape is None:
                 raise self._mismatch(values, len(reach))
             reach = reach.view(shape)
-        elif values.ndim > 1 and values.shape[-1] != 1:
-            raise self._mismatch(values, 1)
         return _like(outputs, values - reach), _like(outputs, values + reach)
 
     def fold_into(self, layer: LastLayer) -> Calibration:
@@ -222,18 +221,19 @@ class Calibration:
         """The text that `save` writes."""
         return json.dumps(self.to_dict(), allow_nan=False)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write it as JSON, and return the path. The file holds no input and names no example."""
-        path, text = Path(path), self.to_json()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-        return path
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON, to a path or a URL. The file holds no input and names no example."""
+        text = self.to_json()
+        files, own = url_to_fs(os.fspath(path))
+        files.makedirs(posixpath.dirname(own), exist_ok=True)
+        files.write_text(own, text, encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Calibration:
         """Read a file that `save`, or a run, wrote."""
+        files, own = url_to_fs(os.fspath(path))
         try:
-            return cls.from_dict(json.loads(Path(path).read_text(encoding="utf-8")))
+            return cls.from_dict(json.loads(files.read_text(own, encoding="utf-8")))
         except ValueError as error:
             raise ValueError(f"{path} cannot be read as a calibration: {error}") from error
 
@@ -250,12 +250,18 @@ class Calibration:
         is_free = not self.bias or (self.task is Task.TOKENS and self.is_sigmoid)
         if not is_free and outputs.shape[-1:] != (len(self.bias),):
             raise self._mismatch(outputs, len(self.bias))
-        logits = outputs.logit(1e-7) if self.of_probabilities else outputs
+        logits = self._logits_of(outputs) if self.of_probabilities else outputs
         logits = logits / self.temperature + logits.new_tensor(self.bias or 0.0)
         if not self.is_sigmoid:
             return logits.log_softmax(-1)
         both = two_classes(logits).log_softmax(-1)
         return both.reshape(-1, 2) if self.task is Task.BINARY else both[..., 1]
+
+    def _logits_of(self, chances: Tensor) -> Tensor:
+        if ((chances < 0) | (chances > 1)).any():
+            raise ValueError("This model gives probabilities. Pass those, and not logits.")
+        tiny = torch.finfo(torch.float32).tiny
+        return chances.logit(1e-7) if self.is_sigmoid else chances.clamp(min=tiny).log()
 
     def _class_axis(self, outputs: Tensor) -> int:
         likeliest = (1, -1) if outputs.ndim > 3 else (-1, 1)[: outputs.ndim]

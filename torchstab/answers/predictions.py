@@ -25,6 +25,7 @@ class Predictions:
         units: For each example, a number that related examples share.
         places: Where each row is one token or pixel: its position in its example.
         of_probabilities: Whether the model gives probabilities, which `outputs` holds as logits.
+        loss_takes_probabilities: Whether its binary loss is given probabilities, as metrics are.
     """
 
     task: Task
@@ -35,6 +36,7 @@ class Predictions:
     units: Tensor
     places: Tensor | None = None
     of_probabilities: bool = False
+    loss_takes_probabilities: bool = False
 
     @classmethod
     def of(
@@ -113,12 +115,13 @@ class Predictions:
 
     def by_example(self) -> Tensor:
         """The outputs as the model gives them. A sequence's are padded with NaN."""
-        outputs = self.outputs
         is_sequence = self.task is Task.TOKENS and self.counted.ndim < 3
-        if is_sequence or len(self.rows) != len(self.units):
-            flat = self.flat()
-            outputs = flat.padded(flat.outputs, math.nan)
-        return outputs.sigmoid() if self.of_probabilities else outputs
+        is_ragged = is_sequence or len(self.rows) != len(self.units)
+        own = self.flat() if is_ragged else self
+        outputs = own.outputs
+        if self.of_probabilities:
+            outputs = outputs.sigmoid() if self.is_sigmoid else outputs.softmax(1)
+        return own.padded(outputs, math.nan) if is_ragged else outputs
 
     def padded(self, values: Tensor, fill: float) -> Tensor:
         """Examples x positions, from `values` that have a row for each token."""

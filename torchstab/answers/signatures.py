@@ -104,7 +104,8 @@ def _own_copy(metric: Metric) -> Callable[[Tensor, Tensor], Any]:
 
 def _as_for_the_loss(p: Predictions) -> tuple[Tensor, Tensor]:
     p = _counted(p)
-    outputs, targets = p.outputs.sigmoid() if p.of_probabilities else p.outputs, p.targets
+    outputs = p.outputs.sigmoid() if p.loss_takes_probabilities else p.outputs.clone()
+    targets = p.targets.clone()  # A metric may write to its arguments.
     if p.task.is_classifier and p.is_sigmoid and torch.equal(targets, targets.round()):
         targets = targets.long()
     if p.counted.shape == outputs.shape and not p.counted.all():  # Only some of a row's targets.
@@ -132,7 +133,7 @@ def _as_for_the_trainer(p: Predictions) -> EvalPrediction:
         outputs, targets = _as_for_the_loss(p)
         return EvalPrediction(outputs.numpy(), _squeezed(p, targets).numpy())
     if p.counted.ndim > 2:  # Pictures, which keep their classes on axis 1.
-        return EvalPrediction(p.outputs.numpy(), p.labels.where(p.counted, _IGNORED).numpy())
+        return EvalPrediction(p.outputs.numpy().copy(), p.labels.where(p.counted, _IGNORED).numpy())
     p = p.flat()
     present = p.rows.unique()
     outputs, labels = p.padded(p.outputs, 0.0)[present], p.padded(p.labels, _IGNORED)[present]

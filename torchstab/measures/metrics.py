@@ -25,7 +25,7 @@ def predictions_in(table: LossTable) -> Predictions | None:
     if table.outputs is None or table.targets is None:
         return None
     rows = torch.arange(len(table)) if table.output_rows is None else table.output_rows
-    counted = table.counted
+    counted, loss = table.counted, table.class_loss
     if counted is None:
         shape = table.targets.shape if table.task is Task.REGRESSION else rows.shape
         counted = torch.ones(shape, dtype=torch.bool)
@@ -38,7 +38,8 @@ def predictions_in(table: LossTable) -> Predictions | None:
         rows,
         table.units,
         table.output_places,
-        table.class_loss is not None and table.class_loss.of_probabilities,
+        loss is not None and loss.gives_probabilities,
+        loss is not None and loss.of_probabilities,
     )
 
 

@@ -137,9 +137,9 @@ def _on_cpu(columns: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _class_loss(readout: Readout, call: LossCall | None) -> ClassLoss:
     is_binary = readout.prediction.class_axis is None
+    given = readout.prediction.scale is Scale.PROBABILITY
     if call is None or call.is_binary != is_binary or not call.is_classifying:
-        of_probabilities = is_binary and readout.prediction.scale is Scale.PROBABILITY
-        return ClassLoss(is_binary, of_probabilities=of_probabilities)
+        return ClassLoss(is_binary, of_probabilities=is_binary and given, gives_probabilities=given)
 
     def by_class(name: str) -> Tensor | None:
         weight: Tensor | None = call.arguments.get(name)
@@ -155,6 +155,7 @@ def _class_loss(readout: Readout, call: LossCall | None) -> ClassLoss:
         by_class("pos_weight"),
         float(call.arguments.get("label_smoothing", 0.0)),
         of_probabilities=call.function is F.binary_cross_entropy,
+        gives_probabilities=given,
     )
 
 

@@ -42,7 +42,9 @@ class ClassLoss:
     pos_weight: Tensor | None = None
     label_smoothing: float = 0.0
     of_probabilities: bool = False
-    """Whether the step's outputs were probabilities, which the table holds as logits."""
+    """Whether the binary loss was given probabilities, which the table holds as logits."""
+    gives_probabilities: bool = False
+    """Whether the model itself ends with a sigmoid or a softmax."""
 
     def cpu(self) -> ClassLoss:
         """The same, with its weights on the CPU."""

@@ -45,6 +45,26 @@ def test_balancing_changes_neither_the_flags_nor_the_risks(aid):
     assert risk.mean() == pytest.approx(0.1, abs=0.02)
 
 
+@pytest.mark.parametrize(
+    ("outputs", "ending", "loss"),
+    [
+        (2, nn.Softmax(1), lambda out, y: F.nll_loss(out.log(), y)),
+        (2, nn.LogSoftmax(1), F.nll_loss),
+        (1, nn.Sigmoid(), lambda out, y: F.binary_cross_entropy(out[:, 0], y.float())),
+        (1, nn.Identity(), lambda out, y: F.binary_cross_entropy(out[:, 0].sigmoid(), y.float())),
+    ],
+    ids=["softmax", "log-softmax", "sigmoid", "sigmoid in the step"],
+)
+def test_a_calibration_takes_the_models_outputs_whatever_it_ends_with(outputs, ending, loss):
+    kind = replace(PLAIN, network=lambda: nn.Sequential(nn.Linear(6, outputs), ending), terms=loss)
+    model = kind.train(audit := Audit(2), loader=loader(), epochs=6)
+    risk = audit.calibration().probabilities(model(NEW_INPUTS).detach())[:, 1]
+    truth = (2 * (NEW_INPUTS[:, 1] - NEW_INPUTS[:, 0]) - np.log(9)).sigmoid()
+    assert (risk - truth).abs().mean() < 0.04
+    own = audit.calibration().probabilities(audit.predictions())[:, 1]
+    assert own.mean() == pytest.approx(LABELS.numpy().mean(), abs=0.01)
+
+
 def test_a_stopping_block_calibrates_the_kept_weights_and_its_checkpoint_does_too():
     stopping = Stopping(patience=2, metric="loss", smooth=False)
     model = replace(WEIGHTED, lr=0.5).train(stopping, loader=loader(), epochs=40)
