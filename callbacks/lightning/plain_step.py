@@ -86,7 +86,7 @@ def take_plain_step(
             output = module.training_step(*arguments)
         outputs = dict(output) if isinstance(output, Mapping) else {"loss": output}
         if starts_afresh := index % accumulated == 0:
-            optimizer.zero_grad()
+            _zero_gradients(optimizer)
         if (loss := outputs.pop("loss")) is not None:
             loss = loss / accumulated if accumulated > 1 else loss
             loss.backward()
@@ -98,6 +98,13 @@ def take_plain_step(
             )
         step(optimizer)
     internals.end_batch(outputs, batch, starts_afresh, not is_accumulating)
+
+
+def _zero_gradients(optimizer: Optimizer) -> None:
+    """As `optimizer.zero_grad()`, without its calls to the profiler and the compiler."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def _skipped_hook_of(owner: object) -> str | None:

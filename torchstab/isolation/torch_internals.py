@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -9,7 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
@@ -100,7 +105,7 @@ def tensor_hooks(tensor: Tensor) -> Iterator[tuple[Callable[..., object], Callab
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Whether `optimizer.step` runs other code than its class's, but for a scheduler's counter."""
+    """Whether a step runs other code than that of the class, but for a scheduler's counter."""
     hooks = (
         *optimizer._optimizer_step_pre_hooks.values(),
         *optimizer._optimizer_step_post_hooks.values(),
@@ -111,7 +116,7 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     is_replaced = step is not None and not (
         hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step
     )
-    return is_replaced or bool(hooks)
+    return is_replaced or bool(hooks) or "zero_grad" in vars(optimizer)
 
 
 def _is_ours(hook: object) -> bool:
@@ -145,6 +150,14 @@ def never_compile(function: Any) -> None:
 
 is_under_compile: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
 """Gives something true inside a call of a compiled function, also between its graphs."""
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Inside, no `TorchFunctionMode` or `TorchDispatchMode` sees any operation."""
+    is_dispatched = _C._len_torch_dispatch_stack()
+    with _C.DisableTorchFunction(), _disable_current_modes() if is_dispatched else nullcontext():
+        yield
 
 
 def tensor_without_data(cls: Any, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:

@@ -11,7 +11,12 @@ from torch import Tensor, nn
 
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.isolation.sharing import is_shared_weight
-from torchstab.isolation.torch_internals import as_plain_tensors, call_directly, storage_identity
+from torchstab.isolation.torch_internals import (
+    as_plain_tensors,
+    call_directly,
+    storage_identity,
+    without_modes,
+)
 from torchstab.isolation.weights import stored_values
 from torchstab.shadows.frozen.calls import (
     Arguments,
@@ -71,12 +76,14 @@ class OutputCache:
         states: dict[str, ModuleState | None] = {}
 
         def handle(path: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
-            arguments = Arguments.of(args, kwargs) if path in paths else None
-            if arguments is not None and path not in states:
-                states[path] = self._verified_state(path, module, arguments)
-            if arguments is None or (state := states[path]) is None:
-                return call_directly(module)(*args, **kwargs)
-            return self._answer(path, module, state, arguments)
+            if path in paths:
+                with without_modes():  # Scoring watches each operation, which is slow.
+                    arguments = Arguments.of(args, kwargs)
+                    if arguments is not None and path not in states:
+                        states[path] = self._verified_state(path, module, arguments)
+                if arguments is not None and (state := states[path]) is not None:
+                    return self._answer(path, module, state, arguments)
+            return call_directly(module)(*args, **kwargs)
 
         return handle
 
@@ -101,18 +108,18 @@ class OutputCache:
     def _answer(
         self, path: str, module: nn.Module, state: ModuleState, arguments: Arguments
     ) -> Any:
-        key = path, str(arguments.structure), *arguments.mapped(_identity).leaves
-        entry = self._entries.get(key)
-        if entry is not None and entry.result.can_replay(arguments):
-            compute = recomputation(module, state, arguments)
-        else:
-            random = self._streams.capture()
-            output, values, result = Result.observe(module, arguments.mapped(_values))
-            if result is None or not (result.can_replay(arguments) and self._streams.is_at(random)):
-                return output
-            entry = self._entries.setdefault(key, _Entry(result))
-            compute = values.copy
+        with without_modes():
+            key = path, str(arguments.structure), *arguments.mapped(_identity).leaves
+            entry = self._entries.get(key)
+            if entry is not None and entry.result.can_replay(arguments):
+                return self._replay(entry, arguments, recomputation(module, state, arguments))
+        random = self._streams.capture()
+        output, values, result = Result.observe(module, arguments.mapped(_values))
+        if result is None or not (result.can_replay(arguments) and self._streams.is_at(random)):
+            return output
+        return self._replay(self._entries.setdefault(key, _Entry(result)), arguments, values.copy)
 
+    def _replay(self, entry: _Entry, arguments: Arguments, compute: Callable[[], list[Any]]) -> Any:
         def fetch(place: int) -> Any:
             if (kept := entry.kept.get(place)) is None:
                 return compute()[place]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -232,11 +232,14 @@ def row_digests(tensor: Tensor) -> list[int]:
     rows = torch.atleast_1d(tensor)
     words = rows.flatten().contiguous().view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
     words = words.view(len(rows), -1)
-    generator = torch.Generator().manual_seed(0)
-    factors = torch.randint(2**62, words.shape[1:], generator=generator, device="cpu")
-    factors = factors.to(tensor.device)
+    factors = _random_factors(words.shape[1]).to(tensor.device)
     blocks = words.split(max(1, 2**20 // len(factors)))
     return torch.cat([block.long().mul_(factors).sum(1) for block in blocks]).tolist()
+
+
+@lru_cache(maxsize=4)
+def _random_factors(count: int) -> Tensor:
+    return torch.randint(2**62, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _is_one_view(first: Tensor, second: Tensor) -> bool:

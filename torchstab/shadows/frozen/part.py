@@ -65,6 +65,8 @@ class FrozenPart:
             streams = self._original.surroundings.streams
             self._recording = Recording(streams, self._is_paused, self._needed, self._turns)
             self._interceptor.start(model, self._recording)
+        else:
+            self._interceptor.close()
 
     @contextmanager
     def sharing(self) -> Iterator[None]:

@@ -46,7 +46,7 @@ class Call:
         pair_output: The flattened output, cut down to the second of those rows.
         is_tried_strictly: Whether the trial also looks for the faintest effect of other rows.
         verdicts: What that trial showed, by the arguments that it varied.
-        digests: Hashes of the arguments' rows, by the shapes that they were cut to.
+        digests: Hashes of the arguments' rows, by how they were cut and sampled.
     """
 
     number: int

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ from torchstab.shadows.frozen.calls import (
 from torchstab.shadows.frozen.independence import Trial, are_close
 from torchstab.shadows.frozen.lazy import LazyTensor, Source
 from torchstab.shadows.frozen.recording import Call, Output
+
+_SAMPLE = 256
 
 
 class _Rows(NamedTuple):
@@ -57,6 +60,7 @@ class Serving:
         self._calls: dict[str, deque[Call]] = defaultdict(deque)
         for call in calls:
             self._calls[call.path].append(call)
+        self._latest_rows: tuple[int, ...] = ()
         self.shared: set[str] = set()
 
     def __call__(
@@ -72,8 +76,10 @@ class Serving:
     def _answer(self, call: Call, module: nn.Module, arguments: Arguments) -> Any:
         if is_trained(module) or not call.result.can_replay(arguments):
             return None
-        if call.autocast != autocast_state(arguments) or not (rows := _rows_in(call, arguments)):
+        rows = _rows_in(call, arguments, self._latest_rows)
+        if rows is None or call.autocast != autocast_state(arguments):
             return None
+        self._latest_rows = rows
         if (state := ModuleState.of(module)) is None or not state.matches(call.state):
             return None
         trial, shapes = Trial(module, self._streams, call.is_random), None
@@ -93,7 +99,7 @@ class Serving:
         def fetch(place: int) -> Any:
             if (whole := call.output(place)) is None:
                 return compute()[place]
-            own = whole[list(rows)] if has_rows(whole.shape, call.row_count) else whole.clone()
+            own = _select(whole, rows) if has_rows(whole.shape, call.row_count) else whole.clone()
             return own if shapes is None else _cut(own, shape(place, whole.shape)).contiguous()
 
         def source(place: int) -> Source:
@@ -103,8 +109,8 @@ class Serving:
         return call.result.replay(arguments, source, shape)
 
 
-def _rows_in(call: Call, arguments: Arguments) -> tuple[int, ...] | None:
-    """The rows of the model's call that `arguments` consist of, if they do."""
+def _rows_in(call: Call, arguments: Arguments, latest: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The rows of the model's call that `arguments` consist of. `latest` is a first guess."""
     if arguments.structure != call.arguments.structure:
         return None
     rows, batched = None, []
@@ -126,26 +132,46 @@ def _rows_in(call: Call, arguments: Arguments) -> tuple[int, ...] | None:
             batched.append((models, own))
         elif not torch.equal(_cut(models, own.shape), own):
             return None
-    rows = rows or _find_rows(call, batched)
-    for models, own in batched if rows else ():
-        if not torch.equal(_cut(models, (len(models), *own.shape[1:]))[list(rows or ())], own):
-            return None
-    return rows
+    guesses = [rows] if rows else chain([latest if batched else ()], _guesses(call, batched))
+    return next((guess for guess in guesses if guess and _are_rows(guess, batched)), None)
 
 
-def _find_rows(call: Call, batched: Sequence[tuple[Tensor, Tensor]]) -> tuple[int, ...] | None:
-    """A guess from hashes. Equal rows are taken in turn, since their dropout differs."""
-    shapes = tuple(own.shape[1:] for _, own in batched)
-    if len({len(own) for _, own in batched}) != 1 or not all(own.numel() for _, own in batched):
-        return None
-    if shapes not in call.digests:
-        cut = (_cut(models, (len(models), *own.shape[1:])) for models, own in batched)
-        call.digests[shapes] = list(zip(*map(row_digests, cut), strict=True))
+def _are_rows(rows: Sequence[int], batched: Sequence[tuple[Tensor, Tensor]]) -> bool:
+    return all(
+        len(own) == len(rows)
+        and max(rows) < len(models)
+        and torch.equal(_cut(_select(models, rows), own.shape), own)
+        for models, own in batched
+    )
+
+
+def _guesses(call: Call, batched: Sequence[tuple[Tensor, Tensor]]) -> Iterator[tuple[int, ...]]:
+    """A sample of each row nearly always tells the rows apart. If not, all of it does."""
+    if len({len(own) for _, own in batched}) == 1 and all(own.numel() for _, own in batched):
+        for most in (_SAMPLE, max(own[0].numel() for _, own in batched)):
+            if (rows := _rows_by_digest(call, batched, most)) is None:
+                return
+            yield rows
+
+
+def _rows_by_digest(
+    call: Call, batched: Sequence[tuple[Tensor, Tensor]], most: int
+) -> tuple[int, ...] | None:
+    """Hash about `most` numbers of each row. Equal rows are taken in turn: dropout parts them."""
+
+    def digests(tensors: Iterable[Tensor]) -> list[object]:
+        rows = (tensor.reshape(len(tensor), -1) for tensor in tensors)
+        samples = (each[:, :: each.shape[1] // (2 * most) * 2 + 1] for each in rows)
+        return list(zip(*map(row_digests, samples), strict=True))
+
+    key = most, *(own.shape[1:] for _, own in batched)
+    if key not in call.digests:
+        call.digests[key] = digests(_cut(m, (len(m), *own.shape[1:])) for m, own in batched)
     places: dict[object, deque[int]] = defaultdict(deque)
-    for place, digest in enumerate(call.digests[shapes]):
+    for place, digest in enumerate(call.digests[key]):
         places[digest].append(place)
     rows = []
-    for digest in zip(*(row_digests(own) for _, own in batched), strict=True):
+    for digest in digests(own for _, own in batched):
         if not places[digest]:
             return None
         rows.append(places[digest][0])
@@ -189,6 +215,14 @@ def _shapes_with_less_padding(
     return shapes if are_close(own, cut, arguments) else None
 
 
+def _select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    """Some rows, in the same memory format."""
+    index = torch.tensor(rows, device=tensor.device)
+    return tensor.index_select(0, index) if tensor.is_contiguous() else tensor[index]
+
+
 def _cut(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """The corner of `tensor` that has `shape`."""
+    if tensor.shape == shape:
+        return tensor
     return tensor[tuple(slice(size) for size in shape[: tensor.ndim])]
