@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +22,7 @@ BATCH_SIZE = 32
 Examples = Dataset[tuple[Tensor, ...]]
 
 
-def images(count: int, side: int = 28, channels: int = 1) -> TensorDataset:
+def images(count: int, side: int, channels: int = 1) -> TensorDataset:
     """Distinct pictures: the embedded ones, each once as it is and then turned."""
     pictures, labels = load_fashion_mnist("train")
     pictures = torch.cat([pictures.rot90(turns, (2, 3)) for turns in range(4)])[:count] / 255
@@ -31,8 +33,9 @@ def images(count: int, side: int = 28, channels: int = 1) -> TensorDataset:
 class Photographs(Examples):
     """JPEG files of 320 x 320 pixels, which are decoded and shrunk on each reading."""
 
-    def __init__(self, count: int) -> None:
-        pictures, self.labels = images(count).tensors
+    def __init__(self, count: int, side: int) -> None:
+        pictures, self.labels = images(count, 28).tensors
+        self.shape = side, side
         self.files = []
         for picture in pictures:
             file = io.BytesIO()
@@ -43,31 +46,29 @@ class Photographs(Examples):
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        picture = Image.open(io.BytesIO(self.files[index])).resize((7, 7)).convert("L")
+        picture = Image.open(io.BytesIO(self.files[index])).resize(self.shape).convert("L")
         return pil_to_tensor(picture) / 255, self.labels[index]
 
 
-def mlp(width: int) -> nn.Module:
-    """For pictures of 7 x 7."""
-    return nn.Sequential(
-        nn.Flatten(), nn.Linear(49, 4 * width), nn.ReLU(), nn.Linear(4 * width, 10)
-    )
+def mlp(width: int, side: int) -> nn.Module:
+    """One hidden layer."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(side**2, width), nn.ReLU(), nn.Linear(width, 10))
 
 
-def cnn(width: int) -> nn.Module:
+def cnn(width: int, side: int) -> nn.Module:
     """Two convolutions with BatchNorm."""
 
     def stage(inputs: int, outputs: int) -> list[nn.Module]:
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1)
         return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
 
-    head = nn.Linear(width * 7 * 7, 10)
+    head = nn.Linear(width * (side // 4) ** 2, 10)
     return nn.Sequential(*stage(1, width // 2), *stage(width // 2, width), nn.Flatten(), head)
 
 
-def transformer(width: int, trained_layers: int) -> nn.Module:
+def transformer(width: int, side: int, trained_layers: int) -> nn.Module:
     """torchvision's, with three layers. Only the head and the last `trained_layers` train."""
-    model = VisionTransformer(28, 4, 3, 4, 2 * width, 8 * width, num_classes=10)
+    model = VisionTransformer(side, 4, 3, 4, width, 4 * width, num_classes=10)
     model.requires_grad_(False)
     for part in [model.heads, *list(model.encoder.layers)[3 - trained_layers :]]:
         part.requires_grad_(True)
@@ -75,50 +76,58 @@ def transformer(width: int, trained_layers: int) -> nn.Module:
     return model
 
 
+class Size(NamedTuple):
+    """Of the network, and of the data."""
+
+    width: int
+    examples: int
+
+
 @dataclass(frozen=True)
 class Case:
     """One kind of work.
 
     Attributes:
-        network: Builds the model at a width.
-        data: Builds that many examples.
-        examples: How many there are at the small and at the large size.
+        network: Builds the model for a width and a side of the pictures.
+        data: Builds a number of pictures with a side.
+        sizes: The small and the large one.
         studies: Those that are timed, by their names in `STUDIES`.
-        widens_on_gpu: Whether the case is about arithmetic, of which a GPU needs more.
+        side: Of the pictures.
+        gpu_factor: Multiplies the width and the side on a GPU, so that arithmetic still dominates.
     """
 
-    network: Callable[[int], nn.Module]
-    data: Callable[[int], Examples]
-    examples: tuple[int, int]
-    studies: tuple[str, ...]
+    network: Callable[[int, int], nn.Module]
+    data: Callable[[int, int], Examples]
+    sizes: tuple[Size, Size]
+    studies: tuple[str, ...] = ("audit",)
+    side: int = 28
+    gpu_factor: int = 1
     epochs: int = 10
-    widens_on_gpu: bool = True
 
 
 CASES = {
     "frozen": Case(
-        lambda width: transformer(width, trained_layers=0),
-        lambda count: images(count, channels=3),
-        (256, 384),
+        partial(transformer, trained_layers=0),
+        partial(images, channels=3),
+        (Size(96, 160), Size(256, 192)),
         ("audit", "stopping"),
+        gpu_factor=3,
     ),
     "top-third": Case(
-        lambda width: transformer(width, trained_layers=1),
-        lambda count: images(count, channels=3),
-        (128, 192),
-        ("audit",),
+        partial(transformer, trained_layers=1),
+        partial(images, channels=3),
+        (Size(64, 128), Size(160, 128)),
+        gpu_factor=3,
     ),
-    "loading": Case(mlp, Photographs, (128, 384), ("audit",), widens_on_gpu=False),
-    "arithmetic": Case(cnn, images, (160, 256), ("audit", "both", "stopping", "monitor")),
+    "loading": Case(mlp, Photographs, (Size(128, 128), Size(128, 320)), side=7),
+    "arithmetic": Case(
+        cnn,
+        images,
+        (Size(32, 128), Size(64, 224)),
+        ("audit", "both", "stopping", "monitor"),
+        gpu_factor=5,
+    ),
     "mlp": Case(
-        mlp,
-        lambda count: images(count, side=7),
-        (640, 1600),
-        ("audit", "monitor"),
-        epochs=20,
-        widens_on_gpu=False,
+        mlp, images, (Size(128, 480), Size(128, 1600)), ("audit", "monitor"), side=7, epochs=20
     ),
 }
-WIDTHS = (32, 48)
-"""At the small and at the large size."""
-GPU_WIDENING = 12

@@ -19,13 +19,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import Subset
 
 from torchstab.recipes.benchmarks.harness import Figures
-from torchstab.recipes.benchmarks.overhead.cases import (
-    BATCH_SIZE,
-    CASES,
-    GPU_WIDENING,
-    WIDTHS,
-    Examples,
-)
+from torchstab.recipes.benchmarks.overhead.cases import BATCH_SIZE, CASES, Examples
 from torchstab.recipes.benchmarks.overhead.trainers import FOLDS, TRAINERS, Fit
 
 SIZES = ("small", "large")
@@ -68,11 +62,13 @@ class Setting:
 
     def prepare(self, method: str) -> Callable[[], None]:
         """Build the same model and data each time, and return what trains them."""
-        case, size = CASES[self.case], SIZES.index(self.size)
-        count = max(2 * BATCH_SIZE, round(case.examples[size] * self.scale))
-        widening = GPU_WIDENING if self.device == "cuda" and case.widens_on_gpu else 1
+        case = CASES[self.case]
+        width, examples = case.sizes[SIZES.index(self.size)]
+        count = max(2 * BATCH_SIZE, round(examples * self.scale))
+        factor = case.gpu_factor if self.device == "cuda" else 1
+        side = case.side * factor
         torch.manual_seed(0)
-        network, data = case.network(WIDTHS[size] * widening), _data(self.case, count)
+        network, data = case.network(width * factor, side), _data(self.case, count, side)
         fit = Fit(network, data, self.epochs or case.epochs, self.device, "")
         if method in _HELD_OUT:
             cut = round(count * _HELD_OUT[method])
@@ -119,8 +115,8 @@ def cost_table(trials: pd.DataFrame) -> pd.DataFrame:
 
 
 @cache
-def _data(case: str, count: int) -> Examples:
-    return CASES[case].data(count)
+def _data(case: str, count: int, side: int) -> Examples:
+    return CASES[case].data(count, side)
 
 
 @cache
