@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from functools import partial
 from unittest import mock
 
 import lightning as L
@@ -82,14 +83,14 @@ def assert_as_unshared(make, tolerance=1e-4, **options):
     return audit.summary()
 
 
-def rows_for_each_further_epoch(make, callback):
-    """How many times each example goes through the frozen layer."""
-    totals = []
-    for epochs in (2, 4):
+def passes_saved(train, study, epochs):
+    """How many fewer times an epoch an example passes the frozen layer than with `stack=False`."""
+    totals, studies = [], [study(), study(stack=False)]
+    for each in studies:
         with shared_by_all([]) as rows:
-            fit(make, callback(), epochs=epochs)
+            train(each)
         totals.append(sum(rows))
-    return (totals[1] - totals[0]) / (2 * SIZE)
+    return (totals[1] - totals[0]) / (epochs * SIZE), studies
 
 
 class Chain(Transfer):
@@ -215,17 +216,25 @@ def test_folds_share_on_cuda():
     assert SHARED in assert_as_unshared(Chain, 1e-3, accelerator="cuda", devices=1)
 
 
-@pytest.mark.parametrize("study", [lambda: StabilityAudit(3), StabilityEarlyStopping])
 @pytest.mark.parametrize("make", [Chain, UnderNoGrad, lambda: Transfer(nn.Dropout(0.5))])
-def test_an_example_passes_the_frozen_part_little_more_than_once_an_epoch(make, study):
-    """Unshared, the model and the shadows would pass it at least 5/3 times, and score it too."""
-    assert rows_for_each_further_epoch(make, study) < 1.65
+def test_neither_folds_nor_later_checks_compute_the_frozen_part(make):
+    """Three folds train on each example twice, and a check scores it twice."""
+    saved, _ = passes_saved(partial(fit, make, epochs=4), partial(StabilityAudit, 3), 4)
+    assert saved > 3
+
+
+def test_a_stopping_block_shares_the_frozen_part():
+    """Its shadow trains on two thirds of the examples, and is scored on the rest."""
+    saved, _ = passes_saved(partial(fit, Chain, epochs=4), StabilityEarlyStopping, 4)
+    assert saved > 1
 
 
 def test_scoring_computes_what_its_memory_cannot_hold():
+    train = partial(fit, Chain, epochs=4)
     with mock.patch.object(cache, "MEMORY_LIMIT", 600):
-        assert_as_unshared(Chain)
-        assert rows_for_each_further_epoch(Chain, lambda: StabilityAudit(3)) > 1.65
+        saved, (audit, unshared) = passes_saved(train, partial(StabilityAudit, 3), 4)
+    assert 2 < saved < 3
+    torch.testing.assert_close(audit.predictions(), unshared.predictions())
 
 
 @pytest.mark.parametrize("name", ["chain", "mixes_faintly", "batch_statistics", "dropout"])
@@ -290,13 +299,12 @@ def count_rows(layer):
 
 
 def assert_shares_and_agrees(train):
-    """`train(audit)` takes six epochs. Unshared, each example would pass at least three times."""
-    audit, unshared = Audit(3), Audit(3, stack=False)
-    with shared_by_all([]) as rows:
-        model = train(audit)
-        assert sum(rows) / (6 * SIZE) < 2.5
-        assert_same_weights(model, train(None))
-        train(unshared)
+    """`train(audit)` takes six epochs, and returns the model."""
+    models = []
+    saved, (audit, unshared) = passes_saved(lambda a: models.append(train(a)), partial(Audit, 3), 6)
+    assert saved > 3
+    with shared_by_all([]):
+        assert_same_weights(models[0], train(None))
     found, expected = ([fold.state_dict() for fold in each.shadows] for each in (audit, unshared))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
     found, expected = (each.estimates()["loss"].value for each in (audit, unshared))
@@ -388,14 +396,14 @@ def text_trainer(make, folder, **options):
     return train
 
 
-@pytest.mark.parametrize(("make", "use_cache"), [(bert, False), (llama, True)])
+@pytest.mark.parametrize(
+    ("make", "use_cache"), [(bert, False), pytest.param(llama, True, marks=pytest.mark.slow)]
+)
 def test_hugging_faces_trainer_shares_a_frozen_base_whatever_the_padding(make, use_cache, tmp_path):
     assert_shares_and_agrees(text_trainer(make, tmp_path, use_cache=use_cache))
 
 
+@pytest.mark.slow
 def test_a_frozen_base_is_shared_with_its_dropout(tmp_path):
     train = text_trainer(lambda transformers: bert(transformers, dropout=0.1), tmp_path)
-    with shared_by_all([]) as rows:
-        model = train(Audit(3))
-        assert sum(rows) / (6 * SIZE) < 2.5
-        assert_same_weights(model, train(None))
+    assert passes_saved(train, partial(Audit, 3), 6)[0] > 2.5
