@@ -190,6 +190,39 @@ def test_a_model_that_is_put_together_in_the_step_is_taken_whole(logits):
     assert table.task is Task.OTHER
 
 
+def test_a_prior_in_a_layer_that_only_the_step_calls_is_left_out():
+    class Prior(nn.Module):
+        def forward(self, logits):
+            return logits + PRIOR
+
+    model = nn.ModuleDict({"net": mlp(), "prior": Prior()})
+    metered = Metered(lambda m, b: F.cross_entropy(m.prior(m.net(b[0])), b[1]), model)
+    assert_is_own(metered.table(Detail.CLASSES), model.net)
+
+
+def test_a_margin_on_several_labels_is_not_taken_for_a_decoder():
+    class Margins(nn.Linear):
+        def forward(self, x, y):
+            return super().forward(x) - (2 * y - 1)
+
+    step = lambda m, b: F.binary_cross_entropy_with_logits(m(*b), b[1])  # noqa: E731
+    assert Metered(step, Margins(6, 3), (X, (X[:, :3] > 0).float())).meter.task is Task.OTHER
+
+
+def test_labels_that_the_data_set_blends_are_not_judged():
+    class Blends(Dataset):
+        def __len__(self):
+            return 45
+
+        def __getitem__(self, index):
+            rows, share = [index, random.randrange(45)], torch.rand(2).softmax(0)
+            return share @ X[rows], share @ hot(Y[rows])
+
+    meter = Metered(plain, data=Blends()).meter
+    assert meter.task is Task.OTHER
+    assert "blends labels" in meter.observations[0]
+
+
 def test_of_two_heads_under_a_loss_written_by_hand_the_main_one_is_judged():
     metered = Metered(
         lambda m, b: focal(m.deep(b[0]), b[1]) + 0.3 * focal(m.wide(b[0]), b[1]), Parts().eval()

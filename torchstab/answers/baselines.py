@@ -93,7 +93,7 @@ def _least_class_loss(p: Predictions, factors: Tensor, shares: Tensor) -> float:
 
 
 def _error_terms(p: Predictions, outputs: Tensor) -> Tensor:
-    errors = (outputs.double() - p.targets).where(p.counted, 0.0).reshape(len(p.rows), -1)
+    errors = (outputs.double() - p.targets.double()).where(p.counted, 0.0).reshape(len(p.rows), -1)
     return torch.stack([errors.square().sum(1), errors.abs().sum(1)], 1)
 
 

@@ -20,15 +20,17 @@ from torchstab.measures.discovery import TRIAL_EXAMPLES, discover, largest_batch
 from torchstab.measures.method import LossMethod, Reduction
 from torchstab.measures.passes import Masks, Pass
 from torchstab.measures.readout import OutdatedReadoutError, Readout
-from torchstab.measures.readout_search import PredictError, ReadoutSearch
+from torchstab.measures.readout_search import NoPredictionError, PredictError, find_readout
 from torchstab.measures.recording import TARGET
 from torchstab.measures.step import Needs, Scorer, Step, StepError, enable_training_outputs, loss_in
 from torchstab.measures.table import Detail, LossTable
+from torchstab.measures.traced import TracedBatch
 from torchstab.shadows.processes import Processes
 
 __all__ = ["LossMeter", "Scorer"]
 
 _NOT_THE_LOSS = "your loss is not at fault: torchstab failed to copy the model or read the examples"
+_NOT_FOUND = "no one output of the model is trained towards a label. If one is, pass predict="
 _LARGE_BUFFER = 2**16
 _MIXUP_TRIES = 32
 """Mixup may be applied to only some batches."""
@@ -61,7 +63,7 @@ class LossMeter:
         self.problem: str | None = None
         self.least_loss = math.inf
         self.has_read_predictions = False
-        self._no_prediction: str | None = None
+        self._no_prediction = _NOT_FOUND
         self._inputs_note: str | None = None
         self._masks: WeakKeyDictionary[Sample, Masks] = WeakKeyDictionary()
 
@@ -83,8 +85,11 @@ class LossMeter:
     @property
     def observations(self) -> list[str]:
         """Sentences for the summary: what is scored, and against what."""
-        found = self.readout.describe() if self.readout and self.task is not Task.OTHER else None
-        return [text for text in (found or self._no_prediction, self._inputs_note) if text]
+        if self.readout is not None and self.task is not Task.OTHER:
+            judged = self.readout.describe()
+        else:
+            judged = f"No accuracy or predictions are given, since {self._no_prediction}."
+        return [judged] if self._inputs_note is None else [judged, self._inputs_note]
 
     @property
     def sums(self) -> bool:
@@ -183,7 +188,7 @@ class LossMeter:
             self._find_readout(replace(step, unmixing=unmixing), rows)
         readout = self.readout if self.task is not Task.OTHER else None
         if readout and readout.splits and unmixing.has_seen_shuffle:
-            mixed = ReadoutSearch(step, self.method, rows)
+            mixed = TracedBatch(step, self.method, rows)
             tries = (mixed.keeps_examples_apart(readout, seed) for seed in range(_MIXUP_TRIES))
             is_mixup = len(rows) < 3 or not all(tries)
         if not self.method.unmixes or (unmixing.has_seen_shuffle and not is_mixup):
@@ -210,18 +215,18 @@ class LossMeter:
             )
 
     def _find_readout(self, step: Step, rows: Sequence[int]) -> None:
-        self.readout, self._no_prediction = None, None
+        self.readout, self._no_prediction = None, _NOT_FOUND
         self._masks.clear()
         try:
-            search = ReadoutSearch(step, None if self.problem else self.method, rows)
-            self.readout = search.find()
-            cause = "is computed from the label" if search.uses_label else None
+            self.readout = find_readout(
+                TracedBatch(step, None if self.problem else self.method, rows)
+            )
+        except NoPredictionError as error:
+            self._no_prediction = str(error)
         except (PredictError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # The loss can be taken all the same.
-            cause = f"could not be followed ({describe(error)})"
-        if cause is not None:
-            self._no_prediction = _no_prediction(cause)
+            self._no_prediction = f"the step could not be followed ({describe(error)})"
 
     def _table(
         self,
@@ -246,7 +251,7 @@ class LossMeter:
             self._find_readout(step, [*error.rows, *range(size - len(error.rows))])
         with suppress(OutdatedReadoutError):
             return take()
-        self.readout, self._no_prediction = None, _no_prediction("is not the same in each batch")
+        self.readout, self._no_prediction = None, "they are not in the same place in each batch"
         return take()
 
     @contextmanager
@@ -265,10 +270,3 @@ class LossMeter:
             if Needs.TRAINING_OUTPUTS in needs:
                 enable_training_outputs(scorer.model)
             yield scorer
-
-
-def _no_prediction(cause: str) -> str:
-    return (
-        f"Only the loss is judged, since the output that the step trains {cause}. To judge "
-        f"predictions too, pass predict=lambda model, batch: ..., which returns them."
-    )

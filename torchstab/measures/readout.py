@@ -215,6 +215,11 @@ def batch_sources(flow: DataFlow, tensor: Tensor) -> set[Place]:
     return {s for s in flow.sources(tensor) if isinstance(s, Place) and s.origin is Origin.BATCH}
 
 
+def is_whole(labels: Tensor) -> bool:
+    """Whether `labels` are whole numbers, where they are known."""
+    return not labels.is_floating_point() or bool((labels.nan_to_num() % 1 == 0).all())
+
+
 def is_one_hot(labels: Tensor, axis: int) -> bool:
     """Whether `labels` are 0 but for a single 1 along `axis`."""
     return bool(((labels == 0) | (labels == 1)).all() & (labels.sum(axis) == 1).all())

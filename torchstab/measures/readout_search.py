@@ -7,7 +7,7 @@ output and the loss. And the output must not have been computed from the label.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,32 +16,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchstab.answers.task import Task
+from torchstab.data.samples import Sample
 from torchstab.errors import describe
-from torchstab.measures.flow import DataFlow, PythonValues
-from torchstab.measures.loss_capture import MULTI_CLASS, REGRESSION, LossCall, LossCapture
-from torchstab.measures.method import LossMethod, Reduction
-from torchstab.measures.readout import (
-    BatchPredictions,
-    OutdatedReadoutError,
-    Readout,
-    Scale,
-    Source,
-    batch_sources,
-    is_one_hot,
-)
-from torchstab.measures.recording import (
-    INPUT,
-    TARGET,
-    Origin,
-    Place,
-    Recording,
-    call_directly,
-    gradient_at,
-    record,
-)
-from torchstab.measures.step import Step, StepError
+from torchstab.measures.flow import PythonValues
+from torchstab.measures.loss_capture import REGRESSION, LossCall
+from torchstab.measures.method import Reduction
+from torchstab.measures.readout import OutdatedReadoutError, Readout, Scale, Source, is_whole
+from torchstab.measures.recording import INPUT, TARGET, Origin, Place
+from torchstab.measures.step import StepError
+from torchstab.measures.traced import TracedBatch
 
-_TRAINED = "trained weights"
 _LEAST_AGREEMENT = 0.9
 
 
@@ -49,392 +33,287 @@ class PredictError(ValueError):
     """The user's `predict=` cannot be used."""
 
 
-class ReadoutSearch:
-    """Runs the step on a few examples, and tries its tensors as predictions and labels.
+class NoPredictionError(Exception):
+    """An output was found, and must not be judged. The message is a clause that says why."""
 
-    Args:
-        step: The step.
-        method: How its loss is taken. None if it has none, and only `predict=` can serve.
-        rows: The examples, of the step's sample.
 
-    Attributes:
-        uses_label: After `find`: whether it refused an output that is computed from the label.
+def find_readout(batch: TracedBatch) -> Readout | None:
+    """The readout. Its task is `OTHER` where outputs and targets can only serve a metric."""
+    found = _trained_pair(batch)
+    if batch.step.sample.data.description.predict is not None:
+        found = _with_predict(batch, found)
+    elif found is None:
+        return _for_metric(batch)
+    elif _is_given_away(batch, found):
+        found = _with_forward(batch, found)
+    if _has_blended_labels(batch, found):
+        raise NoPredictionError("the data set blends labels. Pass eval_dataset= without that")
+    splits = batch.keeps_examples_apart(found)
+    reduction = batch.method.reduction if batch.method else Reduction.MEAN
+    is_pooled_class = reduction is Reduction.POOLED and found.task.is_classifier
+    can_be_told_apart = splits or reduction.is_additive or is_pooled_class
+    return replace(
+        found,
+        task=_task(batch, found) if can_be_told_apart else Task.OTHER,
+        splits=splits,
+        ignores_label=not found.uses_label(batch.recording, batch.flow),
+        label_fields=tuple(batch.inputs(found.label.place)),
+    )
+
+
+def _trained_pair(batch: TracedBatch) -> Readout | None:
+    """The output and the label that the step trains on. The one may be computed from the other."""
+    call, labels = batch.call, batch.places(Origin.BATCH)
+    given, target = INPUT, TARGET
+    if call is not None:
+        if call.function in REGRESSION and batch.is_trained(TARGET):
+            given, target = TARGET, INPUT
+        if not _is_only_label(batch, call, target):
+            return None
+        labels = [target, *(place for place in labels if batch.leads_to(place, target))]
+        if call.is_classifying:  # The step may have smoothed the example's own label.
+            labels.sort(key=lambda place: not is_whole(batch.tensors[place]))
+    pulls: dict[Readout, float] = {}
+    for place in _outputs(batch):
+        good = [pair.prediction.place for pair in pulls if not _is_given_away(batch, pair)]
+        # An earlier or a later stage of a good output is no other head.
+        if any(call or batch.leads_to(place, p) or batch.leads_to(p, place) for p in good):
+            continue
+        for pair in batch.pairs(place, labels):
+            if confirmed := _confirmed(batch, pair, given):
+                pulls[confirmed[0]] = confirmed[1]
+                break
+    honest = [pair for pair in pulls if not _is_given_away(batch, pair)]
+    if call is not None and not honest:
+        return next((p for p in batch.pairs(given, [target]) if _is_as_called(batch, p)), None)
+    if len({pair.label for pair in pulls}) > 1:
+        return None  # Several heads, for different labels.
+    # Of several heads for one label, the main one is pulled hardest.
+    strongest = max((pulls[pair] for pair in honest), default=0.0)
+    return next((pair for pair in honest or pulls if pulls[pair] >= 0.9 * strongest), None)
+
+
+def _outputs(batch: TracedBatch) -> list[Place]:
+    """The model's own output; then its parts', those with weights first, from the last on."""
+    places = [place for place in batch.places(Origin.MODULE) if batch.is_trained(place)]
+    finished = {(place.name, place.call): number for number, place in enumerate(places)}
+
+    def rank(place: Place) -> tuple[bool, bool, int]:
+        weights = next(batch.step.scorer.model.get_submodule(place.name).parameters(), None)
+        return place.name != "", weights is None, -finished[place.name, place.call]
+
+    return sorted(places, key=rank)
+
+
+def _confirmed(batch: TracedBatch, pair: Readout, given: Place) -> tuple[Readout, float] | None:
+    """If the step trains the output of `pair` on its label: the readout, and how hard it pulls.
+
+    `given` is the argument in which the main loss function, if any, gets the prediction.
     """
-
-    def __init__(self, step: Step, method: LossMethod | None, rows: Sequence[int]) -> None:
-        self._step, self._method, self._rows = step, method, list(rows)
-        self._flow, self.uses_label = DataFlow(), False
-        model = step.scorer.model
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                self._flow.mark(parameter, _TRAINED)
-        modules = [Place(Origin.MODULE, name) for name, _ in model.named_modules()]
-        self._seen = self._record(rows, modules, 0, self._flow)
-        self._tensors, self._call = self._seen.tensors, self._seen.call
-
-    def find(self) -> Readout | None:
-        """The readout. Its task is `OTHER` where outputs and targets can only serve a metric."""
-        found = self._in_step()
-        if self._step.sample.data.description.predict is not None:
-            found = self._by_predict(found)
-        elif found is not None and self._is_given_away(found):
-            found = self._by_forward(found)
-            self.uses_label = found is None
-        elif found is None:
-            return self._for_metric()
-        if found is None:
+    call, read, place = batch.call, batch.read(pair), pair.prediction.place
+    call_shows_masks = False
+    if call is not None:
+        argument, has_same_inputs = batch.tensors[given], batch.inputs(place) == batch.inputs(given)
+        is_called = has_same_inputs and pair.label.place.origin is Origin.LOSS
+        call_shows_masks = is_called and call.is_reduced
+        if call_shows_masks and _is_same(read.outputs, argument) and _is_as_called(batch, pair):
+            return pair, 1.0
+        is_cut = pair.prediction.class_axis and argument.shape[1:2] != read.outputs.shape[1:2]
+        if is_cut or not batch.leads_to(place, given):
             return None
-        splits = self.keeps_examples_apart(found)
-        reduction = self._method.reduction if self._method else Reduction.MEAN
-        is_pooled_class = reduction is Reduction.POOLED and found.task.is_classifier
-        can_go_alone = reduction.is_additive or is_pooled_class
-        task = self._task(found) if splits or can_go_alone else Task.OTHER
-        ignores_label = not found.uses_label(self._seen, self._flow)
-        fields = tuple(batch_sources(self._flow, self._tensors[found.label.place]))
-        found = replace(found, task=task, splits=splits)
-        return replace(found, ignores_label=ignores_label, label_fields=fields)
+    elif batch.method and batch.method.reduction is Reduction.BATCH and not batch.has_several(pair):
+        return None  # A loss that ranks the examples of a batch, as Cox's does, predicts no label.
+    probing, masks = replace(pair, probed=pair.prediction), []
+    for sign in (1, -1):
+        try:
+            gradient, calls = batch.probe(probing, sign)
+        except StepError:
+            return None
+        counted, agreement = probing.pulls(gradient, read, sign)
+        if not (agreement >= _LEAST_AGREEMENT and _is_whole_model(batch, pair, gradient, calls)):
+            return None
+        masks.append(counted)
+    # A step that trains only on its hardest predictions leaves out other ones in each run.
+    needs_probe = not call_shows_masks and torch.equal(*masks)
+    return probing if needs_probe else pair, float(gradient.nan_to_num().norm())
 
-    def keeps_examples_apart(self, readout: Readout, seed: int = 0) -> bool:
-        """Whether swapping two examples of a batch changes their predictions and no others."""
-        rows, size = self._rows, len(self._rows)
-        before = self._by_example(readout, rows, seed)
-        if size < 2 or before is None:
-            return before is not None
-        spread = torch.stack([(part - part[0]).abs().amax(1) for part in before])
-        # The first and the last are partners where a batch is mixed with its reverse.
-        other = 1 + int(spread.sum(0)[1 : max(size - 1, 2)].argmax())
-        swapped = [rows[other], *rows[1:other], rows[0], *rows[other + 1 :]]
-        if (after := self._by_example(readout, swapped, seed)) is None:
-            return False
-        for old, new, difference in zip(before, after, spread[:, other], strict=True):
-            if old.shape != new.shape:
-                return False
-            change = (old - new).abs().amax(1)
-            has_moved = change > 0.02 * change.max() + 1e-5 * old.abs().max()
-            is_stuck = difference > 1e-3 * old.abs().max() and not has_moved.any()
-            has_moved[[0, other]] = False
-            if has_moved.any() or is_stuck:
-                return False
-        return True
 
-    def _in_step(self) -> Readout | None:
-        """The pair that the step trains on. Its output may yet be computed from the label."""
-        call, flow, tensors = self._call, self._flow, self._tensors
-        modules = [place for place in tensors if place.origin is Origin.MODULE]
-        modules = [place for place in modules if _TRAINED in flow.sources(tensors[place])]
-        latest = {place[:3]: number for number, place in enumerate(modules)}
-        # The model's own output comes first, and then those of its parts, from the last on.
-        modules.sort(key=lambda place: (place.name != "", -latest[place[:3]], place.index))
-        given, target = INPUT, TARGET
-        if call is not None and call.function in REGRESSION and self._is_trained(TARGET):
-            given, target = target, given
-        labels = [place for place in tensors if place.origin is Origin.BATCH]
-        if call is not None:
-            if self._is_trained(target) or not self._is_about_labels(call, target):
-                return None
-            labels = [target, *(p for p in labels if p in flow.sources(tensors[target]))]
-            if call.is_classifying:  # A step may have smoothed the example's own label.
-                labels.sort(key=lambda place: not _is_whole(tensors[place]))
-        found: dict[Readout, float] = {}
-        for place in modules:
-            if not any(self._is_outranked(place, other) for other in found):
-                tried = (self._confirmed(pair, given) for pair in self._pairs(place, labels))
-                found |= next(filter(None, tried), {})
-        if call is not None and all(map(self._is_given_away, found)):
-            pairs = (pair for pair in self._pairs(given, [target]) if self._fits_call(pair))
-            return next(pairs, None)
-        if len({pair.label for pair in found}) > 1:
-            return None  # Several heads, for different labels.
-        # Of several heads for one label, the main one is pulled hardest.
-        strongest = max(found.values(), default=0.0)
-        found = {pair: pull for pair, pull in found.items() if pull > 0.9 * strongest} | found
-        return min(found, key=self._is_given_away, default=None)
-
-    def _pairs(self, place: Place, labels: Sequence[Place]) -> Iterator[Readout]:
-        """Each way in which the shapes of the output at `place` and of one of `labels` fit."""
-        call, output = self._call, self._tensors[place]
-        axes = list(dict.fromkeys([-1, 1 - output.ndim])) if output.ndim > 1 else []
-        plain = Source(place, None, self._scale(place, None))
-        for name in labels:
-            label, pairs = self._tensors[name], []
-            for axis in axes if call is None or call.is_classifying else ():
-                source = Source(place, axis, self._scale(place, axis))
-                if label.shape != output.shape:
-                    if _is_whole(label):
-                        pairs.append(Readout(Task.MULTI_CLASS, source, Source(name)))
-                elif call is not None and call.function in MULTI_CLASS:
-                    pairs.append(Readout(Task.MULTI_CLASS, source, Source(name, axis)))
-                elif is_one_hot(label, axis):
-                    pairs.append(Readout(Task.MULTI_CLASS, source, Source(name, axis), True))
-                elif call is None and (label.sum(axis) - 1).abs().max() < 1e-3:
-                    pairs.append(Readout(Task.MULTI_CLASS, source, Source(name, axis)))
-            if call.is_binary if call else _is_whole(label) and label.abs().max() <= 1:
-                pairs.append(Readout(Task.BINARY, plain, Source(name)))
-            if call is None or call.function in REGRESSION:
-                regression = Readout(Task.REGRESSION, Source(place), Source(name))
-                pairs.insert(len(pairs) if plain.scale is Scale.PROBABILITY else 0, regression)
-            for pair in pairs:
-                with suppress(OutdatedReadoutError):
-                    pair.read(self._seen)
-                    yield pair
-
-    def _confirmed(self, pair: Readout, given: Place) -> dict[Readout, float]:
-        """`pair` with the strength of the loss's pull on it, if the step does train the one on the
-        other. `given` is the argument in which the loss function gets the prediction."""
-        call, flow, tensors = self._call, self._flow, self._tensors
-        read, place = pair.read(self._seen), pair.prediction.place
-        shows_masks = False
-        if call is not None:
-            own_inputs = batch_sources(flow, tensors[place]) == batch_sources(flow, tensors[given])
-            shows_masks = own_inputs and call.is_reduced and pair.label.place.origin is Origin.LOSS
-            if shows_masks and _is_same(read.outputs, tensors[given]) and self._fits_call(pair):
-                return {pair: 1.0}
-            width = (
-                tensors[given].shape[1:2] if pair.prediction.class_axis else read.outputs.shape[1:2]
-            )
-            if place not in flow.sources(tensors[given]) or width != read.outputs.shape[1:2]:
-                return {}
-        elif self._method and self._method.reduction is Reduction.BATCH and not self._is_many(read):
-            return {}  # A loss that ranks the examples of a batch, as Cox's, predicts no label.
-        probing, masks = replace(pair, probed=pair.prediction), []
-        for sign in (1, -1):
-            capture = LossCapture() if call else None
-            values = probing.probe_values(self._seen, read.targets, sign)
-            try:
-                with self._step.streams.preserved(seed=0):
-                    batch = self._step.batch(self._rows, seed=0)
-                    gradient = gradient_at(self._step, batch, place, values, capture, flow)
-            except StepError:
-                return {}
-            counted, agreement = probing.pulls(gradient, read, sign)
-            masks.append(counted)
-            if not agreement >= _LEAST_AGREEMENT or not self._is_whole_model(
-                pair, gradient, capture
-            ):
-                return {}
-        # A step that trains only on its hardest predictions masks other ones in each run.
-        is_probed = not shows_masks and torch.equal(*masks)
-        return {probing if is_probed else pair: float(gradient.nan_to_num().norm())}
-
-    def _is_whole_model(self, pair: Readout, gradient: Tensor, capture: LossCapture | None) -> bool:
-        """Whether nothing but labels and constants joins the output on its way to the loss."""
-        flow, tensors = self._flow, self._tensors
-        if pair.task is Task.REGRESSION:
-            return True  # The loss is least where the output equals the label.
-        axis = pair.prediction.class_axis
-        is_logits = axis is not None and pair.prediction.scale is Scale.RAW
-        if is_logits and not gradient.movedim(axis or 0, 0).flatten(1).any(1).all():
+def _is_whole_model(
+    batch: TracedBatch, pair: Readout, gradient: Tensor, calls: Sequence[LossCall]
+) -> bool:
+    """From a probe: whether only labels and constants join the output on its way to the loss."""
+    if pair.task is Task.REGRESSION:
+        return True  # The loss is least where the output itself equals the label.
+    output, label = pair.prediction, pair.label.place
+    if output.class_axis is not None and output.scale is Scale.RAW:
+        is_used = gradient.movedim(output.class_axis, 0).flatten(1).any(1)
+        if not is_used.all():
             return False  # The step cuts off some of the classes.
-        if capture is None or self._call is None:
-            inputs = batch_sources(flow, tensors[pair.prediction.place]) - {pair.label.place}
-            others = {_TRAINED, *(place for place in inputs if tensors[place].is_floating_point())}
-            sources = flow.sources(gradient)
-            return pair.label.place in sources and not others & sources
-        labels = batch_sources(flow, tensors[TARGET])
-        inputs_of_calls = [call.arguments["input"] for call in capture.calls]
-        return any(
-            _TRAINED not in flow.sources(given) and batch_sources(flow, given) <= labels
-            for given in inputs_of_calls
-        )
+    if calls:
+        arguments = (call.arguments["input"] for call in calls)
+        labels = batch.inputs(TARGET)
+        return any(not batch.is_trained(a) and batch.inputs(a) <= labels for a in arguments)
+    # An attention mask may enter both the model and the loss.
+    features = {p for p in batch.inputs(output.place) if batch.tensors[p].is_floating_point()}
+    joined = batch.inputs(gradient)
+    return label in joined and not (features - {label}) & joined and not batch.is_trained(gradient)
 
-    def _is_outranked(self, place: Place, found: Readout) -> bool:
-        """Whether the output at `place` is only an earlier or a later stage of a good one."""
-        other, sources = found.prediction.place, self._flow.sources
-        is_related = place in sources(self._tensors[other]) or other in sources(
-            self._tensors[place]
-        )
-        return (is_related or self._call is not None) and not self._is_given_away(found)
 
-    def _is_about_labels(self, main: LossCall, target: Place) -> bool:
-        """Whether the main loss function has the step's one set of labels for its target."""
-        flow, labels = self._flow, self._tensors[target]
-        is_made = any(isinstance(source, PythonValues) for source in flow.sources(labels))
-        is_rewarded = bool((torch.as_tensor(main.slopes) < 0).any())
-        if is_rewarded or not (is_made or batch_sources(flow, labels)):
-            return False
-        assert self._seen.result is not None
-        rivals = [
-            call
-            for call in self._seen.result.calls
-            if batch_sources(flow, theirs := call.arguments["target"])
-            and _TRAINED not in flow.sources(theirs)
-            and call is not main
-            and not _is_same(theirs.flatten(), labels.flatten())
-        ]
-        if not main.is_classifying or main.terms.numel() > len(self._rows) * self._width(main):
-            return not rivals  # A detector also classifies many boxes, and regresses on them.
-        heads = [call for call in rivals if call.is_classifying and not call.has_soft_targets]
-        is_shared = any(call.arguments["input"] is main.arguments["input"] for call in heads)
-        if heads and (is_shared or main.has_soft_targets):
-            return False
-        return sum(call.factor for call in heads) < 0.75 * main.factor
+def _is_only_label(batch: TracedBatch, main: LossCall, target: Place) -> bool:
+    """Whether the main loss function's target is a label, and no other call has one to rival it."""
+    labels, result = batch.tensors[target], batch.recording.result
+    is_made = any(isinstance(source, PythonValues) for source in batch.flow.sources(labels))
+    is_rewarded = bool((torch.as_tensor(main.slopes) < 0).any())
+    if is_rewarded or batch.is_trained(labels) or not (is_made or batch.inputs(labels)):
+        return False
+    rivals = [
+        call
+        for call in (result.calls if result else ())
+        if call is not main
+        and batch.inputs(theirs := call.arguments["target"])
+        and not batch.is_trained(theirs)
+        and not _is_same(theirs.flatten(), labels.flatten())
+    ]
+    width = main.terms.shape[1] if main.is_binary and main.terms.ndim == 2 else 1
+    if not main.is_classifying or main.terms.numel() > len(batch.rows) * width:
+        return not rivals  # A detector also classifies many boxes, and regresses on them.
+    heads = [call for call in rivals if call.is_classifying and not call.has_soft_targets]
+    is_shared = any(call.arguments["input"] is main.arguments["input"] for call in heads)
+    if heads and (is_shared or main.has_soft_targets):
+        return False
+    return sum(call.factor for call in heads) < 0.75 * main.factor
 
-    def _width(self, call: LossCall) -> int:
-        """The most terms that a classifier of whole examples can have for each."""
-        return call.terms.shape[1] if call.is_binary and call.terms.ndim == 2 else 1
 
-    def _fits_call(self, pair: Readout) -> bool:
-        """Whether `pair` is laid out as the loss function's own arguments are."""
-        call = self._call
-        assert call is not None
-        outputs = pair.read(self._seen).outputs
-        if call.function is F.nll_loss:
-            return pair.prediction.scale is Scale.LOG_PROBABILITY
-        is_classwise = pair.prediction.class_axis is not None and not pair.is_one_hot
-        return not is_classwise or _is_same(outputs, call.arguments["input"])
+def _is_as_called(batch: TracedBatch, pair: Readout) -> bool:
+    """Whether `pair` has its classes where the loss function has them, and as it needs them."""
+    assert batch.call is not None
+    if batch.call.function is F.nll_loss and pair.prediction.scale is not Scale.LOG_PROBABILITY:
+        return False
+    is_softmax = pair.prediction.class_axis is not None and not pair.is_one_hot
+    return not is_softmax or _is_same(batch.read(pair).outputs, batch.tensors[INPUT], 0.05)
 
-    def _is_given_away(self, pair: Readout) -> bool:
-        """Whether the prediction is computed from its label, and not as a decoder's may be."""
-        if not pair.uses_label(self._seen, self._flow):
-            return False
-        return pair.task is Task.BINARY or not self._is_many(pair.read(self._seen))
 
-    def _by_forward(self, pair: Readout) -> Readout | None:
-        """`pair` with the model's output for the inputs alone, if that is of the same kind."""
-        sources = batch_sources(self._flow, self._tensors[pair.prediction.place])
-        inputs = sources - batch_sources(self._flow, self._tensors[pair.label.place])
-        if len(inputs) != 1:
-            return None
-        with suppress(Exception):  # The model may need the label, or have no `forward`.
-            plain = self._with_prediction(pair, Place(Origin.FORWARD, inputs.pop().name))
-            both = torch.stack([each.read(self._seen).outputs.flatten() for each in (pair, plain)])
-            return plain if both.float().corrcoef()[0, 1] > 0.5 else None
-        return None
+def _is_given_away(batch: TracedBatch, pair: Readout) -> bool:
+    """Whether the output is computed from its label, and not as a decoder's is."""
+    if not pair.uses_label(batch.recording, batch.flow):
+        return False
+    output, labels = pair.prediction.place, batch.inputs(pair.label.place)
+    # A decoder takes its label in at the start, and a margin at the end.
+    size = batch.tensors[output].numel()
+    outputs = (batch.tensors[place] for place in batch.places(Origin.MODULE))
+    hidden = (each for each in outputs if each.ndim > 1 and each.numel() != size)
+    is_input = batch.inputs(output) <= labels or any(labels & batch.inputs(h) for h in hidden)
+    return not (is_input and batch.has_several(pair))
 
-    def _by_predict(self, pair: Readout | None) -> Readout:
-        place = Place(Origin.PREDICT)
-        try:
-            output = self._call_directly(place)
-        except Exception as error:
-            raise PredictError(
-                f"predict= fails on a training batch ({describe(error)}). It is given the model "
-                f"and the batch as your step gets it, and must return logits or values."
-            ) from error
-        found = None
+
+def _has_blended_labels(batch: TracedBatch, pair: Readout) -> bool:
+    """Whether the data set gives an example other shares of classes each time, as mixup does."""
+    sample, size = batch.step.sample, len(batch.rows)
+    has_shares = pair.label.class_axis is not None or pair.task is Task.BINARY
+    if not has_shares or sample.data.description.eval_dataset or not sample.is_augmented():
+        return False
+    # An example's random draws go by its row.
+    twice = Sample(sample.data, sample.dataset, [sample.keys[row] for row in batch.rows] * 2)
+    step = replace(batch.step, sample=twice)
+    versions = (TracedBatch(step, batch.method, range(at, at + size)) for at in (0, size))
+    first, second = (each.tensors[pair.label.place] for each in versions)
+    is_soft = first.ndim <= 2 and not (is_whole(first) and is_whole(second))
+    return is_soft and not _is_same(first, second)
+
+
+def _with_forward(batch: TracedBatch, pair: Readout) -> Readout:
+    """`pair` with the model's output for its one input alone, if that is much like the step's."""
+    with suppress(Exception):  # The model may need the label, or have no `forward`.
+        (only,) = batch.inputs(pair.prediction.place) - batch.inputs(pair.label.place)
+        batch.call_directly(place := Place(Origin.FORWARD, only.name))
+        plain = _with_output(batch, pair, place)
+        both = torch.stack([batch.read(each).outputs.flatten() for each in (pair, plain)])
+        if both.float().corrcoef()[0, 1] > 0.5:
+            return plain
+    raise NoPredictionError(
+        "the output that the step trains is computed from the label. Pass predict=, a function of "
+        "the model and a batch that returns the output for new data"
+    )
+
+
+def _with_predict(batch: TracedBatch, pair: Readout | None) -> Readout:
+    """The user's `predict=`, set against the label of `pair`, or else the batch's one that fits."""
+    place, found = Place(Origin.PREDICT), None
+    try:
+        output = batch.call_directly(place)
+    except Exception as error:
+        raise PredictError(
+            f"predict= fails on a training batch ({describe(error)}). It is given the model and "
+            f"the batch as your step gets it, and must return logits or values."
+        ) from error
+    has_other_units = False
+    if pair is not None:
+        is_own = _is_same(output.flatten(), batch.tensors[pair.prediction.place].flatten())
+        has_other_units = pair.task is Task.REGRESSION and not is_own
         with suppress(OutdatedReadoutError):
-            found = pair and self._with_prediction(pair, place)
-        is_rescaled = pair and pair.task is Task.REGRESSION
-        is_rescaled = is_rescaled and not _is_same(output, self._tensors[pair.prediction.place])
-        if found is None or is_rescaled:  # Then the label is as the batch has it.
-            inputs = batch_sources(self._flow, output)
-            labels = [p for p in self._tensors if p.origin is Origin.BATCH and p not in inputs]
-            pairs = list(self._pairs(place, labels))
-            is_whole = len(pairs) > 1 and _is_whole(self._tensors[pairs[0].label.place])
-            if len({each.label.place for each in pairs}) == 1:
-                found = replace(pairs[is_whole], probed=found and found.probed)
-        if found is None or not output.is_floating_point():
-            raise PredictError(
-                f"predict= returns a {output.dtype} tensor of shape {tuple(output.shape)} for "
-                f"{len(self._rows)} examples, which fits no one label of the batch. It must return "
-                f"a logit for each class, or a value for each target."
-            )
-        if self._is_given_away(found):
-            raise PredictError(
-                f"What predict= returns is computed from the label ({found.label.place}). It must "
-                f"predict from the inputs alone, as the model will on new data."
-            )
-        return found
-
-    def _with_prediction(self, pair: Readout, place: Place) -> Readout:
-        """`pair` with the output of a direct call in the place of the step's."""
-        output, axis = self._call_directly(place), pair.prediction.class_axis
-        if axis is not None:
-            classes = pair.read(self._seen).outputs.shape[1]
-            fits = [each for each in (axis, -1, 1 - output.ndim) if -output.ndim <= each < 0]
-            axis = next((each for each in fits if output.shape[each] == classes), -output.ndim - 1)
-        scale = Scale.RAW if pair.task is Task.REGRESSION else self._scale(place, axis)
-        found = replace(pair, prediction=Source(place, axis, scale))
-        found.read(self._seen)
-        return found
-
-    def _for_metric(self) -> Readout | None:
-        """Whatever outputs and targets there are: a lone loss function's, or a pair's."""
-        result, second = self._seen.result, Place(Origin.BATCH, (1,))
-        if result is not None and self._call is not None and len(result.calls) == 1:
-            found = Readout(Task.OTHER, Source(INPUT), Source(TARGET))
-            return None if self._is_given_away(found) else found
-        if second not in self._tensors:
-            return None
-        return Readout(Task.OTHER, Source(Place(Origin.FORWARD, (0,))), Source(second))
-
-    def _task(self, pair: Readout) -> Task:
-        read, tensors = pair.read(self._seen), self._tensors
-        inputs = batch_sources(self._flow, tensors[pair.prediction.place])
-        labels = tensors[pair.label.place].flatten()
-        if labels.is_floating_point() and any(
-            _is_same(labels, tensors[p].flatten()) for p in inputs
-        ):
-            return Task.OTHER  # An autoencoder.
-        if pair.task is Task.REGRESSION:
-            return pair.task
-        if self._step.sample.data.items_are_batches:
-            return Task.TOKENS
-        copies = self._method.copies if self._method else 1
-        reads = [read]
-        for row in self._rows[:4]:
-            with suppress(StepError, OutdatedReadoutError):
-                reads.append(self._read(pair, [row] * copies))
-        is_many = self._is_many(read) or any(len(each.counted) > copies for each in reads[1:])
-        is_ragged = len({each.outputs.shape[1:] for each in reads}) > 1
-        if pair.task is Task.MULTI_CLASS:
-            # Where the number of classes varies, they are the other examples, or options.
-            return Task.TOKENS if is_many else Task.OTHER if is_ragged else pair.task
-        is_table = read.counted.shape[:-1] == (len(self._rows),) and not is_ragged
-        return pair.task if not is_many else Task.MULTI_LABEL if is_table else Task.TOKENS
-
-    def _scale(self, place: Place, axis: int | None) -> Scale:
-        output, call = self._tensors[place], self._call
-        is_given = place == INPUT and call is not None and call.function is F.binary_cross_entropy
-        if is_given or self._flow.is_probability(output):
-            return Scale.PROBABILITY
-        has_classes = axis is not None and output.ndim >= -axis
-        if has_classes and output.float().logsumexp(axis).abs().nan_to_num().max() < 0.05:
-            return Scale.LOG_PROBABILITY
-        return Scale.RAW
-
-    def _is_trained(self, place: Place) -> bool:
-        return _TRAINED in self._flow.sources(self._tensors[place])
-
-    def _is_many(self, read: BatchPredictions) -> bool:
-        """Whether an example has several predictions."""
-        return read.counted.numel() > len(self._rows)
-
-    def _call_directly(self, place: Place) -> Tensor:
-        with self._step.streams.preserved(seed=0):
-            batch = self._step.batch(self._rows, seed=0)
-            self._tensors[place] = call_directly(self._step, batch, place, self._flow)
-        return self._tensors[place]
-
-    def _record(
-        self,
-        rows: Sequence[int],
-        places: Collection[Place],
-        seed: int,
-        flow: DataFlow | None = None,
-    ) -> Recording:
-        """Each run with the same `seed` gets the same random draws."""
-        with self._step.streams.preserved(seed):
-            return record(self._step, rows, self._method, places, seed, flow)
-
-    def _read(self, readout: Readout, rows: Sequence[int], seed: int = 0) -> BatchPredictions:
-        return readout.read(self._record(rows, readout.places, seed))
-
-    def _by_example(self, readout: Readout, rows: Sequence[int], seed: int) -> list[Tensor] | None:
-        """Outputs and targets, each cut into an equal row for each example, if they can be."""
-        try:
-            outputs, targets, _ = self._read(readout, rows, seed)
-        except (StepError, OutdatedReadoutError):
-            return None
-        if len(targets) % len(rows) or len(outputs) % len(rows) or not len(targets):
-            return None
-        return [
-            part.float().nan_to_num(0, 0, 0).reshape(len(rows), -1) for part in (outputs, targets)
-        ]
+            found = _with_output(batch, pair, place)
+    if found is None or has_other_units:
+        labels = [p for p in batch.places(Origin.BATCH) if p not in batch.inputs(output)]
+        pairs = sorted(batch.pairs(place, labels), key=lambda each: each.task is Task.REGRESSION)
+        if len({each.label.place for each in pairs}) == 1:
+            found = replace(pairs[-has_other_units], probed=found and found.probed)
+    if found is None or not output.is_floating_point():
+        raise PredictError(
+            f"predict= returns a {output.dtype} tensor of shape {tuple(output.shape)} for "
+            f"{len(batch.rows)} examples, which fits no one label of the batch. It must return a "
+            f"logit for each class, or a value for each target."
+        )
+    if _is_given_away(batch, found):
+        raise PredictError(
+            "What predict= returns is computed from the label. It must predict from the inputs "
+            "alone, as the model will on new data."
+        )
+    return found
 
 
-def _is_whole(labels: Tensor) -> bool:
-    return not labels.is_floating_point() or bool((labels.nan_to_num() % 1 == 0).all())
+def _with_output(batch: TracedBatch, pair: Readout, place: Place) -> Readout:
+    """`pair` with another output of the same size, whose classes may be on another axis."""
+    shape, axis = batch.tensors[place].shape, pair.prediction.class_axis
+    if axis is not None:
+        axes = [each for each in (axis, -1, 1 - len(shape)) if -len(shape) <= each < 0]
+        axis = next((a for a in axes if shape[a] == batch.read(pair).outputs.shape[1]), None)
+        if axis is None:
+            raise OutdatedReadoutError
+    source = Source(place) if pair.task is Task.REGRESSION else batch.source(place, axis)
+    batch.read(found := replace(pair, prediction=source))
+    return found
 
 
-def _is_same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and first.float().allclose(second.float(), 0, 0, True)
+def _for_metric(batch: TracedBatch) -> Readout | None:
+    """Whatever outputs and targets there are: a lone loss function's, or a pair's."""
+    result, second = batch.recording.result, Place(Origin.BATCH, (1,))
+    if result is not None and batch.call is not None and len(result.calls) == 1:
+        found = Readout(Task.OTHER, Source(INPUT), Source(TARGET))
+        return None if _is_given_away(batch, found) else found
+    found = Readout(Task.OTHER, Source(Place(Origin.FORWARD, (0,))), Source(second))
+    return found if second in batch.tensors else None
+
+
+def _task(batch: TracedBatch, pair: Readout) -> Task:
+    """The kind of model, from how many predictions an example has, alone and in a batch."""
+    labels = batch.tensors[pair.label.place].flatten()
+    inputs = (batch.tensors[place].flatten() for place in batch.inputs(pair.prediction.place))
+    if labels.is_floating_point() and any(_is_same(labels, each) for each in inputs):
+        return Task.OTHER  # An autoencoder.
+    if pair.task is Task.REGRESSION:
+        return pair.task
+    copies, together = batch.method.copies if batch.method else 1, batch.read(pair)
+    alone = [read for row in batch.rows[:4] if (read := batch.read_again(pair, [row] * copies))]
+    has_several = batch.has_several(pair) or any(len(read.counted) > copies for read in alone)
+    is_ragged = len({read.outputs.shape[1:] for read in (together, *alone)}) > 1
+    if batch.step.sample.data.items_are_batches:
+        return Task.TOKENS
+    if not has_several:  # Where the number of classes varies, they are other examples, or options.
+        return Task.OTHER if is_ragged and pair.task is Task.MULTI_CLASS else pair.task
+    is_table = together.outputs.shape[:-1] == (len(batch.rows),) and not is_ragged
+    return Task.MULTI_LABEL if pair.task is Task.BINARY and is_table else Task.TOKENS
+
+
+def _is_same(first: Tensor, second: Tensor, tolerance: float = 0.0) -> bool:
+    is_alike = first.shape == second.shape
+    return is_alike and first.float().allclose(second.float(), 0, tolerance, equal_nan=True)

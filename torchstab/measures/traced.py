@@ -1,0 +1,169 @@
+"""One batch whose way through the step was followed, and the experiments that can be run on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchstab.answers.task import Task
+from torchstab.measures.flow import DataFlow
+from torchstab.measures.loss_capture import MULTI_CLASS, REGRESSION, LossCall, LossCapture
+from torchstab.measures.method import LossMethod
+from torchstab.measures.readout import (
+    BatchPredictions,
+    OutdatedReadoutError,
+    Readout,
+    Scale,
+    Source,
+    batch_sources,
+    is_one_hot,
+    is_whole,
+)
+from torchstab.measures.recording import INPUT, Origin, Place, call_directly, gradient_at, record
+from torchstab.measures.step import Step, StepError
+
+_TRAINED = "trained weights"
+
+
+class TracedBatch:
+    """Runs the step on a few examples, and knows what each of its tensors was computed from.
+
+    Every later run gets the same random draws as the first, unless it is given a seed.
+
+    Args:
+        step: The step.
+        method: How its loss is taken. None if it has none: then only the batch is recorded.
+        rows: The examples, of the step's sample.
+
+    Attributes:
+        tensors: Those of the batch, the modules' last outputs, and the main `call`'s arguments.
+    """
+
+    def __init__(self, step: Step, method: LossMethod | None, rows: Sequence[int]) -> None:
+        self.step, self.method, self.rows, self.flow = step, method, list(rows), DataFlow()
+        for parameter in step.scorer.model.parameters():
+            if parameter.requires_grad:
+                self.flow.mark(parameter, _TRAINED)
+        modules = [Place(Origin.MODULE, name) for name, _ in step.scorer.model.named_modules()]
+        with step.streams.preserved(seed=0):
+            self.recording = record(step, rows, method, modules, 0, self.flow)
+        self.tensors, self.call = self.recording.tensors, self.recording.call
+
+    def places(self, origin: Origin) -> list[Place]:
+        """The recorded tensors of one origin, in the order in which they were computed."""
+        return [place for place in self.tensors if place.origin is origin]
+
+    def inputs(self, of: Place | Tensor) -> set[Place]:
+        """The tensors of the batch that one was computed from."""
+        return batch_sources(self.flow, of if isinstance(of, Tensor) else self.tensors[of])
+
+    def is_trained(self, of: Place | Tensor) -> bool:
+        """Whether a tensor was computed from weights that are trained."""
+        return _TRAINED in self.flow.sources(of if isinstance(of, Tensor) else self.tensors[of])
+
+    def leads_to(self, first: Place, second: Place) -> bool:
+        """Whether `second` was computed from `first`."""
+        return first in self.flow.sources(self.tensors[second])
+
+    def source(self, place: Place, class_axis: int | None) -> Source:
+        """The output at `place`, with what its numbers are seen to be."""
+        output, call = self.tensors[place], self.call
+        is_given = place == INPUT and call is not None and call.function is F.binary_cross_entropy
+        if is_given or self.flow.is_probability(output):
+            return Source(place, class_axis, Scale.PROBABILITY)
+        totals = output.float().logsumexp(class_axis) if class_axis else None
+        is_logs = totals is not None and totals.abs().nan_to_num().max() < 0.05
+        return Source(place, class_axis, Scale.LOG_PROBABILITY if is_logs else Scale.RAW)
+
+    def pairs(self, place: Place, labels: Sequence[Place]) -> Iterator[Readout]:
+        """Each way in which the output at `place` fits one of `labels` and the loss function."""
+        call, output = self.call, self.tensors[place]
+        is_softmax = call is not None and call.function in MULTI_CLASS
+        may_classify = output.ndim > 1 and (call is None or call.is_classifying)
+        for name in labels:
+            label, pairs = self.tensors[name], []
+            for axis in dict.fromkeys([-1, 1 - output.ndim] * may_classify):
+                source, shares = self.source(place, axis), Source(name, axis)
+                if label.shape != output.shape:
+                    pairs += [Readout(Task.MULTI_CLASS, source, Source(name))] * is_whole(label)
+                elif not is_softmax and is_one_hot(label, axis):
+                    pairs.append(Readout(Task.MULTI_CLASS, source, shares, is_one_hot=True))
+                elif is_softmax or (not call and (label.sum(axis) - 1).abs().max() < 1e-3):
+                    pairs.append(Readout(Task.MULTI_CLASS, source, shares))
+            source = self.source(place, None)
+            if call.is_binary if call else is_whole(label) and label.abs().le(1).all():
+                pairs.append(Readout(Task.BINARY, source, Source(name)))
+            if call is None or call.function in REGRESSION:
+                # Its test is the stricter one, so it goes first, except for a probability.
+                position = len(pairs) if source.scale is Scale.PROBABILITY else 0
+                pairs.insert(position, Readout(Task.REGRESSION, Source(place), Source(name)))
+            for pair in pairs:
+                with suppress(OutdatedReadoutError):
+                    self.read(pair)
+                    yield pair
+
+    def read(self, readout: Readout) -> BatchPredictions:
+        """This batch's predictions."""
+        return readout.read(self.recording)
+
+    def has_several(self, readout: Readout) -> bool:
+        """Whether an example has several predictions."""
+        return self.read(readout).counted.numel() > len(self.rows)
+
+    def read_again(
+        self, readout: Readout, rows: Sequence[int], seed: int = 0
+    ) -> BatchPredictions | None:
+        """The predictions for other rows of the sample, if the step takes those."""
+        with suppress(StepError, OutdatedReadoutError), self.step.streams.preserved(seed):
+            return readout.read(record(self.step, rows, self.method, readout.places, seed))
+        return None
+
+    def call_directly(self, place: Place) -> Tensor:
+        """Add the output of `predict=`, or of the model itself, to `tensors`."""
+        with self.step.streams.preserved(seed=0):
+            batch = self.step.batch(self.rows, seed=0)
+            self.tensors[place] = call_directly(self.step, batch, place, self.flow)
+        return self.tensors[place]
+
+    def probe(self, readout: Readout, sign: int) -> tuple[Tensor, list[LossCall]]:
+        """The gradient at `Readout.probe_values`, and the calls of loss functions on the way."""
+        assert readout.probed is not None
+        values = readout.probe_values(self.recording, self.read(readout).targets, sign)
+        capture = LossCapture() if self.call else None
+        with self.step.streams.preserved(seed=0):
+            batch, place = self.step.batch(self.rows, seed=0), readout.probed.place
+            gradient = gradient_at(self.step, batch, place, values, capture, self.flow)
+        return gradient, capture.calls if capture else []
+
+    def keeps_examples_apart(self, readout: Readout, seed: int = 0) -> bool:
+        """Whether swapping two examples of a batch changes their predictions and no others."""
+        rows, size = self.rows, len(self.rows)
+        before = _by_example(self.read_again(readout, rows, seed), size)
+        if size < 2 or not before:
+            return bool(before)
+        spread = torch.stack([(part - part[0]).abs().amax(1) for part in before])
+        # The first and the last are partners where a batch is mixed with its reverse.
+        other = 1 + int(spread.sum(0)[1 : max(size - 1, 2)].argmax())
+        swapped = [rows[other], *rows[1:other], rows[0], *rows[other + 1 :]]
+        after = _by_example(self.read_again(readout, swapped, seed), size)
+        if [part.shape for part in before] != [part.shape for part in after]:
+            return False
+        for old, new, difference in zip(before, after, spread[:, other], strict=True):
+            change = (old - new).abs().amax(1)
+            has_moved = change > 0.02 * change.max() + 1e-5 * old.abs().max()
+            is_sorted = difference > 1e-3 * old.abs().max() and not has_moved.any()
+            has_moved[[0, other]] = False
+            if has_moved.any() or is_sorted:
+                return False
+        return True
+
+
+def _by_example(read: BatchPredictions | None, size: int) -> list[Tensor]:
+    """Outputs and targets, each cut into an equal row for each example, if they can be."""
+    if read is None or any(len(part) % size or not len(part) for part in read):
+        return []
+    return [part.float().nan_to_num(0, 0, 0).reshape(size, -1) for part in read[:2]]
