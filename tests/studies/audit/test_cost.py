@@ -1,5 +1,7 @@
 """Most checks score the model on one fold, and the results are still of every example."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -60,6 +62,17 @@ def test_the_results_are_those_of_checks_that_score_everything(stops, request):
     np.testing.assert_allclose(audit.examples()["train_loss"], KIND.each(model), atol=1e-5)
     for name, estimate in expected.estimates().items():
         assert vars(audit.estimates()[name]) == pytest.approx(vars(estimate), nan_ok=True)
+
+
+def test_the_training_loss_between_full_checks_allows_for_how_hard_the_first_fold_is(request):
+    def curve():
+        replace(KIND, lr=1e-4).train(audit := Audit(FOLDS), epochs=6)
+        return audit, [value for _, value in audit.history["audit/train_loss"]]
+
+    audit, expected = curve()
+    by_fold = audit.examples().groupby("fold")["train_loss"].mean()
+    request.getfixturevalue("many_examples")
+    assert curve()[1] == pytest.approx(expected, abs=abs(by_fold[0] - by_fold.mean()) / 4)
 
 
 def test_a_run_that_breaks_off_says_what_the_gap_rests_on(many_examples):

@@ -45,6 +45,8 @@ class Snapshot:
         are_sampled: Whether `predictions` are for only some of each example's tokens or pixels.
         temperature: Where a classifier's predictions are not kept: the one that calibrates it.
         is_complete: False while the model itself has been scored on the first fold alone.
+        shift: How far its mean loss on all examples is from that on the first fold, in standard
+            errors, as of the last complete check.
     """
 
     step: int
@@ -59,6 +61,7 @@ class Snapshot:
     are_sampled: bool = False
     temperature: float | None = None
     is_complete: bool = True
+    shift: float = 0.0
 
     @classmethod
     def of(
@@ -99,6 +102,23 @@ class Snapshot:
             return replace(found, temperature=classes.best_temperature(heldout))
         return found
 
+    def following(self, previous: Snapshot | None) -> Snapshot:
+        """With its `shift`. Before any complete check, the held-out losses stand in."""
+        if previous is not None and not self.is_complete:
+            return replace(self, shift=previous.shift)
+        losses = self.trained if self.is_complete else self.heldout
+        first = replace(losses, weights=losses.weights * (self.fold_of == 0)).estimate()
+        return replace(
+            self, shift=(losses.mean - first.value) / first.error if first.error > 0 else 0.0
+        )
+
+    @property
+    def train_loss(self) -> float:
+        """The model's mean loss on all the examples, which an incomplete check estimates."""
+        if self.is_complete or not self.shift:
+            return self.trained.mean
+        return self.trained.mean + self.shift * self.trained.estimate().error
+
     def completed(
         self,
         trained: LossTable,
@@ -138,9 +158,13 @@ class Snapshot:
 
     def readings(self) -> dict[str, Estimate]:
         """The estimates by their keys, without those baselines that take long to work out."""
+        gap = of_gap(self.heldout, self.trained, self.widening)
+        if not self.is_complete:
+            move = self.heldout.mean - self.train_loss - gap.value
+            gap = replace(gap, value=gap.value + move, low=gap.low + move, high=gap.high + move)
         return {
             "loss": Measurement.of_loss(self.heldout, self.trained).estimate(self.widening),
-            "gap": of_gap(self.heldout, self.trained, self.widening),
+            "gap": gap,
             **{key: each.estimate(self.widening) for key, each in self.measurements.items()},
         }
 

@@ -241,10 +241,11 @@ class Audit(Study):
             next(iter(self.group)).fail(cause)
             self.group.end()
             return {}
+        snapshot = snapshot.following(self._record.latest)
         self._record.latest, self._judged = snapshot, None
         if is_evidence and math.isfinite(snapshot.heldout.mean):
             self._add_evidence(snapshot, trained)
-        readings = {tags.AUDIT_TRAIN_LOSS: snapshot.trained.mean}
+        readings = {tags.AUDIT_TRAIN_LOSS: snapshot.train_loss}
         for key, found in snapshot.readings().items():
             if "/" not in key:  # Classes may be many, and their names no valid tags.
                 low, high = tags.interval(tag := tags.AUDIT + key)
