@@ -1,20 +1,18 @@
 """The shadow engine: every patch on the user's trainer, and all that relies on its call order.
 
-The Trainer's loop is cut into parts: a step, an event between two steps, a log, and an
-evaluation. The model does a part, and then each shadow's own Trainer does it.
+The Trainer's loop is cut into phases: a step, an event between two steps, a log, and an
+evaluation. The model does a phase, and then each shadow's own Trainer does it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils.memory import should_reduce_batch_size
-from torch import nn
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from torchstab.callbacks.huggingface import internals
@@ -22,10 +20,7 @@ from torchstab.callbacks.huggingface.collating import complete_collator
 from torchstab.callbacks.huggingface.events import Events, users_callbacks
 from torchstab.callbacks.huggingface.feeding import take_step
 from torchstab.callbacks.huggingface.internals import LiveTrainer
-from torchstab.callbacks.huggingface.output import (
-    TrainerOutput,
-    load_studies,
-)
+from torchstab.callbacks.huggingface.output import TrainerOutput, load_studies
 from torchstab.callbacks.huggingface.progress import is_at_epoch_end, is_last_step, progress_of
 from torchstab.callbacks.huggingface.run import TrainerRun, TrainerScoring
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer
@@ -39,6 +34,7 @@ from torchstab.isolation.surroundings import Mark
 from torchstab.isolation.weights import copy_weights, load_weights
 from torchstab.shadows.guards import note_rank_question
 from torchstab.shadows.leaks import HookSpan
+from torchstab.shadows.phase import Phase
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.run import Stage
 from torchstab.studies.session import Session
@@ -47,14 +43,6 @@ from torchstab.studies.study import Study
 Method = Callable[..., Any]
 
 _BETWEEN_STEPS = ("on_epoch_begin", "on_step_end", "on_epoch_end", "on_save")
-
-
-@dataclass
-class _Part:
-    """What the model is doing or has done, and the shadows have not."""
-
-    work: Callable[[Shadow], object]
-    start: Mark | None
 
 
 class _Step(Enum):
@@ -91,12 +79,12 @@ class Engine:
             load_studies(studies, checkpoint)
         run = self._run = TrainerRun(trainer, mirror, patches, is_resumed=checkpoint is not None)
         self._output = TrainerOutput(run, Path(internals.output_dir(trainer, trial)))
-        scoring = TrainerScoring(run, self._trainer_of)
+        scoring = TrainerScoring(run)
         self._session = Session(studies, run, run, scoring, self._output)
         self._lockstep = self._session.lockstep
         self._events = run.events = Events(trainer, self._lockstep, mirror)
         self._mirroring = self._events.mirroring
-        self._part: _Part | None = None
+        self._phase: Phase | None = None
         self._step = _Step.NONE
         self._logged_step = trainer.state.global_step
         self._is_logged = False
@@ -121,7 +109,7 @@ class Engine:
         for question in internals.RANK_QUESTIONS:
             wrap(trainer, question, _ask_rank)
         self._session.start(progress_of(trainer, Stage.STEP))
-        self._lockstep.redo(span, lambda shadow: _replica(shadow).begin_training())
+        self._lockstep.redo(span, lambda shadow: ShadowTrainer.of(shadow).begin_training())
 
     def close(self, error: BaseException | None = None) -> None:
         """Stop the tapped workers, and let the studies conclude."""
@@ -165,8 +153,8 @@ class Engine:
         if fetched:
             self._session.before_update(is_last_step(self._trainer))
             step = [self._lockstep.meet(batch, own, _train_on) for batch, own in fetched]
-            start = self._lockstep.mark()
-            self._part = _Part(lambda shadow: take_step(shadow, _replica(shadow), step), start)
+            self._phase = Phase(self._lockstep, lambda s: take_step(s, ShadowTrainer.of(s), step))
+            self._phase.mark()
             self._step = _Step.BEGUN
         return get_batch_samples(chain((batch for batch, _ in fetched), batches), count, device)
 
@@ -185,14 +173,16 @@ class Engine:
             control = self._events.call(event, args, state, control, **more)
             if event == "on_pre_optimizer_step":
                 self._step = _Step.TAKEN
+            elif event == "on_train_end" and self._session.final_weights.are_other:
+                self._output.restore_again()
             return control
-        if event == "on_step_end" and self._part is None:
+        if event == "on_step_end" and self._phase is None:
             raise UnsupportedSetupError(
                 f"torchstab cannot follow {type(self._trainer).__name__}, whose own training loop "
                 f"does not fetch through get_batch_samples. Override training_step or "
                 f"compute_loss, and leave the loop to the Trainer."
             )
-        self._begin(lambda shadow: _replica(shadow).call(event), event)
+        self._begin(lambda shadow: ShadowTrainer.of(shadow).call(event), event)
         self._trainer.control = self._events.call(event, args, state, control, **more)
         self._catch_up(is_needed=bool(self._mirroring.mirrored))
         self._is_logged |= self._trainer.control.should_log
@@ -205,7 +195,7 @@ class Engine:
 
     def _log(self, report: Method, *args: Any, **kwargs: Any) -> None:
         if self._trainer.control.should_log:
-            self._begin(lambda shadow: _replica(shadow).log(), "on_log")
+            self._begin(lambda shadow: ShadowTrainer.of(shadow).log(), "on_log")
         report(*args, **kwargs)
         self._catch_up()
 
@@ -213,7 +203,7 @@ class Engine:
         """Shadows evaluate only where that can bear on their training."""
         if self._events.depth:
             return evaluate(trial, *args, **kwargs)
-        start = self._begin(lambda shadow: _replica(shadow).evaluate(*args, **kwargs))
+        start = self._begin(lambda shadow: ShadowTrainer.of(shadow).evaluate(*args, **kwargs))
         before = fingerprint_of(self._trainer)
         metrics = evaluate(trial, *args, **kwargs)
         matters = self._mirroring.mirrored or changes(before, fingerprint_of(self._trainer))
@@ -265,20 +255,21 @@ class Engine:
         self._catch_up()
         hooks = [getattr(each, event) for each in users_callbacks(self._trainer)] if event else []
         is_frequent = event in ("on_step_end", "on_log")
-        has_hooks = not all(map(is_built_in, hooks)) and bool(
-            self._mirroring.mirrored or not is_frequent
-        )
+        may_act = bool(self._mirroring.mirrored) or not is_frequent
+        has_hooks = may_act and not all(map(is_built_in, hooks))
         self._lockstep.begin(has_hooks, is_frequent)
-        self._part = _Part(work, self._lockstep.mark())
-        return self._part.start
+        self._phase = Phase(self._lockstep, work)
+        self._phase.mark()
+        return self._phase.start
 
     def _catch_up(self, is_needed: bool = True) -> None:
-        if (part := self._part) is not None and is_needed:
-            self._lockstep.follow(part.start, part.work)
-        self._part, self._step = None, _Step.NONE
+        try:
+            if self._phase is not None:
+                self._phase.complete(is_needed)
+        finally:
+            if self._phase is None or self._phase.is_in_step or not is_needed:
+                self._phase, self._step = None, _Step.NONE
         self._events.end_phase()
-        if part is not None:
-            self._lockstep.end()
 
     def _read(self, stage: Stage) -> None:
         step = self._trainer.state.global_step
@@ -289,22 +280,11 @@ class Engine:
         if not self._lockstep.is_on_trial:
             self._first_weights = None
 
-    def _trainer_of(self, model: nn.Module) -> LiveTrainer:
-        shadow = self._lockstep.shadow_of(model)
-        trainer: LiveTrainer = self._trainer if shadow is None else _replica(shadow).trainer
-        return trainer
-
 
 def _train_on(shadow: Shadow, batch: Any) -> None:
-    _replica(shadow).step([batch])
+    ShadowTrainer.of(shadow).step([batch])
 
 
 def _ask_rank(is_first: Callable[[], bool]) -> bool:
     note_rank_question()
     return is_first()
-
-
-def _replica(shadow: Shadow) -> ShadowTrainer:
-    replica = shadow.replica
-    assert isinstance(replica, ShadowTrainer)
-    return replica

@@ -122,6 +122,12 @@ def users_callbacks(trainer: LiveTrainer) -> list[TrainerCallback]:
     ]
 
 
+def call_idly(trainer: LiveTrainer, callback: TrainerCallback, event: str) -> None:
+    """Call a copy of a callback outside the loop of `trainer`, whose course it cannot change."""
+    arguments = (trainer.args, trainer.state, copy.copy(trainer.control))
+    call_one(trainer.callback_handler, callback, event, *arguments)
+
+
 def call_one(
     handler: CallbackHandler, callback: TrainerCallback, event: str, *args: Any, **more: Any
 ) -> Any:

@@ -27,7 +27,6 @@ from torchstab.callbacks.huggingface.run import TrainerRun
 from torchstab.dashboard.folders import Destination
 from torchstab.errors import describe, warn
 from torchstab.isolation.patches import Patches
-from torchstab.shadows.evaluation_point import move_to_evaluation_point
 from torchstab.studies.study import Study
 
 STATE_FILE = "torchstab.pt"
@@ -44,12 +43,14 @@ class TrainerOutput:
     Attributes:
         log_dir: The folder of this run's checkpoints: `output_dir`, or a trial's folder in it.
         kept: The step of the weights that a study has restored, and their folder if any.
+        restore_again: Puts those weights back, if a callback has since loaded others.
     """
 
     run: TrainerRun
     log_dir: Path
     kept: tuple[int, str | None] | None = None
     has_stopped: bool = False
+    restore_again: Callable[[], None] = lambda: None
 
     @property
     def private_dir(self) -> Path:
@@ -81,8 +82,8 @@ class TrainerOutput:
         self.has_stopped = self.run.trainer.control.should_training_stop = True
 
     def hand_over(self, restore: Callable[[], None], step: int) -> str | None:
-        move_to_evaluation_point(self.run.optimizers)
         restore()
+        self.restore_again = restore
         self.kept = (step, None)
         if self.run.trainer.args.save_strategy != SaveStrategy.NO:
             # Outside the Trainer's own checkpoints, which it rotates and resumes from.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
@@ -13,18 +13,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from transformers import TrainerCallback
 
 from torchstab.callbacks.huggingface import internals
-from torchstab.callbacks.huggingface.events import Events
+from torchstab.callbacks.huggingface.events import Events, call_idly
 from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer, silent_copy
+from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.callbacks.huggingface.watching import state_of
 from torchstab.isolation.copying import Forker, ScoringForker
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.measures.losses import Scorer
-from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
 from torchstab.shadows.processes import Processes
+from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.state import TrainingState
 
 F = TypeVar("F", bound=Forker)
@@ -96,46 +98,36 @@ class TrainerScoring:
     """The trainer's own `compute_loss`, on throw-away copies: see `Scoring`."""
 
     run: TrainerRun
-    trainer_of: Callable[[nn.Module], LiveTrainer]
     loss_advice: str = (
         "Make the Trainer's compute_loss work on a batch of training examples in eval mode."
     )
 
-    @contextmanager
-    def finished(self, model: nn.Module) -> Iterator[nn.Module]:
-        with self._snapshot(model) as trainer:
-            yield trainer.model
+    def averagers(self, shadow: Shadow | None) -> list[TrainerCallback]:
+        mirroring = self.run.events.mirroring
+        return [
+            callback if shadow is None else ShadowTrainer.of(shadow).callbacks.by_id[id(callback)]
+            for callback in mirroring.mirrored
+            if not is_built_in(callback.on_train_end) and mirroring.keeps_weights(callback)
+        ]
 
     @contextmanager
-    def scorer(self, model: nn.Module) -> Iterator[Scorer]:
-        with self._snapshot(model) as trainer:
-            trainer.model.eval()
-            # Each process scores by itself.
-            trainer.args.average_tokens_across_devices = False
-            trainer.accelerator.gather = trainer.accelerator.gather_for_metrics = _as_it_is
-            trainer.current_gradient_accumulation_steps = 1
-            prepare = partial(internals.prepare_inputs, trainer)
-            yield Scorer(trainer.model, prepare, partial(_loss, trainer))
-
-    @contextmanager
-    def _snapshot(self, model: nn.Module) -> Iterator[LiveTrainer]:
-        own = self.trainer_of(model)
-        forker = self.run.without_patches(ScoringForker(self.run.surroundings.streams.generators))
-        optimizers = internals.optimizer_layers(own)[-1:]
-        unneeded = [own.state.log_history]
-        if not with_second_iterate(optimizers):
-            unneeded += [optimizer.state for optimizer in optimizers]
-        for part in unneeded:
-            forker.substitute(part, type(part)())
-        try:
-            if own.model_wrapped is not model:
-                forker.substitute(own.model_wrapped, None)
-            trainer = silent_copy(own, forker)
-            trainer.model_wrapped = trainer.model
-            move_to_evaluation_point(forker(with_second_iterate(optimizers)))
-            yield trainer
-        finally:
-            forker.release()
+    def copy(
+        self, shadow: Shadow | None, forker: ScoringForker, for_loss: bool
+    ) -> Iterator[Scorer]:
+        own = self.run.trainer if shadow is None else ShadowTrainer.of(shadow).trainer
+        self.run.without_patches(forker).substitute(own.state.log_history, [])
+        if own.model_wrapped is not own.model:
+            forker.substitute(own.model_wrapped, None)
+        trainer = silent_copy(own, forker)
+        trainer.model_wrapped = trainer.model
+        for callback in forker(self.averagers(shadow)):
+            call_idly(trainer, callback, "on_train_end")
+        # Each process scores by itself.
+        trainer.args.average_tokens_across_devices = False
+        trainer.accelerator.gather = trainer.accelerator.gather_for_metrics = _as_it_is
+        trainer.current_gradient_accumulation_steps = 1
+        prepare = partial(internals.prepare_inputs, trainer)
+        yield Scorer(trainer.model, prepare, partial(_loss, trainer))
 
 
 def _loss(trainer: LiveTrainer, batch: Any) -> Any:

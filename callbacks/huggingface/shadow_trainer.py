@@ -14,7 +14,13 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
 from torchstab.callbacks.huggingface import internals
-from torchstab.callbacks.huggingface.events import Event, Events, call_one, users_callbacks
+from torchstab.callbacks.huggingface.events import (
+    Event,
+    Events,
+    call_idly,
+    call_one,
+    users_callbacks,
+)
 from torchstab.callbacks.huggingface.internals import LiveTrainer
 from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.callbacks.huggingface.watching import state_of
@@ -22,6 +28,7 @@ from torchstab.errors import plain
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.weights import load_weights
 from torchstab.shadows.guards import note_rank_question
+from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.state import TrainingState
 
 
@@ -48,9 +55,15 @@ class ShadowTrainer:
         self.model: nn.Module = self.trainer.model
         for wrapper in wrappers:
             _wrap_like(wrapper, forker, main.accelerator.ddp_handler)
-        self._callbacks = events.mirroring.copy(users_callbacks(main), forker)
+        self.callbacks = events.mirroring.copy(users_callbacks(main), forker)
         vars(self.trainer.callback_handler)["call_event"] = self._call_event
         setattr(self.trainer, internals.REPORT, self._report.keep)
+
+    @classmethod
+    def of(cls, shadow: Shadow) -> ShadowTrainer:
+        """The trainer of a shadow that is awake."""
+        assert isinstance(shadow.replica, cls)
+        return shadow.replica
 
     @property
     def state(self) -> TrainingState:
@@ -59,10 +72,8 @@ class ShadowTrainer:
 
     def begin_training(self) -> None:
         """Call `on_train_begin` of its copies of all the user's callbacks."""
-        trainer = self.trainer
-        for own in self._callbacks.by_id.values():
-            arguments = (trainer.args, trainer.state, copy.copy(trainer.control))
-            call_one(trainer.callback_handler, own, "on_train_begin", *arguments)
+        for own in self.callbacks.by_id.values():
+            call_idly(self.trainer, own, "on_train_begin")
 
     def step(self, batches: Sequence[Any]) -> None:
         """Do one optimizer step, up to `on_step_end`."""
@@ -109,7 +120,7 @@ class ShadowTrainer:
         """Free all but the model at once: a trainer's cycles would wait for the collector."""
         self.model.zero_grad()
         self.trainer.optimizer.state = type(self.trainer.optimizer.state)()
-        self._callbacks.release()
+        self.callbacks.release()
         for part in (self.trainer.accelerator, self.trainer.callback_handler, self.trainer):
             vars(part).clear()
 
@@ -120,7 +131,7 @@ class ShadowTrainer:
         return {name: part for name, part in parts.items() if part is not None}
 
     def _exportable(self) -> dict[str, Any]:
-        callbacks = self._callbacks.by_id.values()
+        callbacks = self.callbacks.by_id.values()
         return {type(own).__name__: own for own in callbacks if isinstance(own, ExportableState)}
 
     def _begin(self, left_out: tuple[str, ...] = ()) -> None:
@@ -146,9 +157,9 @@ class ShadowTrainer:
             streams.restore(record.random_before)
         for callback in mirroring.mirrored if record is None else record.callbacks:
             if not mirroring.is_mirrored(callback):
-                self._callbacks.replay(callback, event, self.model)
+                self.callbacks.replay(callback, event, self.model)
             elif not is_built_in(getattr(callback, event)):
-                own, handler = self._callbacks.by_id[id(callback)], self.trainer.callback_handler
+                own, handler = self.callbacks.by_id[id(callback)], self.trainer.callback_handler
                 call_one(handler, own, event, args, state, copy.copy(control), **more)
         self._unplayed = unplayed
         if record is not None:

@@ -22,7 +22,7 @@ from torchstab.callbacks.lightning.namespaces import overridden_hooks
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.output import LightningOutput
 from torchstab.callbacks.lightning.own_checkpoints import save_checkpoint
-from torchstab.callbacks.lightning.phases import Phase, StepPhase, Work
+from torchstab.callbacks.lightning.phases import LightningPhase, TrainerWork
 from torchstab.callbacks.lightning.readers import check_waits_for_epoch_end, serve_readers
 from torchstab.callbacks.lightning.scoring import LightningScoring
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
@@ -35,6 +35,7 @@ from torchstab.isolation.patches import Patches
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.shadows.leaks import HookSpan
 from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.versions import Versions
 from torchstab.studies.run import Progress, Stage
 from torchstab.studies.session import Session
 
@@ -86,7 +87,7 @@ class Engine:
         self._lockstep = scoring.lockstep = self._session.lockstep
         self._feeder = Feeder(self._internals, self._session, callbacks[0].loader)
         self._fit = _Fit.SET_UP
-        self._phase: Phase | None = None
+        self._phase: LightningPhase | None = None
         self._reading: Callable[[], Progress | None] | None = None
         self._batches_at_phase_start: int | None = None
         release_best(trainer)
@@ -194,29 +195,27 @@ class Engine:
 
     @contextmanager
     def _in_phase(
-        self, phase: Phase, reading: Callable[[], Progress | None] | None = None
+        self, phase: LightningPhase, reading: Callable[[], Progress | None] | None = None
     ) -> Iterator[None]:
         """The body is the model's part. After an exception the phase stays, for `catch_up`."""
         self._phase, self._reading, self._batches_at_phase_start = phase, reading, None
-        if not isinstance(phase, StepPhase):  # Which starts once its batch is loaded.
-            phase.mark()
         yield
         phase.complete()
-        self._phase = None
+        self._phase = self._batches_at_phase_start = None
         self._mirroring.end_phase(callbacks_of(self._trainer))
-        self._lockstep.end()
         self._read()
 
     @contextmanager
     def _in_part(
-        self, work: Work, part: Part, reading: Callable[[], Progress | None] | None = None
+        self, work: TrainerWork, part: Part, reading: Callable[[], Progress | None] | None = None
     ) -> Iterator[None]:
         owners, hooks = (self._run.model, *self._run.watched.copied), _HOOKS.get(part)
         has_hooks = hooks is not None and any(overridden_hooks(each, *hooks) for each in owners)
         self._lockstep.begin(
             has_hooks or (part is Part.EPOCH_START and self._internals.reloads_data)
         )
-        with self._in_phase(Phase(self._lockstep, work), reading):
+        with self._in_phase(phase := LightningPhase(self._lockstep, work), reading):
+            phase.mark()
             yield
 
     def _plain_phase(
@@ -240,10 +239,11 @@ class Engine:
 
     def _batch(self, advance: Method, fetcher: Any) -> None:
         def work(shadow: Shadow, trainer: ShadowTrainer) -> None:
-            with phase.versions.weighted(shadow):
-                self._stacking.train(shadow, phase.versions.take(shadow), fetcher.done)
+            with versions.weighted(shadow):
+                self._stacking.train(shadow, versions.take(shadow), fetcher.done)
 
         def fetch() -> tuple[Any, bool]:
+            nonlocal versions
             fetched = next(fetcher)
             self._fit = _Fit.TRAINING
             number = self._internals.batches_begun_in_epoch + 1
@@ -252,19 +252,19 @@ class Engine:
                 is_last |= self._trainer.global_step + 1 == self._trainer.max_steps
                 self._session.before_update(fetcher.done or is_last)
             variants = self._feeder.variants(fetched[0])
-            phase.versions = self._lockstep.meet(fetched[0], variants, train_on)
+            versions = self._lockstep.meet(fetched[0], variants, train_on)
             self._reading = self._step_progress
             phase.mark()
             return fetched, fetcher.done
 
-        phase, ends_epoch = StepPhase(self._lockstep, work, self._stacking), False
+        versions: Versions
+        phase, ends_epoch = LightningPhase(self._lockstep, work, self._stacking.finish), False
         with self._in_phase(phase):
             self._batches_at_phase_start = self._internals.batches_done
             try:
                 advance(Fetcher(fetch))
             except StopIteration:
                 ends_epoch = True
-        vars(phase).pop("versions", None)  # `phase` and `work` wait for the cycle collector.
         if ends_epoch:
             raise StopIteration
 
@@ -272,7 +272,9 @@ class Engine:
         on_advance_end(fetcher)  # Validation, with phases of its own, happens in here.
         configs = self._trainer.lr_scheduler_configs
         if any(config.reduce_on_plateau and config.interval == "step" for config in configs):
-            phase = Phase(self._lockstep, lambda _, s: s.internals.do(Part.AFTER_BATCH, None))
+            phase = LightningPhase(
+                self._lockstep, lambda _, s: s.internals.do(Part.AFTER_BATCH, None)
+            )
             phase.mark()
             phase.complete()
         else:
@@ -287,7 +289,7 @@ class Engine:
         self._session.end_training(self._run.progress(Stage.TRAINING, is_counted=True))
         self._lockstep.close()  # The model may have been restored, and its controls have not.
         run_last_hooks = partial(self._plain_phase, Part.TRAIN_END, on_run_end)
-        if name := self._output.end_training(run_last_hooks):
+        if name := self._output.end_training(run_last_hooks, self._session.final_weights):
             self._lockstep.leaks.add_caveat(
                 f"on_train_end changed the model's {name} after the last check. The estimates "
                 f"describe the weights from before that."
@@ -328,7 +330,7 @@ class Engine:
         if self._trainer.interrupted or self._fit is not _Fit.TRAINING:
             return False
         self._catch_up(is_at_savers=True)
-        in_batch = isinstance(self._phase, StepPhase) or self._trainer.validating
+        in_batch = self._batches_at_phase_start is not None or self._trainer.validating
         is_counted = not in_batch or self._internals.is_accumulating
         stage = Stage.EPOCH if self._internals.is_last_step else Stage.STEP
         return self._session.refresh(tag, self._run.progress(stage, is_counted))

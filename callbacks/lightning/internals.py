@@ -265,8 +265,6 @@ class Internals:
         forker.substitute(vars(trainer)["profiler"], PassThroughProfiler())
         forker.substitute(self._fit_loop._data_fetcher, None)
         forker.substitute(self.loaders, _LoaderView(self))
-        for patched in patches.owners:
-            forker.use_attributes(patched, patches.originals(patched))
         if is_ddp:  # The wrapper cannot be copied. The shadow builds its own.
             forker.use_attributes(strategy, patches.originals(strategy) | {"_model": None})
 

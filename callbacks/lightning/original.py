@@ -14,7 +14,7 @@ from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.watched import WatchedCallbacks
 from torchstab.data.loaders import dataset_of
-from torchstab.isolation.copying import Forker, ScoringForker
+from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.shadows.lockstep import Lockstep
@@ -78,23 +78,18 @@ class LightningRun:
         return self.trainer.ckpt_path is not None and self.internals.batches_done > 0
 
     def fork(self, forker: Forker) -> ShadowTrainer:
-        self._share(forker)
+        self.leave_out(forker)
         return ShadowTrainer(self.internals, forker, self._patches, self.watched)
 
     def copy_model(self, forker: Forker) -> nn.Module:
-        self._share(forker)
+        self.leave_out(forker)
         forker.substitute(self.trainer, None)
         return forker(self.model)
 
-    def scoring_forker(self) -> ScoringForker:
-        """What makes a throw-away copy."""
-        forker = ScoringForker(self.surroundings.streams.generators)
-        self._share(forker)
+    def leave_out(self, forker: Forker) -> None:
+        """Keep `forker` from copying the data sets, torchstab's objects and its patches."""
         for patched in self._patches.owners:
             forker.use_attributes(patched, self._patches.originals(patched))
-        return forker
-
-    def _share(self, forker: Forker) -> None:
         loaders = self.internals.loaders
         assert loaders is not None
         for item in (*self._never_copied, *map(dataset_of, loaders.flattened)):

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
 
 import torch
-from torch import nn
 
 from torchstab import tags
 from torchstab.callbacks.lightning.internals import callbacks_of, logger_prefix
 from torchstab.callbacks.lightning.kept_checkpoint import KeptCheckpoint
 from torchstab.callbacks.lightning.namespaces import both, overrides
 from torchstab.callbacks.lightning.original import LightningRun
-from torchstab.callbacks.lightning.scoring import finishing, has_other_final_weights
+from torchstab.callbacks.lightning.scoring import last_hooks
 from torchstab.callbacks.solution import UseSolution, hold_solutions
 from torchstab.dashboard.folders import REPORT_FOLDER, Destination, join
 from torchstab.errors import describe, warn
 from torchstab.isolation.fingerprint import changes, fingerprint
 from torchstab.isolation.patches import Patches
-from torchstab.isolation.walk import reachable
 from torchstab.isolation.weights import copy_weights, load_weights
-from torchstab.shadows.evaluation_point import move_to_evaluation_point
-from torchstab.studies.study import Study
+from torchstab.studies.final_weights import FinalWeights
 
 _BOARDS = both("loggers.TensorBoardLogger")
-_NOT_AVERAGES = (torch.Tensor, UseSolution, Study, *both("Trainer"), *weakref.ProxyTypes)
 
 
 class LightningOutput:
@@ -69,14 +64,13 @@ class LightningOutput:
         # After an exception the other processes may be gone, and saving would wait for them.
         can_save = not (trainer.interrupted and self._run.processes.count > 1)
         self._checkpoint = KeptCheckpoint.before_restoring(self._run, step) if can_save else None
-        move_to_evaluation_point(trainer.optimizers)
         if any(isinstance(callback, UseSolution) for callback in self._run.mirrored):
             hold_solutions(trainer)
         self._restore = restore
         restore()
-        return self._make_result()
+        return self._save_kept()
 
-    def end_training(self, run_last_hooks: Callable[[], None]) -> str | None:
+    def end_training(self, run_last_hooks: Callable[[], None], final: FinalWeights) -> str | None:
         """Keep the restored weights through the callbacks' last hooks, but not the module's.
 
         Returns:
@@ -85,27 +79,20 @@ class LightningOutput:
         model, callbacks = self._run.model, callbacks_of(self._trainer)
         if self._restore is not None:
             self._after_callbacks("on_train_end", self._restore)
-        before, is_foreseen = fingerprint(model), has_other_final_weights(self._run)
+        before, is_foreseen = fingerprint(model), final.are_other or last_hooks(model, model)
         names = set(self._run.state.weights())
         run_last_hooks()
         names &= self._run.state.weights().keys()
         changed = changes(before, fingerprint(model))
         if self._restore is not None and changed:
-            self._make_result()
+            final.overwrite_averages()
+            self._save_kept()
         if self._restore is not None and any(overrides(each, "on_fit_end") for each in callbacks):
             weights = copy_weights(model)
             self._after_callbacks("on_fit_end", lambda: load_weights(model, weights))
         return None if is_foreseen else next((name for name in changed if name in names), None)
 
-    def _make_result(self) -> str | None:
-        """Make all that Lightning can give as "the model" hold the weights that it has now."""
-        model = self._run.model
-        # Averaging callbacks swap their own weights in to validate and to save, after `fit` too.
-        parts = {_layout(part): part for part in (*model.children(), model)}
-        own = set(model.modules())
-        for found in reachable(finishing(self._run.mirrored, model), skip=_NOT_AVERAGES):
-            if isinstance(found, nn.Module) and found not in own and _layout(found) in parts:
-                load_weights(found, parts[_layout(found)].state_dict())
+    def _save_kept(self) -> str | None:
         try:
             return None if self._checkpoint is None else self._checkpoint.save()
         except Exception as error:  # The model in memory is the kept one, and must reach the user.
@@ -120,7 +107,3 @@ class LightningOutput:
             action()
 
         self._patches.wrap(callbacks_of(self._trainer)[-1], hook, call)
-
-
-def _layout(module: nn.Module) -> tuple[object, ...]:
-    return type(module), *((name, p.shape) for name, p in module.named_parameters())

@@ -23,11 +23,9 @@ from torchstab.callbacks.solution import UseSolution, hold_solutions
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import ScoringForker
 from torchstab.measures.losses import Scorer
-from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
 from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.mirroring import keeps_weights
 from torchstab.shadows.shadow import Shadow
-from torchstab.swaps import LeaveOut
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule
@@ -36,19 +34,7 @@ _MODULES = both("LightningModule")
 _LAST_HOOKS = ("on_train_end", "on_fit_end")
 
 
-def finishing(callbacks: Sequence[Callback], model: nn.Module) -> list[Callback]:
-    """The callbacks that put other weights in the model when training ends."""
-    known: tuple[type, ...] = (*AVERAGING, *STOCHASTIC_AVERAGING)
-    return [each for each in callbacks if isinstance(each, known) or _last_hooks(each, model)]
-
-
-def has_other_final_weights(run: LightningRun) -> bool:
-    """Whether scored copies are taken through the last hooks, since those may swap weights in."""
-    others = finishing(run.mirrored, run.model) or with_second_iterate(run.optimizers)
-    return bool(others or _last_hooks(run.model, run.model))
-
-
-def _last_hooks(holder: object, model: nn.Module) -> list[str]:
+def last_hooks(holder: object, model: nn.Module) -> list[str]:
     """The hooks in which a module or a callback may put in other weights that it holds."""
     hooks = [hook for hook in _LAST_HOOKS if overrides(holder, hook)]
     return hooks if hooks and keeps_weights(holder, model, both("Trainer")) else []
@@ -63,60 +49,36 @@ class LightningScoring:
     def __init__(self, run: LightningRun) -> None:
         self._run = run
 
-    @contextmanager
-    def finished(self, model: nn.Module) -> Iterator[nn.Module]:
-        """The module's own last hooks are left out: they will run on the restored weights."""
-        run = self._run
-        if finishing(run.mirrored, run.model) or with_second_iterate(run.optimizers):
-            with self._finished_copy(model) as copy:
-                yield copy.module
-        else:
-            yield model
+    def averagers(self, shadow: Shadow | None) -> list[Callback]:
+        run = self._run if shadow is None else ShadowTrainer.of(shadow)
+        known: tuple[type, ...] = (*AVERAGING, *STOCHASTIC_AVERAGING)
+        return [c for c in run.mirrored if isinstance(c, known) or last_hooks(c, run.model)]
 
     @contextmanager
-    def scorer(self, model: nn.Module) -> Iterator[Scorer]:
-        with self._finished_copy(model) as copy:
-            module = copy.module
-            for hook in _last_hooks(model, model):
+    def copy(
+        self, shadow: Shadow | None, forker: ScoringForker, for_loss: bool
+    ) -> Iterator[Scorer]:
+        """Weights to keep skip the module's last hooks, which will run on them once restored."""
+        run = self._run
+        source = run if shadow is None else ShadowTrainer.of(shadow)
+        trainer, loaders = source.trainer, run.internals.loaders
+        run.leave_out(forker)
+        with off_rank_zero():
+            view = forker.substitute(trainer, silence(run.internals.view(), run.trainer))
+            share_bulk(forker, trainer)
+            view.datamodule = forker(datamodule_of(trainer))
+            view.strategy.connect(module := forker(trainer.lightning_module))
+            view.strategy.optimizers = forker(trainer.optimizers)
+            view.strategy.lr_scheduler_configs = forker(trainer.lr_scheduler_configs)
+            is_single = loaders is not None and len(loaders.flattened) == 1
+            copy = ModuleCopy(module, run.internals.join_batch if is_single else None)
+            for callback in self.averagers(shadow):
+                self._finish(copy, callback, forker, shadow)
+            for hook in last_hooks(source.model, source.model) if for_loss else ():
                 with suppress(Exception):  # It may count on what only the end of training brings.
                     getattr(module, hook)()
-                shadow = self.lockstep.shadow_of(model)
-                if shadow is not None and isinstance(shadow.swap, LeaveOut):
-                    weights = dict(module.named_parameters())
-                    if cause := self.lockstep.leaks.find_trained_weights(weights):
-                        raise UnsupportedSetupError(cause)
             stop_logging(module)
-            yield Scorer(module.eval(), copy.prepare, copy.loss)
-
-    @contextmanager
-    def _finished_copy(self, model: nn.Module) -> Iterator[ModuleCopy]:
-        run = self._run
-        shadow = None if model is run.model else self.lockstep.shadow_of(model)
-        source = run if shadow is None else ShadowTrainer.of(shadow)
-        trainer, callbacks = source.trainer, finishing(source.mirrored, model)
-        forker = run.scoring_forker()
-        try:
-            with off_rank_zero():
-                view = forker.substitute(trainer, silence(run.internals.view(), run.trainer))
-                share_bulk(forker, trainer)
-                view.datamodule = forker(datamodule_of(trainer))
-                module = forker(trainer.lightning_module)
-                view.strategy.connect(module)
-                is_finished = callbacks or _last_hooks(model, model)
-                if not (is_finished or with_second_iterate(trainer.optimizers)):
-                    for optimizer in trainer.optimizers:
-                        forker.substitute(optimizer.state, type(optimizer.state)())
-                view.strategy.optimizers = forker(trainer.optimizers)
-                view.strategy.lr_scheduler_configs = forker(trainer.lr_scheduler_configs)
-                loaders = run.internals.loaders
-                is_single = loaders is not None and len(loaders.flattened) == 1
-                copy = ModuleCopy(module, run.internals.join_batch if is_single else None)
-                move_to_evaluation_point(view.optimizers)
-                for callback in callbacks:
-                    self._finish(copy, callback, forker, shadow)
-                yield copy
-        finally:
-            forker.release()
+            yield Scorer(module, copy.prepare, copy.loss)
 
     def _finish(
         self, copy: ModuleCopy, callback: Callback, forker: ScoringForker, shadow: Shadow | None

@@ -10,7 +10,7 @@ from typing import Any
 from torchstab.callbacks.lightning.internals import Method, Part
 from torchstab.callbacks.lightning.namespaces import overridden_hooks
 from torchstab.callbacks.lightning.original import LightningRun
-from torchstab.callbacks.lightning.phases import Work
+from torchstab.callbacks.lightning.phases import TrainerWork
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.isolation.copying import copy_batch
 from torchstab.isolation.fingerprint import Fingerprint, changes
@@ -37,7 +37,7 @@ class ValidationMirror:
         self,
         run: LightningRun,
         lockstep: Lockstep,
-        in_phase: Callable[[Work, Part], AbstractContextManager[object]],
+        in_phase: Callable[[TrainerWork, Part], AbstractContextManager[object]],
     ) -> None:
         self._run = run
         self._internals = run.internals

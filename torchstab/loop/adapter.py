@@ -23,9 +23,9 @@ from torchstab.isolation.surroundings import Surroundings
 from torchstab.isolation.weights import load_weights
 from torchstab.loop.placement import Placement
 from torchstab.measures.losses import Scorer
-from torchstab.shadows.evaluation_point import move_to_evaluation_point, with_second_iterate
 from torchstab.shadows.original import State
 from torchstab.shadows.processes import Processes
+from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.state import TrainingState
 
 LogDir = str | os.PathLike[str] | SummaryWriter | None
@@ -37,6 +37,12 @@ class Objects:
 
     items: tuple[Any, ...]
     weakly_held: list[object] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, shadow: Shadow) -> Objects:
+        """Those of a shadow that is awake."""
+        assert isinstance(shadow.replica, cls)
+        return shadow.replica
 
     @property
     def model(self) -> nn.Module:
@@ -122,46 +128,41 @@ class LoopScoring:
     """The user's loss function: see `Scoring`."""
 
     loss: Callable[[Any, Any], Tensor] | None
-    surroundings: Surroundings
-    objects_of: Callable[[nn.Module], Objects]
+    run: LoopRun
     placement: Placement
     loss_advice: str = (
         "Pass loss=, a function of the model and a batch that returns each example's loss."
     )
 
-    @contextmanager
-    def finished(self, model: nn.Module) -> Iterator[nn.Module]:
-        objects = self.objects_of(model)
-        forker = ScoringForker(self.surroundings.streams.generators)
-        snapshot = forker(model)
-        try:
-            move_to_evaluation_point(forker(with_second_iterate(objects.optimizers)))
-            for average in objects.averages[:1]:
-                load_weights(snapshot, average.module.state_dict())
-            yield snapshot
-        finally:
-            forker.release()
+    def averagers(self, shadow: Shadow | None) -> Sequence[AveragedModel]:
+        return (self.run.objects if shadow is None else Objects.of(shadow)).averages[:1]
 
     @contextmanager
-    def scorer(self, model: nn.Module) -> Iterator[Scorer]:
-        if self.loss is None:
+    def copy(
+        self, shadow: Shadow | None, forker: ScoringForker, for_loss: bool
+    ) -> Iterator[Scorer]:
+        model = forker((shadow or self.run).model)
+        for average in self.averagers(shadow):
+            load_weights(model, average.module.state_dict())
+        if self.loss is None and for_loss:
             raise UnsupportedSetupError("no loss function was given")
-        with self.finished(model) as snapshot:
-            device, loss = next(snapshot.parameters()).device, partial(self.loss, snapshot)
 
-            def attempt(batch: Any) -> None:
-                with self.surroundings.streams.preserved():
-                    loss(batch)
+        def loss(batch: Any) -> Tensor:
+            assert self.loss is not None
+            return self.loss(model, batch)
 
-            prepare = partial(self.placement.move, device=device, loss=attempt)
-            yield Scorer(snapshot.eval(), prepare, loss)
+        def attempt(batch: Any) -> None:
+            with self.run.surroundings.streams.preserved():
+                loss(batch)
+
+        device = next(model.parameters()).device
+        yield Scorer(model, partial(self.placement.move, device=device, loss=attempt), loss)
 
 
 @dataclass
 class LoopOutput:
     """TensorBoard's writer and the flag that the user's loop reads: see `Output`."""
 
-    objects: Objects
     logdir: LogDir
     should_stop: bool = False
 
@@ -186,10 +187,7 @@ class LoopOutput:
         self.should_stop = True
 
     def hand_over(self, restore: Callable[[], None], step: int) -> None:
-        move_to_evaluation_point(self.objects.optimizers)
         restore()
-        for average in self.objects.averages[:1]:
-            load_weights(average.module, self.objects.model.state_dict())
 
     def close(self) -> None:
         """Close the writer, if it was opened here."""

@@ -18,6 +18,7 @@ from torchstab.isolation.surroundings import Surroundings
 from torchstab.loop.adapter import LogDir, LoopOutput, LoopRun, LoopScoring, Objects
 from torchstab.loop.placement import Placement
 from torchstab.shadows.original import State
+from torchstab.shadows.phase import Phase
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.monitor import Monitor
 from torchstab.studies.run import Progress, Stage
@@ -73,14 +74,14 @@ class StabilityLoop:
         _require_objects(self._objects)
         self._loader = loader
         self._loss = loss
-        self._output = LoopOutput(self._objects, logdir)
+        self._output = LoopOutput(logdir)
         self._epochs = None if epochs is None else require_count("epochs", epochs, 1)
         self._log_every = require_count("log_every_n_steps", log_every_n_steps, 1)
         self._accumulate = require_count("accumulate", accumulate, 1)
         self._session: Session | None = None
         self._counts = _Counts()
         self._is_resumed = False
-        self._in_step = True
+        self._phase: Phase | None = None
         self._left_as: Fingerprint = {}
         self._applied_at: dict[object, int] = {}
 
@@ -104,8 +105,8 @@ class StabilityLoop:
         surroundings = Surroundings(*objects.items, self._loss, devices=devices)
         run = LoopRun(objects, surroundings, self._is_resumed, self._accumulate)
         self._placement = Placement()
-        scoring = LoopScoring(self._loss, surroundings, self._objects_of, self._placement)
-        self._output = LoopOutput(objects, self._output.logdir)
+        scoring = LoopScoring(self._loss, run, self._placement)
+        self._output = LoopOutput(self._output.logdir)
         session = Session(self.studies, run, run, scoring, self._output)
         self._tap = session.tap(self._loader, ahead=self._accumulate + 8)
         self._session = session
@@ -193,16 +194,12 @@ class StabilityLoop:
             raise RuntimeError("Train inside the block: `with StabilityLoop(...) as run:`.")
         return self._session
 
-    def _objects_of(self, model: nn.Module) -> Objects:
-        shadow = self._running().lockstep.shadow_of(model)
-        return self._objects if shadow is None else _objects_of(shadow)
-
     def _step(self, function: Callable[..., T], batch: Any, variants: Mapping[int, Variant]) -> T:
         session, counts = self._running(), self._counts
         self._notice_outside_changes()
 
         def train(shadow: Shadow, own: Any) -> None:
-            function(*_objects_of(shadow).items, own)
+            function(*Objects.of(shadow).items, own)
 
         counts.batches += 1
         counts.batches_in_epoch += 1
@@ -226,14 +223,18 @@ class StabilityLoop:
         arguments: tuple[Any, ...],
         arguments_of: Callable[[Shadow], tuple[Any, ...]],
     ) -> T:
-        lockstep = self._running().lockstep
-        start = lockstep.mark()
-        self._in_step = False
+        phase = self._phase = Phase(
+            self._running().lockstep, lambda s: function(*Objects.of(s).items, *arguments_of(s))
+        )
+        phase.mark()
         result = function(*self._objects.items, *arguments)
-        lockstep.follow(start, lambda s: function(*_objects_of(s).items, *arguments_of(s)))
-        self._in_step = True
-        lockstep.end()
+        phase.complete()
+        self._phase = None
         return result
+
+    @property
+    def _in_step(self) -> bool:
+        return self._phase is None or self._phase.is_in_step
 
     def _is_seldom(self, function: Callable[..., object]) -> bool:
         """Whether `function` was not also applied after the step before, as a scheduler's is."""
@@ -278,12 +279,6 @@ class StabilityLoop:
             epoch_fraction=1.0 if stage is Stage.EPOCH else fraction,
             planned_epochs=self._epochs,
         )
-
-
-def _objects_of(shadow: Shadow) -> Objects:
-    objects = shadow.replica
-    assert isinstance(objects, Objects)
-    return objects
 
 
 def _require_objects(objects: Objects) -> None:

@@ -14,8 +14,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchstab.dashboard.folders import Destination
 from torchstab.data.training import TrainingData
+from torchstab.isolation.copying import ScoringForker
 from torchstab.measures.losses import LossMeter, Scorer
 from torchstab.shadows.original import Original
+from torchstab.shadows.shadow import Shadow
 
 
 class Stage(Enum):
@@ -68,17 +70,19 @@ class Optimization(Protocol):
 
 
 class Scoring(Protocol):
-    """Throw-away copies of the user's model or a shadow's. The caller mutes them."""
+    """What `FinalWeights` needs of a trainer. A `shadow` of None stands for the user's run."""
 
     @property
     def loss_advice(self) -> str:
         """A sentence on how the user can supply each example's loss."""
 
-    def finished(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
-        """`model`, to read only, as a run that ended now would leave it: averaged, for example."""
+    def averagers(self, shadow: Shadow | None) -> Sequence[object]:
+        """The callbacks or modules that put other weights in the model when training ends."""
 
-    def scorer(self, model: nn.Module) -> AbstractContextManager[Scorer]:
-        """A copy of the `finished` model in eval mode, and the way to its loss."""
+    def copy(
+        self, shadow: Shadow | None, forker: ScoringForker, for_loss: bool
+    ) -> AbstractContextManager[Scorer]:
+        """Copy the model with `forker`, and have copies of the `averagers` act on it."""
 
 
 class Output(Protocol):
@@ -112,7 +116,7 @@ class Run:
     meter: LossMeter
     loss_advice: str
     finished: Callable[[nn.Module], AbstractContextManager[nn.Module]]
-    """See `Scoring.finished`. The body runs muted."""
+    """See `FinalWeights.finished`. The body runs muted."""
     request_stop: Callable[[], None]
     has_seen_data: bool = False
     """Whether the model's first weights are known to have trained on these examples."""

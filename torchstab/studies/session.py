@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
-
-from torch import nn
 
 from torchstab import tags
 from torchstab.dashboard.board import Board
@@ -21,13 +19,13 @@ from torchstab.data.samples import Sample
 from torchstab.data.tap import Tap, require_tappable
 from torchstab.data.training import TrainingData
 from torchstab.errors import Problems, describe, warn
-from torchstab.isolation.surroundings import Sandbox
 from torchstab.isolation.weights import is_finite
-from torchstab.measures.losses import LossMeter, Scorer
+from torchstab.measures.losses import LossMeter
 from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.original import Original
 from torchstab.shadows.provenance import has_trained_on
+from torchstab.studies.final_weights import FinalWeights
 from torchstab.studies.run import Optimization, Output, Progress, Run, Scoring, Stage
 from torchstab.studies.study import Study
 
@@ -49,6 +47,7 @@ class Session:
     ) -> None:
         self.studies = studies
         self.lockstep = Lockstep(original, studies[0].name)
+        self.final_weights = FinalWeights(self.lockstep, scoring)
         self._original = original
         self._optimization = optimization
         self._scoring = scoring
@@ -85,13 +84,13 @@ class Session:
         original.surroundings.include_data(
             loader.dataset, loader.collate_fn, loader.generator, index_sampler(loader)
         )
-        meter = LossMeter(self._scorer, original.processes)
+        meter = LossMeter(self.final_weights.scorer, original.processes)
         meter.calibrate(original.model, Sample(data, data.examples, data.spread(64)))
         advice, stop = self._scoring.loss_advice, self._output.request_stop
-        run = Run(original, self._optimization, data, meter, advice, self._finished, stop)
         has_seen_data = original.is_resumed or has_trained_on(original.model, data)
-        has_seen_data = any(original.processes.gather(has_seen_data))
-        run = replace(run, has_seen_data=has_seen_data, caveats=self.lockstep.leaks.caveats)
+        start = any(original.processes.gather(has_seen_data)), self.lockstep.leaks.caveats
+        finished = self.final_weights.finished
+        run = Run(original, self._optimization, data, meter, advice, finished, stop, *start)
         self._run = run
         with Problems() as problems:
             for study in self.studies:
@@ -177,7 +176,8 @@ class Session:
             study.complete(keeper)
         for study in studies:
             study.kept_step = keeper.held_step
-        keeper.kept_path = self._output.hand_over(partial(keeper.restore, model), keeper.held_step)
+        restore = partial(self.final_weights.restore, keeper)
+        keeper.kept_path = self._output.hand_over(restore, keeper.held_step)
         return True
 
     def close(self, error: BaseException | None = None, in_step: bool = True) -> None:
@@ -298,25 +298,6 @@ class Session:
         with suppress(Exception):  # The studies say why a loss cannot be taken.
             return meter.tables(model, Sample(data, data.examples, data.spread(64)))[0].mean
         return None
-
-    def _sandbox_of(self, model: nn.Module) -> Sandbox | None:
-        shadow = None if model is self._original.model else self.lockstep.shadow_of(model)
-        return None if shadow is None else shadow.sandbox
-
-    @contextmanager
-    def _finished(self, model: nn.Module) -> Iterator[nn.Module]:
-        scratch = self._original.surroundings.scratch(like=self._sandbox_of(model))
-        with scratch, self._scoring.finished(model) as finished:
-            yield finished
-
-    @contextmanager
-    def _scorer(self, model: nn.Module, seed: int) -> Iterator[Scorer]:
-        surroundings = self._original.surroundings
-        scratch = surroundings.scratch(like=self._sandbox_of(model))
-        with scratch, self._scoring.scorer(model) as scorer:
-            surroundings.streams.seed(seed)
-            with self.lockstep.frozen.cached(scorer.model):
-                yield scorer
 
 
 def _next(before: Progress, last: Progress) -> Progress:

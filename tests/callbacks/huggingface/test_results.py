@@ -1,5 +1,6 @@
 """Guarantees D and E: what a run leaves on disk and in the logs, and which model it hands over."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from tests.callbacks.huggingface.projects import (
     tokenizer,
     tokens,
 )
-from tests.callbacks.huggingface.setups import MODELS, SETTINGS
+from tests.callbacks.huggingface.setups import MODELS, SETTINGS, calling
 from torchstab import Audit, Monitor, StabilityWarning, Stopping, Swap
 from torchstab.isolation.weights import same_memory
 
@@ -134,6 +135,27 @@ def test_the_audit_describes_the_model_that_load_best_model_at_end_loads():
     expected = Project().train(shorter, **LONG, eval_strategy="epoch", max_steps=step)
     assert_same_weights(trainer.model, expected.model)
     assert audit.estimates()["loss"] == shorter.estimates()["loss"]
+
+
+def test_a_callbacks_average_is_judged_and_kept_and_its_teacher_is_left_alone():
+    class Averages(tf.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **_):
+            self.average, self.teacher = copy.deepcopy(model), copy.deepcopy(model)
+
+        def on_step_end(self, args, state, control, model, **_):
+            for mean, own in zip(self.average.parameters(), model.parameters(), strict=True):
+                mean.data.lerp_(own.data, 0.3)
+
+        def on_train_end(self, args, state, control, model, **_):
+            model.load_state_dict(self.average.state_dict())
+
+    project, stopping = calling(Averages), Stopping(metric="loss", smooth=False, patience=100)
+    settings = {"lr_scheduler_type": "constant", "learning_rate": 0.1}
+    trainer = project.train(stopping, num_train_epochs=4, **settings)
+    shorter = project.train(max_steps=stopping.best_step, **settings)
+    assert stopping.best_step < trainer.state.global_step
+    assert_same_weights(trainer.model, shorter.model)
+    assert_same_weights(*(each.pop_callback(Averages).teacher for each in (trainer, shorter)))
 
 
 def test_each_fold_is_scored_by_a_run_that_never_saw_it():
