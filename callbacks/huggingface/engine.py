@@ -116,19 +116,17 @@ class Engine:
         tap, self._tap = self._tap, None
         if tap is not None:
             tap.remove()
-            is_retried = error is not None and self._first_weights is not None
-            is_retried = is_retried and should_reduce_batch_size(error)  # type: ignore[arg-type]
             self._session.close(error, in_step=self._step is not _Step.TAKEN)
-            if is_retried:
-                self._undo_first_steps()
-
-    def _undo_first_steps(self) -> None:
-        """A shadow runs out of memory after the model's step, which the next try must not keep."""
-        assert self._first_weights is not None
-        load_weights(self._run.model, self._first_weights)
-        for optimizer in self._run.optimizers:
-            optimizer.state.clear()
-        self._session.forget()
+            if (
+                self._first_weights
+                and isinstance(error, Exception)
+                and should_reduce_batch_size(error)
+            ):
+                # A shadow runs out of memory after the model's step. The next try starts afresh.
+                load_weights(self._run.model, self._first_weights)
+                for optimizer in self._run.optimizers:
+                    optimizer.state.clear()
+                self._session.forget()
 
     def point_to_kept(self) -> None:
         """Make the kept model the trainer's best, unless the user named a metric for that."""

@@ -162,14 +162,18 @@ class Engine:
         turn_to_last_step(self._internals.loaded_checkpoint)
 
     def _before_fit_start(self, first_hook: Method, *args: object) -> None:
-        streams = RandomStreams(devices=[self._trainer.strategy.root_device])
-        self._fit_start = HookSpan(lambda: self._run.state, streams)
+        self._fit_start = self._span()
         first_hook(*args)
 
     def _after_fit_start(self, go_on: Method) -> None:
         if self._fit_start is not None:
             self._fit_start.end()
+            self._sanity_check = self._span()
         go_on()
+
+    def _span(self) -> HookSpan:
+        streams = RandomStreams(devices=[self._trainer.strategy.root_device])
+        return HookSpan(lambda: self._run.state, streams)
 
     def _tap(self, load_states: Method) -> None:
         self._feeder.tap()
@@ -190,6 +194,8 @@ class Engine:
         groups = {callback.state_key: callback.study.group for callback in self._callbacks}
         patches.wrap(self._trainer.strategy, "save_checkpoint", partial(save_checkpoint, groups))
         if self._fit_start is not None:
+            self._sanity_check.end()
+            self._lockstep.leaks.before_first_check = self._sanity_check
             with off_rank_zero():
                 self._lockstep.redo(self._fit_start, lambda s: ShadowTrainer.of(s).start_fit())
 
@@ -238,6 +244,8 @@ class Engine:
             self._phase.mark()
 
     def _batch(self, advance: Method, fetcher: Any) -> None:
+        versions: Versions
+
         def work(shadow: Shadow, trainer: ShadowTrainer) -> None:
             with versions.weighted(shadow):
                 self._stacking.train(shadow, versions.take(shadow), fetcher.done)
@@ -257,7 +265,6 @@ class Engine:
             phase.mark()
             return fetched, fetcher.done
 
-        versions: Versions
         phase, ends_epoch = LightningPhase(self._lockstep, work, self._stacking.finish), False
         with self._in_phase(phase):
             self._batches_at_phase_start = self._internals.batches_done

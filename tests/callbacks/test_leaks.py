@@ -100,6 +100,18 @@ def test_examples_that_reach_a_shadow_by_another_way_are_refused():
         audited(retrieving("on_train_start", "tensors"))
 
 
+def test_a_bank_that_only_the_sanity_check_fills_ends_the_audit():
+    class FillsOnce(Retrieves):
+        val_dataloader, validation_step = Retrieves.train_dataloader, Retrieves.training_step
+
+        def on_validation_start(self):
+            if len(self.keys) == 1:
+                self.remember(self.train_dataloader())
+
+    with pytest.warns(StabilityWarning, match="training examples into keys"):
+        audited(FillsOnce(), epochs=2, num_sanity_val_steps=1)
+
+
 def test_figures_that_may_come_from_the_examples_are_named_beside_the_estimate():
     class Centred(Memorizer):
         def on_train_start(self):

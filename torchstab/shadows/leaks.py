@@ -63,11 +63,14 @@ class Leaks:
     Attributes:
         trained: The weights that the model has had in this run.
         caveats: Sentences on what may have leaked, where it cannot be known.
+        before_first_check: Of hooks that the model alone ran before training. Shadows run them
+            later, and so may have replaced by the first check what they inherited from them.
     """
 
     def __init__(self, original: Original, data: TrainingData) -> None:
         self.trained = TrainedWeights()
         self.caveats: list[str] = []
+        self.before_first_check: HookSpan | None = None
         self._original, self._data = original, data
         self._has_doubted = False
 

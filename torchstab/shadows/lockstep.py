@@ -280,6 +280,13 @@ class Lockstep:
             self.has_lost_track = self._trouble is None
             self.abandon(self._trouble or cause)
 
+    def before_check(self) -> None:
+        """The studies are about to take a check. Call `agree` next."""
+        self.leaks.record(self.shadows)
+        span, self.leaks.before_first_check = self.leaks.before_first_check, None
+        if span is not None and (cause := self.leaks.find(self.shadows, span)):
+            self.report_trouble(cause)
+
     def noise_floor(self) -> float:
         """How far kernels that do not repeat have taken a copy on the same data from the model."""
         if not self._drifter.is_awake:

@@ -79,7 +79,7 @@ class FinalWeights:
         optimizers = (self._original if shadow is None else shadow.replica).state.optimizers
         surroundings, averagers = self._original.surroundings, self._scoring.averagers(shadow)
         forker = ScoringForker(surroundings.streams.generators)
-        with surroundings.scratch(like=shadow and shadow.sandbox):
+        with surroundings.scratch(like=None if shadow is None else shadow.sandbox):
             try:
                 two_point = _with_second_iterate(optimizers)
                 for optimizer in () if two_point or averagers else optimizers:
@@ -106,7 +106,7 @@ class FinalWeights:
         return [
             held
             for held, part in self._held_copies(finished)
-            if are_equal(*([p.detach() for p in each.parameters()] for each in (held, part)))
+            if are_equal([*held.parameters()], [*part.parameters()])
         ]
 
     def _held_copies(self, model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:

@@ -242,12 +242,12 @@ class Session:
         return data
 
     def _take_readings(self, progress: Progress, checked: Sequence[Study]) -> None:
+        if checked:
+            self.lockstep.before_check()
         if checked or progress.is_logged or self.lockstep.is_on_trial:
             self.lockstep.agree()
             self._withdraw_unchecked(progress, is_checked=bool(checked))
             noise = self.lockstep.noise_floor()
-            if checked:
-                self.lockstep.leaks.record(self.lockstep.shadows)
             for study in self.studies:
                 if study in checked or progress.is_logged:
                     self._read(study, progress, study in checked, noise)
