@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchstab.isolation.code import names_of, own_methods
+from torchstab.isolation.code import functions_of, names_of
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.fingerprint import outline
 from torchstab.isolation.surroundings import Surroundings
@@ -127,7 +127,8 @@ def test_annotations_are_not_methods():
         def step(self):
             pass
 
-    assert [method.__name__ for method in own_methods(Annotated)] == ["step"]
+    methods = [f for member in vars(Annotated).values() for f in functions_of(member)]
+    assert [method.__name__ for method in methods] == ["step"]
 
 
 @pytest.mark.parametrize(

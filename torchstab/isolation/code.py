@@ -66,14 +66,6 @@ def functions_of(member: object) -> list[FunctionType]:
     return [f for f in behind if type(f) is FunctionType and f.__name__ != "__annotate__"]
 
 
-def own_methods(cls: type) -> Iterator[FunctionType]:
-    """The methods of `cls` that do not come from torch, Lightning or the like."""
-    for base in cls.__mro__:
-        if package_of(base.__module__) not in _CORE:
-            for member in list(vars(base).values()):
-                yield from functions_of(member)
-
-
 @dataclass(frozen=True)
 class Names:
     """What a piece of code, and the functions nested in it, refer to.

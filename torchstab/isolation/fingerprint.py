@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
-from torchstab.isolation.code import names_of, own_methods
 from torchstab.isolation.stand_ins import is_output
 from torchstab.isolation.torch_internals import (
     MODULE_BOOKKEEPING,
@@ -82,7 +80,7 @@ def fingerprint(
                 summary[prefix + name] = value
             elif not issubclass(type(value), Tensor):
                 summary[prefix + name] = outline(value)
-            elif not _is_cache(module, name):
+            elif not forward_hook_counts(module)[0]:  # As under weight_norm, a hook makes it anew.
                 tensors[prefix + name] = value
         summary[f"{prefix}hooks"] = forward_hook_counts(module)
         for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
@@ -148,18 +146,6 @@ def _trace(value: Any) -> object:
         # Parameters are followed by their values, which may be swapped out and back.
         return id(value), None if issubclass(cls, nn.Parameter) else version_of(value)
     return (len(value),) if issubclass(cls, (dict, *SEQUENCES)) else id(value)
-
-
-def _is_cache(module: nn.Module, name: str) -> bool:
-    """Whether every forward pass writes this tensor attribute anew."""
-    cls: type = type(module)
-    return forward_hook_counts(module)[0] > 0 or name in _stored_by_forward(cls)
-
-
-@cache
-def _stored_by_forward(cls: type) -> frozenset[str]:
-    methods = [method for method in own_methods(cls) if method.__name__ == "forward"]
-    return frozenset(name for method in methods for name in names_of(method.__code__).assigned)
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -74,6 +74,16 @@ def test_a_callback_that_copies_weights_is_mirrored_from_then_on():
     assert_same_weights(monitor.shadows[0], project.train(swap=SWAP).model)
 
 
+def test_a_callback_that_reads_the_data_before_training_gets_them_without_the_block():
+    class Counts(tf.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, train_dataloader, **_):
+            model.counts = torch.cat([batch["labels"] for batch in train_dataloader]).bincount()
+
+    stopping = Stopping(block=range(8), patience=100)
+    model = calling(Counts).train(stopping, num_train_epochs=1).model
+    assert model.counts.sum() - stopping.shadows[0].counts.sum() == 8
+
+
 def test_a_late_change_on_the_first_process_alone_gives_no_wrong_reading():
     class Shrinks(tf.Trainer):
         def compute_loss(self, model, inputs, **options):
