@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
 from PIL import Image
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -100,10 +102,40 @@ def test_tensors_are_surveyed_at_once_as_they_would_be_one_by_one():
     assert np.array_equal(at_once.copies, one_by_one.copies)
 
 
+PARTS = st.sampled_from(
+    [
+        st.text(max_size=20),
+        st.lists(st.integers(), max_size=12),
+        st.lists(st.text(max_size=2), max_size=3),
+        st.none() | st.floats() | st.integers() | st.binary(max_size=3),
+        st.floats(),
+        arrays.arrays(
+            st.sampled_from(["f2", "f8", "?", "u1", "c8"]),
+            arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=9),
+        ),
+        arrays.arrays("f4", (8, 9)).map(torch.tensor),
+        arrays.arrays("f8", 12),
+    ]
+)
+
+
+@pytest.mark.filterwarnings("error")
+@given(
+    st.lists(PARTS, min_size=1, max_size=3).flatmap(
+        lambda parts: st.lists(st.tuples(*parts), min_size=9, max_size=9)
+    )
+)
+def test_examples_of_any_form_can_be_divided(examples):
+    split = folds_of(examples, 2, stratify=False)
+    assert sorted(key for block in split.blocks for key in block.scored) == list(range(9))
+
+
 def test_copies_whose_labels_disagree_are_listed():
     split = folds_of(table([*range(40), 3, 5], [0] * 40 + [0, 1]))
     assert split.conflicts == [[5, 41]]
-    assert "4 examples are related, in 2 sets" in split.observations[0]
+    assert (
+        "4 examples are related: they are copies of each other, in 2 sets" in split.observations[0]
+    )
 
 
 def test_oversampled_rows_of_a_one_hot_table_are_copies():

@@ -164,6 +164,7 @@ class Reader:
             paths = dict.fromkeys(path for parts in some for path in parts)
             yield self._of_columns({path: [parts.get(path) for parts in some] for path in paths})
 
+    @np.errstate(all="ignore")  # Data may hold NaN and infinities.
     def _of_columns(self, columns: Mapping[str, Any]) -> Contents:
         layout = self.layout
         found = Contents([None] * max(map(len, columns.values()), default=0))
@@ -192,9 +193,10 @@ class Reader:
         own = batches[path]
         if others:
             own = [np.column_stack([np.concatenate(batches[each]) for each in (path, *others)])]
-        is_tokens = own[0].dtype == np.int64 and own[0].ndim == 2
-        sketch = sketch_symbols if is_tokens or path in self.layout.texts else sketch_numbers
-        return np.concatenate(list(map(sketch, own)))
+        is_text = path in self.layout.texts
+        are_symbols = (each.ndim == 2 and (is_text or each.dtype == np.int64) for each in own)
+        sketches = (sketch_symbols if found else sketch_numbers for found in are_symbols)
+        return np.concatenate([sketch(each) for sketch, each in zip(sketches, own, strict=True)])
 
 
 def _label(part: Any, numbers: np.ndarray | None) -> Any:

@@ -73,13 +73,15 @@ def require_examples(name: str, dataset: Any) -> None:
 
 
 def as_plain(column: Any) -> Any:
-    """An array, a tensor or a table as nested tuples of Python values, which hash by value."""
+    """An array, a tensor or a table as nested tuples of Python values, with None for missing."""
     if isinstance(column, Mapping):
         return {key: as_plain(value) for key, value in column.items()}
     column = column.to_numpy() if hasattr(column, "to_numpy") else column
     column = column.tolist() if hasattr(column, "tolist") else column
-    is_several = isinstance(column, Sequence) and not isinstance(column, str | bytes)
-    return tuple(map(as_plain, column)) if is_several else column
+    if isinstance(column, Sequence) and not isinstance(column, str | bytes):
+        return tuple(map(as_plain, column))
+    # NaN and NaT do not equal themselves, and pandas' NA cannot say.
+    return column if (column == column) is True else None
 
 
 def _agree(name: str, first: Any, second: Any) -> bool:

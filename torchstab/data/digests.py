@@ -85,7 +85,7 @@ def repeats_by_chance(digests: np.ndarray, examples: Sequence[Sequence[Any]]) ->
         examples: The parts of each of a sample of them.
     """
     rows = [np.concatenate([_features(part) for part in parts]) for parts in examples]
-    width = max(map(len, rows))
+    width = max(1, *map(len, rows))
     # Pictures, texts and tokens are no table. A mask of varying length is one category.
     is_tokens = len(set(map(len, rows))) > 1 and any(row.max(initial=0) > 1 for row in rows)
     if width > _MAX_FEATURES or is_tokens or any(isinstance(part, str) for part in examples[0][:1]):

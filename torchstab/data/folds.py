@@ -11,7 +11,7 @@ import numpy as np
 
 from torchstab.data.splitter import Block, Split, Splitter, are_resumable
 from torchstab.data.training import TrainingData
-from torchstab.errors import describe, plain, require_count
+from torchstab.errors import describe, require_count
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.swaps import Key, LeaveOut, Swap, as_keys
 
@@ -37,10 +37,14 @@ class FoldPlan:
     def __init__(self, folds: Folds = 5, seed: int = 0) -> None:
         self.seed = require_count("seed", seed, 0)
         self.folds: int | CrossValidator | list[tuple[list[Key], list[Key]]]
-        if isinstance(plain(folds), str) or not isinstance(plain(folds), CrossValidator | Iterable):
+        if isinstance(folds, str) or getattr(folds, "ndim", None) == 0:
             self.folds = require_count("folds", folds, 2)
+        elif isinstance(folds, CrossValidator):
+            self.folds = folds
+        elif isinstance(folds, Iterable):
+            self.folds = _listed(folds)
         else:
-            self.folds = folds if isinstance(folds, CrossValidator) else _listed(folds)
+            self.folds = require_count("folds", folds, 2)
 
     def draw(self, data: TrainingData, stored: Sequence[LeaveOut | Swap] = ()) -> Split:
         """Choose the folds. A resumed run goes on by the swaps that it `stored`, if they fit.
@@ -125,7 +129,7 @@ def folds_digest(blocks: Sequence[Block]) -> str:
 
 
 def _listed(pairs: Iterable[Any]) -> list[tuple[list[Key], list[Key]]]:
-    listed = []
+    listed: list[tuple[list[Key], list[Key]]] = []
     for pair in pairs:
         if not hasattr(pair, "__len__") or len(pair) != 2:
             raise TypeError(

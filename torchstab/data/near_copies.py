@@ -30,11 +30,11 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 def sketch_numbers(batch: np.ndarray) -> np.ndarray:
     """A short row for each example of `batch`. Similar examples get similar rows."""
     sides = sorted(np.argsort(batch.shape[1:], kind="stable")[-2:] + 1)
-    if len(sides) == 2 and min(batch.shape[side] for side in sides) >= 8:
+    if batch.size and len(sides) == 2 and min(batch.shape[side] for side in sides) >= 8:
         return _thumbnails(np.moveaxis(batch, sides, (-2, -1)))
-    rows = np.nan_to_num(batch.reshape(len(batch), -1).astype(np.float32), posinf=0, neginf=0)
+    rows = _bounded(batch).reshape(len(batch), batch[0].size)
     # Columns are added up with random signs, which keeps distances about as they were.
-    folds = math.ceil(rows.shape[1] / _WIDTH)
+    folds = max(math.ceil(rows.shape[1] / _WIDTH), 1)
     padded = np.zeros((len(rows), folds * _WIDTH), np.float32)
     padded[:, : rows.shape[1]] = rows
     if folds == 1:
@@ -45,7 +45,7 @@ def sketch_numbers(batch: np.ndarray) -> np.ndarray:
 def sketch_symbols(batch: np.ndarray) -> np.ndarray:
     """The same for tokens or the bytes of a text, from the runs of three that occur in it."""
     sketches = np.zeros((len(batch), _WIDTH), np.float32)
-    for sketch, row in zip(sketches, batch.reshape(len(batch), -1).astype(np.uint64), strict=True):
+    for sketch, row in zip(sketches, batch.astype(np.uint64), strict=True):
         runs = np.unique(((row[:-2] * _MIXER + row[1:-1]) * _MIXER + row[2:]) * _MIXER)
         hashes = (runs >> np.uint64(40)).astype(int)
         sketch += np.bincount(hashes // 2 % _WIDTH, hashes % 2 * 2 - 1, _WIDTH)
@@ -91,11 +91,16 @@ def near_pairs(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(first), np.concatenate(second)
 
 
+def _bounded(values: np.ndarray) -> np.ndarray:
+    """As float32 with no NaN, and small enough to be squared and added up."""
+    return np.nan_to_num(values.astype(np.float32).clip(-1e15, 1e15), copy=False)
+
+
 def _thumbnails(pictures: np.ndarray) -> np.ndarray:
     """Small grey versions, which ignore size, brightness, contrast and mirroring."""
     height, width = pictures.shape[-2:]
     planes = pictures.reshape(len(pictures), -1, height, width).astype(np.float32, copy=False)
-    planes = np.nan_to_num(_pooling(height) @ planes @ _pooling(width).T, posinf=0, neginf=0)
+    planes = _bounded(_pooling(height) @ planes @ _pooling(width).T)
     small = np.average(planes, 1, _LUMA if planes.shape[1] == len(_LUMA) else None)
     small -= small.mean((1, 2), keepdims=True)
     small /= small.std((1, 2), keepdims=True).clip(1e-12)

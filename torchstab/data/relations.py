@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -128,17 +128,26 @@ class Relations:
                 f"series, which need gap={found.windows.gap} around what is held out."
             )
         if sets:
+            related, exactly = sum(map(len, sets)), sum(map(len, _sets(exact)))
+            kind = "copies" if exactly == related else "near copies"
+            kind += f" ({exactly:,} of them exact)" * (0 < exactly < related)
+            where = (
+                "one set"
+                if len(sets) == 1
+                else f"{len(sets):,} sets of up to {max(map(len, sets)):,}"
+            )
             sentences.append(
-                f"{sum(map(len, sets)):,} examples are related, in {len(sets):,} sets of up to "
-                f"{max(map(len, sets)):,}; {sum(map(len, _sets(exact))):,} of them have an exact "
-                f"copy, and the rest a near one. If they are separate draws, pass "
-                f"deduplicate=False."
+                f"{related:,} examples are related: they are {kind} of each other, in {where}. If "
+                f"they are separate draws, pass deduplicate=False."
             )
         if self.conflicts:
-            sentences.append(f"In {len(self.conflicts):,} sets of copies the labels disagree.")
+            count = sum(map(len, self.conflicts))
+            sentences.append(f"{count:,} examples have an exact copy with another label.")
         return " ".join(sentences) or "No copies were found among the examples."
 
     def _tie_groups(self, groups: list[Any]) -> None:
+        # A row of a table has no id if all its columns are missing.
+        groups = [None if isinstance(g, tuple) and set(g) == {None} else g for g in groups]
         numbers = _numbered(groups)
         joined = _components([numbers, self.copies])
         # Copies can chain many groups into one. They are then left out unscored instead.
@@ -156,29 +165,21 @@ def _aligned(name: str, column: Any, data: TrainingData) -> list[Any]:
     """The column's value for each candidate, with None for every kind of missing value."""
     if data.is_stream:
         try:
-            return [_known(as_plain(column[key])) for key in data.candidates]
+            return [as_plain(column[key]) for key in data.candidates]
         except (LookupError, TypeError) as error:
             raise ValueError(
                 f"{name}= needs an entry for each example of the stream. Pass a mapping whose keys "
                 f"are what example_key returns, such as {data.candidates[0]!r}."
             ) from error
     values, size = as_plain(column), len(data.examples)
-    has_keys = isinstance(values, tuple) or (isinstance(values, dict) and 0 in values)
+    has_keys = isinstance(values, tuple) or (isinstance(values, Mapping) and 0 in values)
     if not has_keys or len(values) != size:
         got = f"has {len(values)} entries" if has_keys else f"is a {type(column).__name__}"
         raise ValueError(
             f"{name}= {got}, but the training set has {size} examples. Give one entry for each, "
             f"in the dataset's order: a list, an array, or a DataFrame of several columns."
         )
-    return [_known(values[key]) for key in data.candidates]
-
-
-def _known(value: Any) -> Any:
-    if isinstance(value, tuple):
-        parts = tuple(map(_known, value))
-        return parts if any(part is not None for part in parts) else None
-    # NaN and NaT do not equal themselves, and pandas' NA cannot say.
-    return value if (value == value) is True else None
+    return [values[key] for key in data.candidates]
 
 
 def _numbered(values: Iterable[Any]) -> np.ndarray:

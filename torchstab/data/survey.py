@@ -140,9 +140,9 @@ def _windows(layout: Layout, contents: Contents) -> Timeline | None:
     """By the trace that joins the examples into the fewest series."""
     found = []
     for (path, axis), traces in contents.traces.items():
-        steps = layout.shapes[path][axis]
+        steps = max([traces.shape[1], *layout.shapes[path][axis : axis + 1]])
         # The target, which is taken to come last, reaches that much further.
         target = [shape for other, shape in layout.shapes.items() if other != path][-1:]
         ahead = min(max(target[0], default=1), steps) if target else 0
-        found.append(find_windows(traces, max(steps, traces.shape[1]) + ahead))
+        found.append(find_windows(traces, steps + ahead))
     return min(filter(None, found), key=lambda timeline: timeline.series.max(), default=None)

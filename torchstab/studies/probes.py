@@ -8,12 +8,12 @@ import numpy as np
 from torchstab.data.samples import Sample
 from torchstab.errors import describe
 from torchstab.studies.run import Run
-from torchstab.swaps import Swap
+from torchstab.swaps import DataChange
 
 DEFAULT_PROBE_SIZE = 128
 
 
-def choose_probe(run: Run, probe: Any, swaps: Sequence[Swap], seed: int) -> Sample:
+def choose_probe(run: Run, probe: Any, swaps: Sequence[DataChange], seed: int) -> Sample:
     """The user's `probe`, or else training examples that no swap touches."""
     if probe is not None:
         sample = Sample(run.data, probe, range(len(probe)))

@@ -58,7 +58,7 @@ class SwapLosses:
             largest = torch.maximum(largest, sizes)
             keys = shadow.swap.indices[:DEFAULT_PROBE_SIZE]
             rise = (own_taken - taken)[[self._places[key] for key in keys]].nanmean()
-            changes.swapped.append((keys[0], float(rise), _yardstick(moved, len(keys))))
+            changes.swapped.append((keys[0], float(rise), _chance_change(moved, len(keys))))
         values, order = largest.topk(min(MOST_AFFECTED, len(largest)))
         probe_keys = [self._samples[0].keys[place] for place in order.tolist()]
         changes.affected = list(zip(probe_keys, values.tolist(), strict=True))
@@ -69,7 +69,7 @@ class SwapLosses:
         return probe.mean, probe.values, taken.values
 
 
-def _yardstick(moved: Tensor, count: int) -> float:
+def _chance_change(moved: Tensor, count: int) -> float:
     """How far the mean loss of `count` examples may move with no swap of their own.
 
     One example stands out if it moves more than any untouched one. A mean of several varies less

@@ -70,7 +70,7 @@ class Audit(Study):
             many examples on each side of each.
         stratify: Balance the folds over classes. By default, where examples have class labels.
             False turns it off. A sequence gives the labels.
-        deduplicate: Keep exact duplicates in one fold.
+        deduplicate: False turns off the search for copies, near copies and overlapping windows.
         eval_dataset: The training examples in the same order, without augmentation, to score.
         example_key: For an IterableDataset: returns the int or str that identifies an example.
         predict: Takes a model and a batch, and returns the model's outputs. Only needed where the

@@ -94,6 +94,11 @@ class Stopping(Study):
 
     prefixes = (tags.STOPPING,)
     can_stop = True
+    _judged: str
+    """What the score is, as a noun."""
+    _blocks_digest: str | None
+    _observations: list[str]
+    _caveats: list[str]
 
     def __init__(
         self,
@@ -196,7 +201,7 @@ class Stopping(Study):
         """
         if audits := self._audits():
             return audits[0].calibration(bias)
-        if (found := self._predictions and self._predictions.calibration(bias)) is None:
+        if self._predictions is None or (found := self._predictions.calibration(bias)) is None:
             raise ValueError(
                 f'{self.name} has no calibration. That takes rule="minimum", and finite '
                 f"predictions from a check of the model's present weights. {KEPT_PREDICTIONS}"
@@ -358,7 +363,7 @@ class Stopping(Study):
         )
         if (own := self._predictions) and (calibration := own.calibration()):
             report.files.setdefault(FILE_NAME, calibration.to_json())
-            report.stop.skill = own.predictions and Skill.of(own.predictions)
+            report.stop.skill = None if own.predictions is None else Skill.of(own.predictions)
 
     @property
     def _predictions(self) -> BlockPredictions | None:
@@ -455,10 +460,10 @@ class Stopping(Study):
         if progress:
             self._judge.load_state_dict(progress["judge"])
         self._best = BestState.from_state_dict(progress.get("best", {}))
-        self._judged: str = progress.get("judged", "score")
-        self._blocks_digest: str | None = progress.get("blocks")
-        self._observations: list[str] = progress.get("observations", [])
-        self._caveats: list[str] = progress.get("caveats", [])
+        self._judged = progress.get("judged", "score")
+        self._blocks_digest = progress.get("blocks")
+        self._observations = progress.get("observations", [])
+        self._caveats = progress.get("caveats", [])
 
     def _progress_from_format_1(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
         return formats.from_format_1(progress)
