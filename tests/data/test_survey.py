@@ -216,6 +216,7 @@ def test_past_the_limit_the_summary_says_what_was_not_searched(monkeypatch):
     split = folds_of(table([*range(49), 0]))
     assert split.related[0] == split.related[49]
     assert "Near copies were not looked for, as there are over 49" in split.observations[1]
+    assert "hold no arrays" in folds_of([(f"{i}.png", i % 2) for i in range(20)]).observations[1]
 
 
 def standardized(windows):

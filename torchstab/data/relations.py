@@ -68,9 +68,8 @@ class Relations:
 
     def related_to(self, places: np.ndarray) -> np.ndarray:
         """For each example, whether a shadow must go without it for `places` to be unseen."""
-        related = np.isin(self.units, self.units[places]) | np.isin(
-            self.copies, self.copies[places]
-        )
+        related = np.isin(self.units, self.units[places])
+        related |= np.isin(self.copies, self.copies[places])
         return related if self.timeline is None else related | self.timeline.near(places)
 
     def draws(self) -> np.ndarray:
@@ -131,11 +130,8 @@ class Relations:
             related, exactly = sum(map(len, sets)), sum(map(len, _sets(exact)))
             kind = "copies" if exactly == related else "near copies"
             kind += f" ({exactly:,} of them exact)" * (0 < exactly < related)
-            where = (
-                "one set"
-                if len(sets) == 1
-                else f"{len(sets):,} sets of up to {max(map(len, sets)):,}"
-            )
+            where = f"{len(sets):,} sets of up to {max(map(len, sets)):,}"
+            where = "one set" if len(sets) == 1 else where
             sentences.append(
                 f"{related:,} examples are related: they are {kind} of each other, in {where}. If "
                 f"they are separate draws, pass deduplicate=False."

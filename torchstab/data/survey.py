@@ -88,12 +88,13 @@ def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
     found.windows = _windows(layout, contents)
     if found.windows or has_gap or not search:
         return found
-    if not is_small:
+    if not is_small or not contents.sketches:
+        why = f"there are over {near_copies.MAX_SEARCHED:,} examples"
+        why = "the examples hold no arrays, pictures or texts" if is_small else why
         found.unsearched = (
-            f"Near copies were not looked for, as there are over {near_copies.MAX_SEARCHED:,} "
-            f"examples. If there are any, pass groups=."
+            f"Near copies were not looked for, as {why}. If there are any, pass groups=."
         )
-    elif contents.sketches and set(layout.sketched) & set(inputs):
+    elif set(layout.sketched) & set(inputs):
         first, second = near_copies.near_pairs(contents.sketches[None][firsts])
         # Processes must agree on their folds, whatever their rounding.
         found.near = data.gather((firsts[first], firsts[second]))[0]
