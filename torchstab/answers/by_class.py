@@ -36,16 +36,16 @@ def by_class(p: Predictions, widening: Widening, names: Sequence[str] | None) ->
     rows, units = {}, p.row_units
     for number, is_member, is_said in marks:
         if is_member.any() or is_said.any():
-            rows[class_name(number, names)] = {
-                "examples": int(is_member.sum()),
-                "predicted": int(is_said.sum()),
-                **_share("recall", is_said[is_member], units[is_member], widening),
-                **_share("precision", is_member[is_said], units[is_said], widening),
-            }
-    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("class")
+            recall = _share(is_said[is_member], units[is_member], widening)
+            precision = _share(is_member[is_said], units[is_said], widening)
+            counts = int(is_member.sum()), int(is_said.sum())
+            rows[class_name(number, names)] = (*counts, *recall, *precision)
+    ends = [name + end for name in ("recall", "precision") for end in ("", "_low", "_high")]
+    index = pd.Index(rows, name="class")
+    return pd.DataFrame(list(rows.values()), index, ["examples", "predicted", *ends])
 
 
-def _share(name: str, hits: Tensor, units: Tensor, widening: Widening) -> dict[str, float]:
+def _share(hits: Tensor, units: Tensor, widening: Widening) -> tuple[float, float, float]:
     scores = Scores(hits.double(), torch.ones(len(hits)), units)
     found = Measurement.of_share(scores).estimate(widening)
-    return {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
+    return found.value, found.low, found.high
