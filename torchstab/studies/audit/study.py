@@ -117,7 +117,8 @@ class Audit(Study):
         self._split: Split | None = None
         self._heldout: HeldOut | None = None
         self._order = torch.zeros(0, dtype=torch.long)
-        self._set_progress({})
+        self._record, self._gallery = Record(), Gallery()
+        self._judged: tuple[Snapshot, Flags] | None = None
 
     def estimates(self, metrics: Metrics | None = None) -> dict[str, Estimate]:
         """How the model will do on new data: "loss", "gap", and a classifier's "accuracy".
@@ -380,7 +381,7 @@ class Audit(Study):
             {key: each.title for key, each in snapshot.measurements.items() if each.title},
             snapshot.task,
             snapshot.skill,
-            classes and by_class(classes, snapshot.widening, record.class_names),
+            by_class(classes, snapshot.widening, record.class_names) if classes else None,
             self._caveats(snapshot),
             record.conflicts,
         )
@@ -391,7 +392,7 @@ class Audit(Study):
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
         self._record = Record.from_state_dict(progress) if progress else Record()
         self._gallery = Gallery()
-        self._judged: tuple[Snapshot, Flags] | None = None
+        self._judged = None
 
     def _progress_from_format_2(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
         return format_2.migrated(progress)
