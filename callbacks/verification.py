@@ -23,7 +23,8 @@ from torchstab.callbacks.lightning.namespaces import DualCallback
 from torchstab.data.edits import Demand
 from torchstab.data.loaders import dataset_of, source_of
 from torchstab.data.partners import MIXING_CAVEAT, mixes_examples
-from torchstab.data.swapped import swap_loader
+from torchstab.data.swapped import SubstitutingTap, swap_loader
+from torchstab.data.tap import Tap
 from torchstab.data.training import ExampleKey, TrainingData
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.patches import Patches
@@ -223,22 +224,36 @@ class _OnChangedData(DualCallback):
         self._change, self._data, self._position = change, data, position
         self._keeps_size = keeps_size
         self._patches = Patches()
+        self._taps: list[Tap] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         def change(load_states: Callable[[], None]) -> None:
             assert internals.loaders is not None
+            self._remove_taps()
             loaders = internals.loaders.flattened
-            dataset = dataset_of(loaders[self._position])
-            demand = Demand(self._keeps_size, pl_module)
-            for loader in loaders:
-                if dataset_of(loader) is dataset and source_of(loader) not in self._patches.owners:
-                    swap_loader(loader, self._change, self._data, self._patches, demand)
+            dataset, demand = (
+                dataset_of(loaders[self._position]),
+                Demand(self._keeps_size, pl_module),
+            )
+            for loader in {id(one): one for one in loaders if dataset_of(one) is dataset}.values():
+                self._apply(loader, demand)
             load_states()
 
         internals = Internals(trainer)
         internals.wrap(Part.LOADERS_READY, change, self._patches)
 
+    def _apply(self, loader: Any, demand: Demand) -> None:
+        if isinstance(self._change, LeaveOut):
+            self._taps.append(SubstitutingTap(loader, [self._change], self._data, demand=demand))
+        elif source_of(loader) not in self._patches.owners:
+            swap_loader(loader, self._change, self._data, self._patches, demand)
+
+    def _remove_taps(self) -> None:
+        while self._taps:
+            self._taps.pop().remove()
+
     def teardown(self, *args: object, **kwargs: object) -> None:
+        self._remove_taps()
         self._patches.undo()
 
     on_exception = teardown

@@ -13,13 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from tests.optim import lightning_harness
-from torchstab.callbacks.lightning.internals import Internals, Part
-from torchstab.callbacks.lightning.namespaces import DualCallback
-from torchstab.data.edits import Demand
-from torchstab.data.loaders import dataset_of
-from torchstab.data.swapped import swap_loader
+from torchstab.callbacks import verification
 from torchstab.data.training import TrainingData
-from torchstab.isolation.patches import Patches
 
 SIZE = 24
 _generator = torch.Generator().manual_seed(0)
@@ -115,22 +110,18 @@ def seed_all(seed=0):
     random.seed(seed)
 
 
-class OwnBatches(DualCallback):
+class OwnBatches(verification._OnChangedData):
     def __init__(self, change, project):
-        self.change, self.project, self.patches = change, project, Patches()
+        super().__init__(change, None, project.options.get("loader", 0), project.keeps_size)
+        self.example_key = project.options.get("example_key")
 
     def setup(self, trainer, module, stage):
-        self.internals, self.data = Internals(trainer), None
-        self.internals.wrap(Part.LOADERS_READY, self.apply, self.patches)
+        self.batches = trainer.overfit_batches or None
+        super().setup(trainer, module, stage)
 
-    def apply(self, load_states):
-        loaders, options = self.internals.loaders.flattened, self.project.options
-        chosen = loaders[options.get("loader", 0)]
-        self.data = self.data or TrainingData(chosen, options.get("example_key"))
-        demand = Demand(self.project.keeps_size, self.internals.trainer.lightning_module)
-        for loader in [each for each in loaders if dataset_of(each) is dataset_of(chosen)]:
-            swap_loader(loader, self.change, self.data, self.patches, demand)
-        load_states()
+    def _apply(self, loader, demand):
+        self._data = self._data or TrainingData(loader, self.example_key, batches=self.batches)
+        super()._apply(loader, demand)
 
 
 @dataclass

@@ -76,7 +76,7 @@ def assert_guarantees_of_folds(project):
     audit, model = audited()
     assert next_draws() == draws
     assert_same_weights(model, plain)
-    assert (any(s.filling for s in audit.study.group)) == project.keeps_size
+    assert any(shadow.filling for shadow in audit.study.group) == project.keeps_size
     if not project.draws_by_rows:
         # A stack equals separate runs only up to rounding.
         alone = audited(stack=False)[0] if any(s.has_stacked for s in audit.study.group) else audit

@@ -11,7 +11,8 @@ from torchstab.callbacks import verify
 
 
 @pytest.mark.parametrize(
-    "name", ["augmentation", "stream", "several_loaders", "users_mirrored", "pytorch_lightning"]
+    "name",
+    ["prefetching_thread", "stream", "several_loaders", "users_mirrored", "pytorch_lightning"],
 )
 def test_a_sound_project_passes(name):
     project = SETUPS[name]

@@ -432,9 +432,13 @@ OPTIMIZATION = {
     "sgld": Project(optimized(lambda p: SGLD(p, 0.05, temperature=0.01))),
     "proximal_point": Project(optimized(lambda p: ProximalPoint(p, 0.2, max_iter=3))),
     "manual_with_two_optimizers": Project(ScoredGan),
-    "compiled_module": Project(compiled_module),
-    "compiled_in_place": Project(rebuilt(lambda m: m.net.compile(backend="aot_eager"))),
-    "compiled_part": Project(rebuilt(lambda m: setattr(m, "net", compiled(m.net)))),
+    "compiled_module": Project(compiled_module, keeps_size=True),
+    "compiled_in_place": Project(
+        rebuilt(lambda m: m.net.compile(backend="aot_eager")), keeps_size=True
+    ),
+    "compiled_part": Project(
+        rebuilt(lambda m: setattr(m, "net", compiled(m.net))), keeps_size=True
+    ),
 }
 
 MODULES = {

@@ -1,4 +1,4 @@
-"""Making a loader yield the data of one shadow, with no tap.
+"""Making a loader yield the data of one shadow.
 
 It is what `verify` checks shadows against, and what a shadow gets if its own code reads the
 training set.
@@ -15,7 +15,7 @@ from torchstab.data.edits import Demand, Replacing
 from torchstab.data.fetching import fetch, reads_in_batches
 from torchstab.data.loaders import has_stages, source_of, untapped_copy
 from torchstab.data.reloads import edits_for
-from torchstab.data.tap import iterator_of_bundles, start_worker, unbundling
+from torchstab.data.tap import Tap, iterator_of_bundles, start_worker, unbundling
 from torchstab.data.training import TrainingData
 from torchstab.data.variants import Bundle, SwappingCollate
 from torchstab.errors import UnsupportedSetupError
@@ -58,6 +58,16 @@ def private_loader(
     if change is not None:
         swap_loader(own, change, data, Patches(), demand)
     return own
+
+
+class SubstitutingTap(Tap):
+    """Makes a loader yield its one shadow's batches in the place of its own, until `remove`.
+
+    Unlike `swap_loader`, it is safe where a thread reads from the loader while training runs.
+    """
+
+    def _unbundle(self, own: object, bundle: Bundle) -> Any:
+        return _shadows_batch(bundle)
 
 
 def _iterate(
