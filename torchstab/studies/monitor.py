@@ -28,7 +28,7 @@ from torchstab.studies.probes import choose_probe
 from torchstab.studies.run import Progress, Run
 from torchstab.studies.study import Readings, Study
 from torchstab.studies.swap_losses import MOST_AFFECTED, SwapLosses
-from torchstab.swaps import Key, Swap, draw_swaps
+from torchstab.swaps import DataChange, Key, Swap, draw_swaps
 
 
 class Monitor(Study):
@@ -126,7 +126,7 @@ class Monitor(Study):
 
     def plan(self, data: TrainingData) -> list[Shadow]:
         """Draw the swaps, unless they were given."""
-        swaps = self.swaps
+        swaps: Sequence[DataChange] = self.swaps
         if self._count:
             swaps = draw_swaps(
                 self._count, data.candidates, replacements=self.replacements, seed=self.seed

@@ -15,7 +15,7 @@ from torchstab.measures.table import Detail
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.probes import DEFAULT_PROBE_SIZE
 from torchstab.studies.run import Run
-from torchstab.swaps import Swap
+from torchstab.swaps import DataChange
 
 MOST_AFFECTED = 6
 
@@ -36,7 +36,7 @@ class LossComparison:
 class SwapLosses:
     """Compares the model with its shadows, on the probe and on the examples that are taken out."""
 
-    def __init__(self, run: Run, probe: Sample, swaps: Sequence[Swap]) -> None:
+    def __init__(self, run: Run, probe: Sample, swaps: Sequence[DataChange]) -> None:
         taken = [key for swap in swaps for key in swap.indices[:DEFAULT_PROBE_SIZE]]
         self._places = {key: place for place, key in enumerate(dict.fromkeys(taken))}
         self._samples = (probe, Sample(run.data, run.data.examples, list(self._places)))

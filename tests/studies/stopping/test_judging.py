@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from torchstab import tags
+from torchstab.dashboard.report import Ending
 from torchstab.studies.run import Progress, Stage
 from torchstab.studies.stopping.judging import IDLE_CHECKS, Judge
 from torchstab.studies.stopping.reason import explain
@@ -33,7 +34,7 @@ def follow(checks, judge=None, anneals=False, first=0, **progress):
         best_epoch=kept.epoch,
         best_score=kept.score,
         stopped_epoch=stopped.epoch,
-        reason=explain(judge, "loss", has_ended=True, is_restored=True),
+        reason=explain(judge, "loss", Ending.FINISHED, is_restored=True),
     )
 
 

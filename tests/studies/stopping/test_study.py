@@ -180,12 +180,13 @@ def test_a_run_that_goes_nan_stops_with_the_best_weights():
 
 
 def test_losing_the_shadow_keeps_the_last_weights():
-    class ShadowExplodes(Explodes):
-        def on_before_optimizer_step(self, optimizer):
-            if not self.trainer.is_global_zero:
-                super().on_before_optimizer_step(optimizer)
+    class ShadowExplodes(Net):
+        def loss(self, batch):
+            is_poisoned = self.training and self.current_epoch == 3 and (batch[0] == X[100]).any()
+            return super().loss(batch) * (math.nan if is_poisoned else 1)
 
-    stopping = StabilityEarlyStopping(patience=100, block=Swap([0, 1], [2, 3]), **EXACT)
+    block = Swap([0, 1], [0, 1], source=Points([100, 101]))
+    stopping = StabilityEarlyStopping(patience=100, block=block, **EXACT)
     with pytest.warns(StabilityWarning, match="NaN"):
         trainer = fit(stopping, module=ShadowExplodes, max_epochs=6)
     assert_same_weights(trainer.lightning_module, plain_weights(6)[-1])

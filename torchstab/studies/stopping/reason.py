@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from torchstab import tags
+from torchstab.dashboard.report import Ending
 from torchstab.studies.stopping.judging import Judge, Verdict
 from torchstab.studies.stopping.rules import Check, CrossingRule
 
 
-def explain(judge: Judge, judged: str, has_ended: bool, is_restored: bool) -> str:
+def explain(judge: Judge, judged: str, ending: Ending, is_restored: bool) -> str:
     """The sentences of `Stopping.reason`. `judged` names the score, as a noun."""
     last, kept, lowest = judge.last, judge.kept, judge.lowest
     if last is None:
         return " ".join(filter(None, ["There has been no check.", judge.failure]))
-    sentences = [_cause(judge, last, judged, has_ended)]
+    sentences = [_cause(judge, last, judged, is_restored or ending is not Ending.RUNNING)]
+    has_moved_on = ending in (Ending.FAILED, Ending.INTERRUPTED)
     if kept is not None and lowest is not None:
         is_tied = kept.step != lowest.step
         name = _name(kept, judge) + ", the latest check within noise of the best" * is_tied
-        if is_restored and kept.step == last.step:
+        if is_restored and kept.step == last.step and not has_moved_on:
             why = ", as they are within noise of the best" * is_tied
             sentences.append(f"The last weights are kept{why}.")
         elif is_restored or is_tied:

@@ -186,9 +186,7 @@ class Stopping(Study):
     @property
     def reason(self) -> str:
         """What happened and why, in words, also when the rule never fired."""
-        is_restored = self.kept_step is not None
-        has_ended = is_restored or self.ending is not Ending.RUNNING
-        found = explain(self._judge, self._judged, has_ended, is_restored)
+        found = explain(self._judge, self._judged, self.ending, self.kept_step is not None)
         return " ".join(filter(None, [found, self._leak_note()]))
 
     def calibration(self, bias: bool = True) -> Calibration:
