@@ -137,8 +137,6 @@ class Project:
     has_source: bool = True
     keeps_size: bool = False
     """Whether its step needs batches of one size."""
-    draws_by_rows: bool = False
-    """Whether its step draws fewer numbers on fewer rows, so that guarantee C leaves folds out."""
 
     def fit(self, *added, rows=range(SIZE), without=None, ckpt_path=None, seed=0, **overrides):
         """With `without`, a `LeaveOut`, train on the batches that its shadow gets."""

@@ -66,7 +66,7 @@ def assert_guarantees(project):
         assert_same_weights(shadow, project.fit(rows=swapped_rows(swap)).lightning_module)
 
 
-def assert_guarantees_of_folds(project):
+def assert_guarantees_of_folds(project, has_steady_draws=True):
     def audited(stack=True, **options):
         audit = StabilityAudit(**two_folds(SIZE), stack=stack, **project.options)
         return audit, project.fit(audit, **options).lightning_module
@@ -77,7 +77,7 @@ def assert_guarantees_of_folds(project):
     assert next_draws() == draws
     assert_same_weights(model, plain)
     assert any(shadow.filling for shadow in audit.study.group) == project.keeps_size
-    if not project.draws_by_rows:
+    if has_steady_draws:
         # A stack equals separate runs only up to rounding.
         alone = audited(stack=False)[0] if any(s.has_stacked for s in audit.study.group) else audit
         assert_same_weights(alone.shadows[0], project.fit(without=audit.swaps[0]).lightning_module)
@@ -122,7 +122,7 @@ def test_random_labels_give_chance():
 def test_guarantees_hold_on_cuda(name):
     try:
         assert_guarantees(CUDA[name])
-        assert_guarantees_of_folds(dataclasses.replace(CUDA[name], draws_by_rows=True))
+        assert_guarantees_of_folds(CUDA[name], has_steady_draws=False)
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -474,7 +474,7 @@ MODULES = {
     "parametrization_removed_at_the_end": Project(Exports),
     "configure_model": Project(ConfiguredLate),
     "unfrozen_later": Project(Unfreezes),
-    "reads_the_trainer_and_skips": Project(ReadsTheTrainer),
+    "reads_the_trainer_and_skips": Project(ReadsTheTrainer, keeps_size=True),
     "resnet": Project(ResNet, Images, trainer={"max_epochs": 1}, has_source=False),
     "transformer": Project(Transformer, Tokens),
     "pytorch_lightning": Project(Standalone, package=pytorch_lightning),

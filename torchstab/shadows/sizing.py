@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from torchstab.data.edits import REPEATED_TRIAL, SHORT_TRIAL, TRIAL_REPEATS, Demand
 from torchstab.data.variants import Variant
-from torchstab.errors import describe
+from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.copying import copy_batch
 from torchstab.isolation.torch_internals import ExchangeRecorder, version_of
 from torchstab.shadows.processes import Processes
@@ -150,10 +150,13 @@ def _updates_of(model: nn.Module) -> int:
 
 
 def _step_obstacle(trial: Trial, batch: Any, short: Any) -> str | None:
-    # Compiling for other sizes would be slow, and could change the code that the model runs.
-    with torch.compiler.set_stance("fail_on_recompile"):
-        # Two batches in a row also fail a step that carries rows over, as a recurrent state does.
-        whole, few = trial.run([batch, short])
+    try:
+        # Compiling for other sizes would be slow, and could change the code that the model runs.
+        with torch.compiler.set_stance("fail_on_recompile"):
+            # Two in a row also fail a step that carries rows over, as a recurrent state does.
+            whole, few = trial.run([batch, short])
+    except UnsupportedSetupError:  # It holds a running iterator, say. Shadows were copied earlier.
+        return "the run cannot be copied to try a shorter one"
     if (error := whole.error or few.error) is None:
         return "the step skips a shorter one" if whole.has_gradient > few.has_gradient else None
     if "fail_on_recompile" in str(error):
