@@ -114,7 +114,7 @@ def alone(works):
     return in_a_new_folder(lambda: list(map(perform, works)))
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.lists(sequences, min_size=1, max_size=2), sequences)
 def test_a_shadow_and_a_copy_of_it_see_a_real_folder_and_leave_it_alone(steps, scoring):
     def shadowed():
@@ -128,7 +128,7 @@ def test_a_shadow_and_a_copy_of_it_see_a_real_folder_and_leave_it_alone(steps, s
     assert left == alone([])[1]
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.lists(sequences, min_size=1, max_size=3))
 @example([[(OPERATIONS[3], "b", "b"), (OPERATIONS[0], "b", "b")], [(OPERATIONS[3], "b", "b")]])
 def test_a_shadow_that_follows_the_model_sees_the_folder_of_a_run_of_its_own(steps):

@@ -8,12 +8,15 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader, Dataset
 
 from tests.isolation.turns import Turns, run
+from torchstab.isolation.copying import ScoringForker
 
 COUNT = 0
 
@@ -80,6 +83,20 @@ def test_a_thread_that_holds_a_lock_which_the_shadow_needs_is_let_through(monkey
     assert run(step, (False, True)) == [[True, True]]
 
 
+def test_a_data_sets_own_pool_reads_for_a_shadow_without_waiting(monkeypatch):
+    monkeypatch.setattr("torchstab.isolation.muting.threads._STUCK_SECONDS", 100)
+
+    class Pooled(Dataset):
+        def __getitem__(self, index):
+            return pool.submit(lambda: index + 1).result(timeout=20)
+
+    def step(index):
+        return list(DataLoader(Pooled(), None, sampler=[index]))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert run(step, (1, 10)) == [[[2], [11]]]
+
+
 def test_a_shadows_thread_works_on_its_state_and_ends_with_the_fit(tmp_path):
     rows, done, threads = [], threading.Event(), {}
     before = builtins.open, list(gc.callbacks)
@@ -104,6 +121,18 @@ def test_a_shadows_thread_works_on_its_state_and_ends_with_the_fit(tmp_path):
     done.set()
     model.join()
     assert (set(rows), os.listdir(tmp_path)) == ({"model"}, ["model"])
+
+
+def test_a_scoring_copy_does_not_stop_the_models_threads():
+    outer, own = threading.Event(), {"done": threading.Event()}
+
+    def end_training(held):
+        outer.set()
+        held["done"].set()
+
+    with closing(Turns(end_training)) as turns, turns.surroundings.scratch():
+        end_training(ScoringForker()(own))
+    assert (outer.is_set(), own["done"].is_set()) == (False, False)
 
 
 def test_no_thread_stays_traced():

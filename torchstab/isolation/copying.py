@@ -86,6 +86,8 @@ _SHARED = (
     threading.Event,
     threading.Thread,
 )
+THREAD_CONTROLS = (threading.Event, threading.Thread)
+"""A scoring copy runs the hooks that end training, and must not stop the model's threads."""
 LARGE = 2**16
 """A tensor with this many elements is worth sharing."""
 _CANNOT_BE_COPIED = (
@@ -331,6 +333,9 @@ class ScoringForker(Forker):
             if has_storage(copied):
                 copied.data = copied.new_empty(0)
         self._storages.clear()
+
+    def _copy(self, item: Any) -> Any:
+        return StandIn(item) if issubclass(type(item), THREAD_CONTROLS) else super()._copy(item)
 
     def _is_constant(self, tensor: Tensor) -> bool:
         return tensor.numel() >= LARGE

@@ -45,7 +45,7 @@ _OUTPUT_MODULES = (
 )
 _OUTPUT_NAMES = ("Writer", "writer")
 _READING_METHODS = ("get", "items", "keys", "values")
-_REPORTS = ("get_last_lr", "state_dict")
+_REPORTS = ("get_last_lr", "is_set", "state_dict")
 _SPARE_ITEMS = 16
 
 

@@ -27,6 +27,7 @@ from torchstab.isolation.outside.state import Contents, OutsideState, holders
 from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.sandbox import Mark, Sandbox
 from torchstab.isolation.signals import DeferredSignals
+from torchstab.isolation.stand_ins import StandIn
 
 __all__ = ["Mark", "Sandbox", "SideEffects", "Surroundings"]
 
@@ -191,8 +192,9 @@ class Surroundings:
             if outside.shows_a_copy:
                 search, narrow = outside.widen()
                 stack.callback(narrow)
-            private = replacing({key: make() for key, make in search.private.items()})
-            copied = holders(outside.places.values(), search.private)
+            made = {key: make() for key, make in search.private.items()}
+            made |= {key: StandIn(item) for key, item in search.thread_controls.items()}
+            private, copied = replacing(made), holders(outside.places.values(), made)
             outside.open_view(
                 {p: p.mapped(p.saved, private) for p in copied}, replacing(search.masks)
             )

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from logging import Logger
 from pathlib import PurePath
+from threading import Thread
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -101,7 +102,7 @@ def reachable(*roots: object, skip: tuple[type, ...] = ()) -> Iterator[Any]:
         roots: Where to start.
         skip: Objects of these types are neither yielded nor entered.
     """
-    closed = (ModuleType, Logger, *skip)
+    closed = (ModuleType, Logger, Thread, *skip)  # Each of these leads to the whole process.
 
     def parts(found: Found) -> Parts:
         if found.is_a(*closed):

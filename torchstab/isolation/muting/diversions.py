@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import pkgutil
 import sys
 import threading
@@ -106,10 +107,13 @@ class Diversion:
     Attributes:
         instead: Gets the `Muting`, the function and its arguments, and runs unmuted.
         notice: Gets the arguments of a call that is not a copy's, before it is made.
+        for_all: Gets the function and its arguments where a copy's call is work for the whole run,
+            such as reading an example. By default the function is then called as it is.
     """
 
     instead: Function
     notice: Function | None = None
+    for_all: Function = operator.call
 
     def wrap(self, function: Function) -> Function:
         """`function`, diverted."""
@@ -122,7 +126,7 @@ class Diversion:
                 return function(*args, **kwargs)
             with unmuted():
                 if _is_shared_work():
-                    return function(*args, **kwargs)
+                    return self.for_all(function, *args, **kwargs)
                 return self.instead(muting, function, *args, **kwargs)
 
         return diverted

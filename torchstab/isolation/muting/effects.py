@@ -9,8 +9,10 @@ import socket
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from email.message import Message
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.response import addinfourl
 
@@ -18,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from torchstab.isolation.muting.diversions import Diversion, Function, Muting
 from torchstab.isolation.muting.files import SKIPPED, refused
-from torchstab.isolation.muting.threads import adopt
+from torchstab.isolation.muting.threads import adopt, call_without_waiting
 from torchstab.isolation.stand_ins import ADVICE, refuse
 
 _REFUSED_IN_OS = ("chdir", "fchdir", "execv", "execve", "killpg", "posix_spawn", "posix_spawnp")
@@ -51,8 +53,14 @@ def _submit(muting: Muting, _: Function, pool: object, task: Function, /, *a: An
     return future
 
 
+def _submit_for_all(submit: Function, pool: object, task: Function, /, *a: Any, **k: Any) -> Any:
+    """A data set's own threads must not wait for the end of a turn that is waiting for them."""
+    has_threads = isinstance(pool, ThreadPoolExecutor | ThreadPool)
+    return submit(pool, partial(call_without_waiting, task) if has_threads else task, *a, **k)
+
+
 def _in_own_pool(muting: Muting, method: Function, _: object, task: Any, *a: Any, **k: Any) -> Any:
-    pool = sys.modules["multiprocessing.pool"].ThreadPool(1)
+    pool = ThreadPool(1)
     result = method(pool, muting.resumed(task), *a, **k)
     pool.close()
     pool.join()
@@ -131,11 +139,13 @@ def _kill(muting: Muting, kill: Function, process: int, number: int) -> Any:
 EFFECTS = {
     "torch.utils.data:DataLoader.__iter__": Diversion(_iterate),
     "threading:Thread.start": Diversion(_start_thread),
-    "concurrent.futures.thread:ThreadPoolExecutor.submit": Diversion(_submit),
+    "concurrent.futures.thread:ThreadPoolExecutor.submit": Diversion(
+        _submit, for_all=_submit_for_all
+    ),
     "concurrent.futures.process:ProcessPoolExecutor.submit": Diversion(_submit),
     "multiprocessing.process:BaseProcess.start": Diversion(_start_process),
     **{
-        f"multiprocessing.pool:Pool.{name}": Diversion(_in_own_pool)
+        f"multiprocessing.pool:Pool.{name}": Diversion(_in_own_pool, for_all=_submit_for_all)
         for name in ("apply_async", "_map_async", "imap", "imap_unordered")
     },
     "subprocess:Popen.__init__": Diversion(_popen),

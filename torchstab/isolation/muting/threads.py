@@ -78,6 +78,16 @@ def adopt(thread: threading.Thread, owner: object, run: Callable[[], object]) ->
     _threads[thread], vars(thread)["run"] = owner, run_traced
 
 
+def call_without_waiting(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` in this thread, whoever's turn it is."""
+    trace = sys.gettrace()
+    sys.settrace(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        sys.settrace(trace)
+
+
 def end_threads(owner: object) -> None:
     """Make each thread of a copy exit, as soon as it next runs code that is not Python's own."""
     ending = [thread for thread, its in list(_threads.items()) if its is owner]
@@ -149,7 +159,9 @@ def _wait(ident: int) -> None:
         if now is None or now != place:
             place, since, used = now, time.monotonic(), time.process_time()
         waited = time.monotonic() - since
-        is_idle = waited > _STUCK_SECONDS and time.process_time() - used < waited / 50
+        # A shadow's thread would write to the model's state, so it is the last to be let through.
+        patience = _STUCK_SECONDS * (1 if _owners.get(ident) is None else 5)
+        is_idle = waited > patience and time.process_time() - used < waited / 50
         if is_idle or waited > _LONGEST_OPERATION_SECONDS:
             _excused[ident] = _changes
         with _changed:

@@ -23,7 +23,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from torchstab.isolation.code import FRAMEWORKS, functions_of, is_framework, names_of, package_of
-from torchstab.isolation.copying import LARGE, copy_count
+from torchstab.isolation.copying import LARGE, THREAD_CONTROLS, copy_count
 from torchstab.isolation.muting.diversions import Diverted
 from torchstab.isolation.outside import places
 from torchstab.isolation.outside.masks import CACHED, mask_for
@@ -76,6 +76,7 @@ class Search:
         masks: What a copy sees in the place of some objects, by their ids.
         masked: Those objects.
         private: Makes a copy's own version of some others, which cannot be put back in place.
+        thread_controls: The threads and events, which a scoring copy must leave alone.
         shared: The objects that have a place, which copies should refer to as they are.
         weights: The parameters and buffers of the modules among them.
         paths: The paths among them, and in the code.
@@ -97,6 +98,7 @@ class Search:
         self.masks: dict[int, object] = {}
         self.masked: dict[int, Found] = {}
         self.private: dict[int, Callable[[], object]] = {}
+        self.thread_controls: dict[int, object] = {}
         self.shared: dict[int, object] = {}
         self.generators: list[object] = []
         self.weights: list[Tensor] = []
@@ -142,6 +144,8 @@ class Search:
             self.masks[key], self.masked[key] = found.value if mask is None else mask, found
         if mask is not None:
             return [(found.key, found.value.__wrapped__)] if type(found.value) is CACHED else ()
+        if found.is_a(*THREAD_CONTROLS):
+            self.thread_controls[key] = found.value
         parts = list(self._enter(found))
         if any(id(value) in owners.trained for _, value in parts):
             self._unshared.update(id(each.value) for each in found.path)
