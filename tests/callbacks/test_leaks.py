@@ -86,7 +86,17 @@ def test_a_hook_that_reads_the_training_set_gets_it_without_the_fold(hook, route
     assert_at_chance(audited(module, epochs=2), module)
 
 
-def test_so_does_a_callback():
+def test_a_hook_that_counts_on_the_number_of_examples_gets_others_in_the_folds_place():
+    class FillsInPlace(Retrieves):
+        def on_train_start(self):
+            x, y = map(torch.cat, zip(*self.train_dataloader(), strict=True))
+            self.remember([(x.view(200, 100), y)])
+
+    module = FillsInPlace()
+    assert_at_chance(audited(module, epochs=1), module)
+
+
+def test_a_callback_that_reads_it_does_so_for_each_shadow():
     class Fills(L.Callback):
         def on_fit_start(self, trainer, module):
             module.remember(module.train_dataloader())

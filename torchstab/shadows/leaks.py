@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import cycle
 from typing import Any
 
@@ -63,6 +63,8 @@ class Leaks:
     Attributes:
         trained: The weights that the model has had in this run.
         caveats: Sentences on what may have leaked, where it cannot be known.
+        loaders_read: How often a copy's hooks have iterated over the training data.
+        fills_loaders: Whether they then get batches of the model's size.
         before_first_check: Of hooks that the model alone ran before training. Shadows run them
             later, and so may have replaced by the first check what they inherited from them.
     """
@@ -72,7 +74,8 @@ class Leaks:
         self.caveats: list[str] = []
         self.before_first_check: HookSpan | None = None
         self._original, self._data = original, data
-        self._has_doubted = False
+        self.loaders_read = 0
+        self.fills_loaders = self._has_doubted = False
 
     def start(self) -> None:
         """Training starts."""
@@ -128,34 +131,50 @@ class Leaks:
             f"of Lightning's, or save the file in a hook of the module with no test of the rank."
         )
 
-    @contextmanager
-    def fold_hidden(self, shadow: Shadow) -> Iterator[None]:
-        """In the body, `dataset[i]` gives another training example for one that is left out."""
-        dataset, change = self._data.dataset, shadow.swap
-        if self._data.is_stream or not (
-            isinstance(change, LeaveOut) and isinstance(dataset, Dataset)
-        ):
-            yield
+    def run_hooks(self, shadow: Shadow, work: Callable[[Shadow], object]) -> None:
+        """Do `work`, in which `dataset[i]` gives another example for one that `shadow` lacks."""
+        if not isinstance(shadow.swap, LeaveOut):
+            work(shadow)
             return
-        read, substitutes = type(dataset).__getitem__, _Substitutes(change, self._data)
+        before, reads = shadow.replica.state.fingerprint(), self.loaders_read
+        with self._substituted(shadow.swap):
+            try:
+                work(shadow)
+            except Exception:
+                is_unharmed = not changes(before, shadow.replica.state.fingerprint())
+                if self.fills_loaders or self.loaders_read == reads or not is_unharmed:
+                    raise
+                # A hook may count on the number of examples, as one that fills a buffer does.
+                self.fills_loaders, reads = True, self.loaders_read
+                work(shadow)
+                if self.loaders_read == reads:
+                    raise
 
-        thread = threading.get_ident()
+    def _substituted(self, change: LeaveOut) -> AbstractContextManager[None]:
+        dataset, thread = self._data.dataset, threading.get_ident()
+        if self._data.is_stream or not isinstance(dataset, Dataset):
+            return nullcontext()
+        read, substitutes = type(dataset).__getitem__, _Substitutes(change, self._data)
 
         def getitem(own: Any, index: Any) -> Any:
             is_shadows = own is dataset and threading.get_ident() == thread
             return read(own, substitutes.of(index) if is_shadows else index)
 
-        with class_attribute(type(dataset), "__getitem__", getitem):
-            yield
+        return class_attribute(type(dataset), "__getitem__", getitem)
 
     def _holds_examples(self, held: Tensor | np.ndarray, fold: Shadow) -> bool:
         assert fold.swap is not None
         rows = torch.as_tensor(held).detach()
         for example in self._data.read(self._data.examples, fold.swap.indices[:4]):
             for _, part in fields(example):
-                if not _is_varied(part) or not (row := torch.as_tensor(part)).is_floating_point():
+                if not _is_varied(part):
                     continue
-                fits = rows.is_floating_point() and rows.numel() % row.numel() == 0
+                row = torch.as_tensor(part)
+                # A short row of whole numbers may be there by chance.
+                is_telling = (rows.is_floating_point() and row.is_floating_point()) or (
+                    not row.is_floating_point() and len(row.unique()) > 7
+                )
+                fits = is_telling and rows.numel() % row.numel() == 0
                 if fits and (rows.reshape(-1, row.numel()) == row.flatten().to(rows)).all(1).any():
                     return True
         return False
@@ -176,6 +195,16 @@ class _Substitutes:
         if isinstance(index, list):
             return [self.of(each) for each in index]
         return self._pairs.get(key, index) if type(key := plain(index)) is int else index
+
+
+def hold_same_numbers(first: Mapping[str, list[Any]], second: Mapping[str, list[Any]]) -> bool:
+    """Whether two runs' `TrainingState.arrays` differ only by their order, and by rounding."""
+
+    def in_order(array: Any) -> Tensor:
+        return torch.as_tensor(array).detach().flatten().float().sort().values
+
+    pairs = (pair for name in second for pair in zip(first[name], second[name], strict=True))
+    return all(torch.allclose(in_order(a), in_order(b), rtol=1e-4, atol=1e-6) for a, b in pairs)
 
 
 def _first_fold(shadows: Sequence[Shadow]) -> Shadow | None:

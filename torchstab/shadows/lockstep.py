@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from torchstab.shadows.agreement import distance_between
 from torchstab.shadows.control import TRIAL_STEPS, Control, Controls
 from torchstab.shadows.frozen.part import FrozenPart
 from torchstab.shadows.guards import RANDOM_STATE, GuardWatch
-from torchstab.shadows.leaks import HookSpan, Leaks
+from torchstab.shadows.leaks import HookSpan, Leaks, hold_same_numbers
 from torchstab.shadows.original import Original
 from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.sizing import Sizing, Step, Trial
@@ -68,7 +68,7 @@ class Lockstep:
         self._drifter = Control(original)  # Is never compared, and shows how far noise leads.
         self._has_hooks = False
         self._span: HookSpan | None = None
-        self._measures_noise = self._hooks_read_data = False
+        self._measures_noise = False
         # What this process has seen, and the others do not know yet.
         self._hits: Counter[int] = Counter()
         self._faults: dict[int, str] = {}
@@ -128,16 +128,27 @@ class Lockstep:
         def compare(copy: Shadow) -> None:
             with suppress(Exception):
                 rewound(copy)
-                states = (copy.replica.state, self.original.state)
-                same.append(are_equal(*(state.arrays(span.changed) for state in states)))
+                own, users = (s.state.arrays(span.changed) for s in (copy.replica, self.original))
+                outcome.update(
+                    is_same=are_equal(own, users), is_alike=hold_same_numbers(own, users)
+                )
 
-        same: list[bool] = []
-        if any(self.original.processes.gather(bool(span.changed))):
-            self._rehearse(compare)
-            self._has_hooks, self._span = True, span
-            if all(self.original.processes.gather(same == [True])):
-                self.follow(self.original.surroundings.mark(), rewound)
-            self._look_for_leaks()
+        gather, outcome = self.original.processes.gather, {"is_same": False, "is_alike": False}
+        if not any(gather(bool(span.changed))):
+            return
+        self._rehearse(compare)
+        self._has_hooks, self._span = True, span
+        if all(gather(outcome["is_same"])):
+            self.follow(self.original.surroundings.mark(), rewound)
+        elif all(gather(outcome["is_alike"])):  # A sampler has moved on to another order.
+            folds = [shadow for shadow in self.awake if isinstance(shadow.swap, LeaveOut)]
+            self.follow(self.original.surroundings.mark(), rewound, folds)
+        elif self.leaks.loaders_read:
+            self.leaks.add_caveat(
+                "A hook read all the training examples before there were shadows, and cannot be "
+                "repeated. The estimates may be too good: move it to the start of the first epoch."
+            )
+        self._look_for_leaks()
 
     def begin(self, has_hooks: bool, is_frequent: bool = False) -> None:
         """A phase that is no batch is about to begin.
@@ -221,15 +232,8 @@ class Lockstep:
                 if shadow.sandbox is not None:
                     loaders = partial(self.loader_for, shadow)
                     turn = shadow.sandbox.turn(start, loaders)
-                    hidden = self.leaks.fold_hidden(shadow) if self._has_hooks else nullcontext()
-                    with (
-                        self.guard(shadow),
-                        turn,
-                        frozen.serving(shadow),
-                        self.guards.turn(shadow),
-                        hidden,
-                    ):
-                        work(shadow)
+                    with self.guard(shadow), turn, frozen.serving(shadow), self.guards.turn(shadow):
+                        self.leaks.run_hooks(shadow, work) if self._has_hooks else work(shadow)
         if names := self.guards.close():
             self.notice(names, _explain_guard(names[0]))
         return left
@@ -253,9 +257,10 @@ class Lockstep:
         """What `shadow`'s own code, or a copy of the model's, gets when it iterates `loader`."""
         assert self._data is not None
         is_swapped = shadow is not None and loader.dataset is self.dataset
-        self._hooks_read_data |= is_swapped
+        self.leaks.loaders_read += is_swapped
         change = shadow.swap if shadow and is_swapped else None
-        return private_loader(loader, change, self._data, self.sizing.demand)
+        demand = Demand(keeps_size=True) if self.leaks.fills_loaders else self.sizing.demand
+        return private_loader(loader, change, self._data, demand)
 
     def agree(self) -> None:
         """Pool what each process has seen, and act on it as one. All must call it together."""
@@ -366,7 +371,7 @@ class Lockstep:
 
     def _let_shadows_sleep(self) -> None:
         """Until its swap is met a shadow equals the model, so it can be copied again by then."""
-        if self.controls.try_fork() and not (self._hooks_read_data or self.controls.suspects):
+        if self.controls.try_fork() and not (self.leaks.loaders_read or self.controls.suspects):
             for shadow in self.shadows:
                 if isinstance(shadow.swap, Swap) and not (shadow.swap.is_null or shadow.hits):
                     shadow.sleep()

@@ -75,13 +75,15 @@ def test_a_callback_that_copies_weights_is_mirrored_from_then_on():
 
 
 def test_a_callback_that_reads_the_data_before_training_gets_them_without_the_block():
-    class Counts(tf.TrainerCallback):
+    class Reads(tf.TrainerCallback):
         def on_train_begin(self, args, state, control, model, train_dataloader, **_):
-            model.counts = torch.cat([batch["labels"] for batch in train_dataloader]).bincount()
+            model.seen = torch.cat([batch["input_ids"] for batch in train_dataloader])
 
     stopping = Stopping(block=range(8), patience=100)
-    model = calling(Counts).train(stopping, num_train_epochs=1).model
-    assert model.counts.sum() - stopping.shadows[0].counts.sum() == 8
+    model = calling(Reads).train(stopping, num_train_epochs=1).model
+    block = {tuple(sentence(number)["input_ids"]) for number in range(8)}
+    models, shadows = (set(map(tuple, m.seen.tolist())) for m in (model, stopping.shadows[0]))
+    assert models - shadows == block
 
 
 def test_a_late_change_on_the_first_process_alone_gives_no_wrong_reading():
