@@ -208,7 +208,9 @@ class Calibration:
                 Task(values["task"]),
                 float(values["temperature"]),
                 [float(each) for each in values["bias"]],
-                *(_flag(values[name]) for name in ("is_sigmoid", "of_probabilities", "has_groups")),
+                is_sigmoid=_flag(values["is_sigmoid"]),
+                of_probabilities=_flag(values["of_probabilities"]),
+                has_groups=_flag(values["has_groups"]),
                 overall=None if values["overall"] is None else Quantiles(**values["overall"]),
                 separate=[Quantiles(**each) for each in values["separate"]],
             )

@@ -32,9 +32,8 @@ class EvalPrediction(NamedTuple):
 
 def members(metrics: Metrics) -> dict[str, Score]:
     """The metrics by their keys. One that was given alone has the key ""."""
-    is_named = isinstance(metrics, Mapping | MetricCollection)
-    named: dict[str, Any] = dict(metrics.items()) if is_named else {"": metrics}  # type: ignore[union-attr]
-    found = {}
+    named: Any = metrics if isinstance(metrics, Mapping | MetricCollection) else {"": metrics}
+    found: dict[str, Score] = {}
     for key, metric in named.items():
         if isinstance(metric, Mapping | MetricCollection):
             found |= {f"{key}/{inner}": each for inner, each in members(metric).items()}

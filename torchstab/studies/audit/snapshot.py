@@ -154,7 +154,7 @@ class Snapshot:
     @cached_property
     def skill(self) -> Skill | None:
         """How the folds do beside a baseline, if their predictions are kept."""
-        return self.predictions and Skill.of(self.predictions, self.trained_predictions)
+        return Skill.of(self.predictions, self.trained_predictions) if self.predictions else None
 
     def readings(self) -> dict[str, Estimate]:
         """The estimates by their keys, without those baselines that take long to work out."""

@@ -262,7 +262,7 @@ class Audit(Study):
     def complete(self, keeper: Study | None) -> None:
         """Score the model on every example, if the check that describes it did not."""
         record, run = self._record, self._run
-        snapshot = record.describing(keeper and keeper.held_step)
+        snapshot = record.describing(keeper.held_step if keeper else None)
         is_current = keeper is not None or self.group.is_readable
         if run is None or snapshot is None or snapshot.is_complete or not is_current:
             return
