@@ -213,7 +213,7 @@ def test_show_data_false_keeps_examples_names_and_labels_out(is_text):
 def test_a_million_examples_make_a_page_that_opens(browser):
     dataset = Files(1_000_000)
     html = render(audited(1_000_000, dataset=dataset), all_examples=True)
-    assert len(html) < 40_000_000
+    assert len(html) < 10_000_000
     assert next(dataset.reads) == MAX_FLAGGED_PICTURES
     opened = browser.new_page()
     opened.set_content(html)

@@ -17,8 +17,8 @@ from torchstab.dashboard.gallery import MAX_TEXT, Preview
 from torchstab.dashboard.report import SHOWN_EXAMPLES, AuditFindings, Report
 from torchstab.swaps import Key
 
-# Each is the limit of a page, and how far it grows to take in the flagged examples.
-MAX_ROWS, MAX_FLAGGED_ROWS = 5000, 100_000
+# The limits of a page. The first two grow, so far, to take in the flagged examples.
+MAX_ROWS, MAX_FLAGGED_ROWS = 5000, 20_000
 MAX_PICTURES, MAX_FLAGGED_PICTURES = 500, 2000
 MAX_CLASSES, MAX_CONFUSED_CLASSES = 100, 20
 MAX_SETS, MAX_IN_A_SET = 20, 6
