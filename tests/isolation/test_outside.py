@@ -366,7 +366,7 @@ def test_a_shadow_that_only_reads_has_no_state_of_its_own():
     table = torch.ones(3)
     with closing(Turns(lambda index: table[index] + len(sys.argv))) as turns:
         turns.step(0, 1)
-        assert not turns.sandboxes[0].has_own_state
+        assert not turns.sandboxes[0].contents()
     with closing(Turns(a_cell())) as turns:
-        turns.step(1, 1)
-        assert turns.sandboxes[0].has_own_state
+        turns.step(1, 2)
+        assert turns.sandboxes[0].contents()

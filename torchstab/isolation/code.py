@@ -106,7 +106,8 @@ def names_of(code: CodeType) -> Names:
 
 def _targets(steps: list[dis.Instruction]) -> tuple[set[str], set[str]]:
     """`Names.written` and `Names.called`. All the steps of `a.b[i].c` begin where `a` does."""
-    written, called = set(), set()
+    written: set[str] = set()
+    called: set[str] = set()
     chains: dict[object, list[dis.Instruction]] = defaultdict(list)
     for step, following in pairwise(steps):
         chain = chains[step.positions and (step.positions.lineno, step.positions.col_offset)]

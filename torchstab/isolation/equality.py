@@ -49,7 +49,7 @@ def are_equal(first: object, second: object, ignore: tuple[type, ...] = ()) -> b
 
 def _parts(first: Any, second: Any) -> list[tuple[Any, Any]] | None:
     """The pairs that must still be compared, or None if the two differ already."""
-    cls = type(first)
+    cls: Any = type(first)
     if issubclass(cls, Tensor) and issubclass(type(second), Tensor):
         return [] if _are_equal_tensors(first, second) else None
     if cls is not type(second):

@@ -63,11 +63,6 @@ class Sandbox:
         self._written: set[Place] = set()
         self._seen = outside.record()  # The model's changes until then are accounted for.
 
-    @property
-    def has_own_state(self) -> bool:
-        """Whether the shadow has changed outside state, or sees other values than the model."""
-        return bool(self._written or self._own)
-
     @contextmanager
     def turn(self, start: Mark, choose_loader: LoaderChoice | None = None) -> Iterator[None]:
         """Run the shadow's code from `start`, muted, inside `preserve_model_state`.

@@ -212,7 +212,3 @@ class ExchangeRecorder(TorchDispatchMode):
         if re.search("c10d.*(gather|all_?to_?all)", str(func)):
             self.shapes += [one.shape for one in tree_leaves(args) if isinstance(one, torch.Tensor)]
         return func(*args, **kwargs or {})
-
-
-def _is_ours(function: object) -> bool:
-    return getattr(function, "__module__", "").startswith("torchstab.isolation.")

@@ -215,15 +215,16 @@ if sys.version_info >= (3, 12):
 
 else:
 
-    @ctypes.PYFUNCTYPE(
-        ctypes.c_int, ctypes.c_void_p, ctypes.py_object, ctypes.c_int, ctypes.c_void_p
-    )
     def _first_event(_: int, frame: FrameType, event: int, argument: int) -> int:
         ident = threading.get_ident()
         sys.settrace(_trace if ident in _owners else threading.gettrace())
         if is_users_frame(frame):
             _wait(ident)
         return 0
+
+    _TRACE_FUNCTION = ctypes.PYFUNCTYPE(
+        ctypes.c_int, ctypes.c_void_p, ctypes.py_object, ctypes.c_int, ctypes.c_void_p
+    )(_first_event)
 
     def _trace_all_threads() -> None:
         """As `threading.settrace_all_threads` of later Pythons."""
@@ -237,4 +238,4 @@ else:
         first = map(function("PyInterpreterState_ThreadHead", 1), [interpreter])
         states = accumulate(chain(first, repeat(None)), function("PyThreadState_Next", 2))
         set_trace = function("_PyEval_SetTrace", 3)
-        deque(map(set_trace, takewhile(bool, states), repeat(_first_event), repeat(None)), 0)
+        deque(map(set_trace, takewhile(bool, states), repeat(_TRACE_FUNCTION), repeat(None)), 0)

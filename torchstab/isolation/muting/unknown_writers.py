@@ -82,7 +82,7 @@ class UnknownWriters:
                 # Another process may have changed one, so the bytes must make up the whole file.
                 if changed := [p for p in changed if 0 < (_stamp(p) or (0, 0))[1] <= unexplained]:
                     for path in changed:
-                        shutil.copy2(self._saved.reading(path), path)
+                        shutil.copy2(os.fsdecode(self._saved.reading(path)), path)
                     raise UnsupportedSetupError(
                         f"Training writes {changed[0]} through a compiled library that torchstab "
                         f"does not know, so a shadow can have no version of its own. The file is "
@@ -97,7 +97,8 @@ class UnknownWriters:
 
 def _files_under(folders: list[str]) -> Iterator[tuple[str, os.stat_result]]:
     """The files in some folders, nearest first. A crowded folder holds data, and is cut short."""
-    pending, seen = deque(dict.fromkeys(filter(os.path.isdir, folders))), set()
+    pending = deque(dict.fromkeys(filter(os.path.isdir, folders)))
+    seen: set[str] = set()
     while pending and len(seen) < _MOST_ENTRIES // 10:
         if (folder := os.path.realpath(pending.popleft())) in seen or folder == os.sep:
             continue

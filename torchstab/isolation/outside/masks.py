@@ -36,7 +36,7 @@ def mask_for(found: Found, is_trained: bool, is_written: bool) -> object:
     item = found.value
     if is_trained:
         return StandIn(item, found.name, _USES_THE_MODEL, is_mask=True)
-    if (diverted := diverted_version(item)) is not item:
+    if (diverted := diverted_version(item)) is not found.value:
         return diverted
     if is_output(item) or found.is_a(queue.Queue, io.StringIO, io.BytesIO):
         return StandIn(item, found.name, is_mask=True)
