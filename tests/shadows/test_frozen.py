@@ -175,6 +175,20 @@ class MixesFirst(Transfer):
         return super().forward(0.7 * x + 0.3 * x.flip(0) if self.training else x)
 
 
+def pass_outside(x):
+    PHASE["features"] = x
+    return x * 2
+
+
+class ReadsOutside(Transfer):
+    def __init__(self):
+        super().__init__(Function(pass_outside))
+
+    def forward(self, x):
+        features = self.body(x)
+        return self.head(features + PHASE["features"] if self.training else features)
+
+
 def ending_in(function):
     return lambda: Transfer(Function(function))
 
@@ -189,6 +203,7 @@ SHARING = {
     "written_through_data": Teaches,
     "own_setting": Tempers,
     "hooked": Hooked,
+    "writes_a_global": ReadsOutside,
     "batch_statistics": lambda: Transfer(nn.BatchNorm1d(8, track_running_stats=False)),
     "mixes_later": ending_in(lambda x: x + x.roll(1, 0) if PHASE["is_late"] else x),
     "mixes_at_times": ending_in(lambda x: x + x.flip(0) if random.random() < 0.3 else x),

@@ -40,7 +40,7 @@ def overhead(
     jobs: Jobs = 1,
 ) -> None:
     """Time whole fits with and without the studies, and the same answers by hand."""
-    chosen = _choose("case", case, CASES), _choose("size", size, SIZES)
+    cases, sizes = _choose("case", case, CASES), _choose("size", size, SIZES)
     trainers = _choose("trainer", trainer, TRAINERS)
     device = "cuda" if torch.cuda.is_available() and not cpu else "cpu"
     scale, epochs = (0.0, 1) if quick else (scale, None)
@@ -48,12 +48,17 @@ def overhead(
     folder = logdir / "benchmark-overhead"
     saved = trials_folder(folder) / f"{device}-{'quick' if quick else scale}"
     times, peaks = [], []
-    for repeat, *names in itertools.product(range(repeats), *chosen, trainers):
-        setting = Setting(*names, device, scale, epochs)
-        task, file = ", ".join(names), "-".join(names)
+    for repeat, case_name, size_name, trainer_name in itertools.product(
+        range(repeats), cases, sizes, trainers
+    ):
+        setting = Setting(case_name, size_name, trainer_name, device, scale, epochs)
+        task, file = (
+            f"{case_name}, {size_name}, {trainer_name}",
+            f"{case_name}-{size_name}-{trainer_name}",
+        )
         path = saved / f"{file}-{repeat}.json"
         times.append(Trial(task, repeat, path, partial(setting.measure, repeat)))
-        if not repeat and names[1:] == [chosen[1][0], trainers[0]]:
+        if not repeat and (size_name, trainer_name) == (sizes[0], trainers[0]):
             peaks.append(Trial(task, 0, saved / f"{file}-memory.json", setting.measure_memory))
     costs = cost_table(run_trials(times, jobs))
     memory = run_trials(peaks, jobs)["megabytes"].droplevel("seed").unstack("method")

@@ -102,7 +102,8 @@ def cost_table(trials: pd.DataFrame) -> pd.DataFrame:
     freedom = (1 - 1 / groups.transform("size")).groupby(kind).sum().round()
     margins = stats.t.ppf(0.975, freedom) * np.sqrt(squares / freedom)
     means, rows = seconds.groupby("task").mean(), {}
-    for (task, study), own in groups:
+    for key, own in groups:
+        task, study = map(str, key)
         method, count = _BY_HAND[study]
         margin = np.expm1(margins[task.partition(",")[0]] / np.sqrt(len(own)))
         rows[f"{study}: {task}"] = {

@@ -143,8 +143,15 @@ def _in_a_loop(fit: Fit) -> None:
     with ExitStack() as stack:
         run = None
         if fit.study:
-            options = {"studies": fit.studies(), "epochs": fit.epochs, "logdir": fit.folder}
-            loop = StabilityLoop(model, optimizer, loader=loader, loss=loss, **options)
+            loop = StabilityLoop(
+                model,
+                optimizer,
+                loader=loader,
+                loss=loss,
+                studies=fit.studies(),
+                epochs=fit.epochs,
+                logdir=fit.folder,
+            )
             run = stack.enter_context(loop)
         for _ in range(fit.epochs):
             for batch in loader:

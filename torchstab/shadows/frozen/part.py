@@ -62,8 +62,8 @@ class FrozenPart:
             return
         may_be_frozen = self._batches <= _FIRST_BATCHES or self._last_shared
         if may_be_frozen or not all(p.requires_grad for p in model.parameters()):
-            streams = self._original.surroundings.streams
-            self._recording = Recording(streams, self._is_paused, self._needed, self._turns)
+            surroundings = self._original.surroundings
+            self._recording = Recording(surroundings, self._is_paused, self._needed, self._turns)
             self._interceptor.start(model, self._recording)
         else:
             self._interceptor.close()

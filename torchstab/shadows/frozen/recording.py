@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchstab.isolation.randomness import RandomStreams
+from torchstab.isolation.surroundings import Surroundings
 from torchstab.isolation.torch_internals import call_directly, has_call_hooks, version_of
 from torchstab.shadows.frozen.calls import (
     Arguments,
@@ -40,7 +40,10 @@ class Call:
         path: Of the module in the model.
         arguments: A copy, with an `Output` for each tensor that another call made.
         row_count: The size of the batch.
+        autocast: The precision that was in force.
+        result: The form of the output.
         state: Of the module afterwards. A fold's matches it only if the call changed nothing.
+        is_random: Whether it drew from torch's random streams, as dropout does.
         kept: The outputs that folds may need, by their place, each with its version.
         pair: Two rows of the arguments, to try the module on. None if there is only one.
         pair_output: The flattened output, cut down to the second of those rows.
@@ -76,7 +79,7 @@ class Recording:
     A call is frozen if no gradient can flow through it. Only the outermost such calls are noted.
 
     Args:
-        streams: The run's random streams.
+        surroundings: The run's random streams and global variables.
         skips: Whether to look inside the module at a path, and not at the module as a whole.
         needed: For each path that folds have shared before, the places of the outputs they read.
         turn: A count, by which the rows for the trial change.
@@ -84,12 +87,13 @@ class Recording:
 
     def __init__(
         self,
-        streams: RandomStreams,
+        surroundings: Surroundings,
         skips: Callable[[str], bool],
         needed: dict[str, set[int]],
         turn: int,
     ) -> None:
-        self._streams, self._skips, self._needed, self._turn = streams, skips, needed, turn
+        self._surroundings, self._skips = surroundings, skips
+        self._needed, self._turn = needed, turn
         self._calls: list[Call] = []
         self._outputs: dict[int, tuple[weakref.ref[Tensor], int, Output]] = {}
         self.tried: set[str] = set()
@@ -115,35 +119,40 @@ class Recording:
         count = given.row_count
         row = count - 1 - self._turn % max(1, count - 1)
         pair = given.rows([row - 1, row], count) if count > 1 else None
-        random = self._streams.capture()
-        output, values, result = Result.observe(module, given)
-        if result is None or (state := ModuleState.of(module)) is None:
+        streams = self._surroundings.streams
+        random = streams.capture()
+        with self._surroundings.record_side_effects() as effects:
+            output, values, result = Result.observe(module, given)
+        if result is None or effects.new_values or (state := ModuleState.of(module)) is None:
             return output
-        number, kept, needed = len(self._calls), {}, self._needed.get(path)
+        call = Call(
+            number=len(self._calls),
+            path=path,
+            arguments=arguments,
+            row_count=count,
+            autocast=autocast_state(given),
+            result=result,
+            state=state,
+            is_random=not streams.is_at(random),
+            kept=self._keep(path, values),
+            pair=pair,
+            pair_output=[_row_of(value, row, count) for value in values],
+            is_tried_strictly=path not in self._needed or self._turn % _STRICT_EVERY == 0,
+        )
+        self._calls.append(call)
+        return output
+
+    def _keep(self, path: str, values: list[Any]) -> dict[int, tuple[Tensor, int]]:
+        """Copy the outputs that folds are known to read. Until that is known, hold them all."""
+        kept, needed = {}, self._needed.get(path)
         for place, value in enumerate(values):
             if isinstance(value, Tensor):
-                origin = Output(number, place)
+                origin = Output(len(self._calls), place)
                 self._outputs[id(value)] = weakref.ref(value), version_of(value), origin
                 if needed is None or place in needed:
                     tensor = value.detach() if needed is None else value.clone()
                     kept[place] = tensor, version_of(tensor)
-        self._calls.append(
-            Call(
-                number,
-                path,
-                arguments,
-                count,
-                autocast_state(given),
-                result,
-                state,
-                not self._streams.is_at(random),
-                kept,
-                pair,
-                [_row_of(value, row, count) for value in values],
-                is_tried_strictly=needed is None or self._turn % _STRICT_EVERY == 0,
-            )
-        )
-        return output
+        return kept
 
     def _origin(self, tensor: Tensor) -> Output | None:
         reference, version, origin = self._outputs.get(id(tensor), (None, 0, None))

@@ -77,8 +77,9 @@ class Audit(Study):
             summary shows that something else was taken for them.
         every_n_steps: Check every so many optimizer steps. By default at the end of each epoch.
         seed: Fixes the folds.
-        stack: Train the folds as one stack where that is safe and faster. They then equal separate
-            runs up to rounding, and with False bit for bit.
+        stack: Let the folds share computation: the model's frozen part, and under Lightning
+            one optimizer call. They then equal separate runs up to rounding, and up to the draws
+            of frozen dropout. False makes them exact.
         show: Takes an example's index, and returns what the report shows of it: a picture, text,
             a dict of values, or a tuple of these. Needed where the data set gives only numbers.
         show_data: Whether the dashboard and the report may show examples.

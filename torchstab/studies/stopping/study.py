@@ -87,8 +87,9 @@ class Stopping(Study):
         example_key: For an IterableDataset: returns the int or str that identifies an example.
         predict: Takes a model and a batch, and returns the model's outputs. Only needed where the
             summary shows that something else was taken for them.
-        stack: Train several `blocks` as one stack where that is safe and faster. They then equal
-            separate runs up to rounding, and with False bit for bit.
+        stack: Let the shadows share computation: the model's frozen part, and under Lightning
+            one optimizer call. They then equal separate runs up to rounding, and up to the draws
+            of frozen dropout. False makes them exact.
         show_data: False keeps examples' pictures, text and names out of dashboard and report.
     """
 
