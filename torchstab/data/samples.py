@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from torchstab.data.fetching import DataState, bytes_of, fetch, reads_in_batches
+from torchstab.data.fetching import bytes_of, fetch, reads_in_batches
 from torchstab.data.stacking import tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.data.unmixing import Unmixing
@@ -35,7 +35,7 @@ class Sample:
         self.data = data
         self.dataset = dataset
         self.keys = keys
-        self._state = DataState(dataset, data.collate)
+        self._state = data.state_of(dataset)
         self._cache: dict[tuple[int, ...], Any] = {}
         self._cached_bytes = 0
         self._reading_draws = False

@@ -68,6 +68,7 @@ class TrainingData:
         self._kept: dict[int, KeptExamples] = {}
         self.rows: Rows | None = None
         self.candidates: Sequence[Key]
+        self._states: list[tuple[Any, DataState]] = []
         self.gather = gather
         self._reader = StreamReader(loader, self.key_of) if self.key_of else None
         sampler = index_sampler(self.loader)
@@ -152,6 +153,12 @@ class TrainingData:
             "the examples come in a fixed order, and the theorem needs random draws "
             "(pass shuffle=True)"
         )
+
+    def state_of(self, dataset: Any) -> DataState:
+        """All that reading and collating `dataset` can advance. It is found only once."""
+        if not any(known is dataset for known, _ in self._states):
+            self._states.append((dataset, DataState(dataset, self.collate)))
+        return next(state for known, state in self._states if known is dataset)
 
     def spread(self, count: int) -> list[Key]:
         """Up to `count` candidates, from all over the training set."""

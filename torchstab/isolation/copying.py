@@ -22,6 +22,7 @@ import sys
 import threading
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar, cast
@@ -146,8 +147,8 @@ class Forker:
             new: list[Any] = self.substitute(item, [])
             new.extend(map(self, item))
             return new
-        if cls is dict:
-            return self._fill(self.substitute(item, {}), item)
+        if cls is dict or (cls is OrderedDict and not vars(item)):  # A module has a dozen.
+            return self._fill(self.substitute(item, cls()), item)
         if cls in (tuple, set, frozenset):
             return cls(map(self, item))
         if cls in weakref.ProxyTypes:

@@ -132,6 +132,7 @@ class LossMeter:
         detail: Detail = Detail.NONE,
         adjust: Adjust | None = None,
         among: int = 0,
+        recheck: bool = True,
     ) -> list[LossTable]:
         """Score `samples`, in the same batches and with the same random draws for every model.
 
@@ -141,14 +142,15 @@ class LossMeter:
             detail: What is needed besides the mean loss.
             adjust: Is applied to the copy first, for example to load stored weights.
             among: The examples of the whole table, if these will be joined to others.
+            recheck: Whether to test again that the prediction is not computed from the label.
         """
         with (
             progress("torchstab: scoring", sum(map(len, samples))) as bar,
             self._session(model, self.method.needs, adjust) as scorer,
         ):
             tables = [
-                self._table(scorer, sample, detail, max(among, len(sample)), bar.update)
-                for sample in samples
+                self._table(scorer, sample, detail, among, bar.update, recheck and not number)
+                for number, sample in enumerate(samples)
             ]
         self.has_read_predictions |= bool(detail & (Detail.CLASSES | Detail.OUTPUTS))
         for table in tables:
@@ -235,6 +237,7 @@ class LossMeter:
         detail: Detail,
         among: int,
         advance: Callable[[int], object],
+        recheck: bool,
     ) -> LossTable:
         """One pass. If a batch does not fit the readout, find it again from that batch."""
         step = Step(scorer, sample, self.method.needs, Unmixing() if self.method.unmixes else None)
@@ -242,7 +245,7 @@ class LossMeter:
         def take() -> LossTable:
             method = None if self.problem else self.method
             masks = self._masks.setdefault(sample, {})
-            return Pass(step, method, self.readout, masks, detail, among).table(advance)
+            return Pass(step, method, self.readout, masks, detail, among).table(advance, recheck)
 
         try:
             return take()

@@ -61,7 +61,7 @@ class Pass:
         readout: How the predictions are read, if they can be.
         masks: What earlier passes over the sample found, which holds for every model.
         detail: What is wanted.
-        among: The examples of the whole table.
+        among: The examples of the whole table, if these will be joined to others.
     """
 
     def __init__(
@@ -74,6 +74,7 @@ class Pass:
         among: int,
     ) -> None:
         self._step, self._masks, self._size = step, masks, len(step.sample)
+        among = max(among, self._size)
         self._has_loss, self._method = method is not None, method or LossMethod()
         self._task = readout.task if readout else Task.OTHER
         wanted = Detail.OUTPUTS | (Detail.NONE if self._task is Task.OTHER else Detail.CLASSES)
@@ -84,10 +85,16 @@ class Pass:
         is_own = self._method.reduction is not Reduction.BATCH
         self._needs_own = Detail.OWN_LOSSES in detail and is_own
         self._batches: dict[int, _Batch] = {}
-        self._taken = 0
+        self._taken, self._rechecks = 0, False
 
-    def table(self, advance: Callable[[int], object]) -> LossTable:
-        """Run the pass. `advance` is told how many more examples are done."""
+    def table(self, advance: Callable[[int], object], recheck: bool) -> LossTable:
+        """Run the pass.
+
+        Args:
+            advance: Is told how many more examples are done.
+            recheck: Whether to follow the data of the first batch, since a margin can begin late.
+        """
+        self._rechecks = recheck
         method, size, readout = self._method, self._size, self._readout
         is_mixed = readout is not None and not readout.splits and self._task is not Task.OTHER
         if is_mixed or (self._needs_own and not method.tells_examples_apart):
@@ -163,8 +170,7 @@ class Pass:
         method = self._method if self._has_loss else None
         if readout is None:
             return record(step, rows, method), None
-        # A margin can begin late in training, so each pass checks its first batch again.
-        flow = DataFlow() if readout.ignores_label and not self._taken else None
+        flow = DataFlow() if self._rechecks and readout.ignores_label and not self._taken else None
         draws = step.streams.capture() if readout.probed else None
         try:
             seen = record(step, rows, method, readout.places, flow=flow)

@@ -20,6 +20,8 @@ from torchstab.measures.table import Detail, LossTable
 FEW_EXAMPLES = 512
 
 T = TypeVar("T")
+Parts = dict[int, LossTable]
+"""Tables by the number of their part. A block has a part for each process that scores it."""
 Adjust = Callable[[int, nn.Module], None]
 """Is given a block's number and the copy that is about to be scored on it, to load weights."""
 
@@ -51,7 +53,7 @@ class HeldOut:
         ]
         self._detail = Detail.NONE
         self._check: Hashable = None
-        self._tables: dict[Hashable, LossTable] = {}
+        self._tables: dict[str, LossTable] = {}
 
     def need(self, detail: Detail) -> None:
         """Add to what the tables of `of_shadows` and `of_model` hold."""
@@ -68,10 +70,15 @@ class HeldOut:
 
         Unless `in_full`, it holds only the first block, where the examples are many.
         """
-        count = len(self.blocks) if in_full or len(self._units) <= FEW_EXAMPLES else 1
-        if count > 1 and len(self._units) > FEW_EXAMPLES:  # Only an audit asks, so keep no copy.
-            return self._joined(partial(self._score_together, [model] * count))
-        return self._once(count, check, [model] * count)
+        if len(self._units) <= FEW_EXAMPLES:
+            return self._once("model", check, [model] * len(self.blocks))
+        if not in_full:
+            return self._once("first block", check, [model])
+        # It can be large, and only an audit asks for it. So only its first block is kept.
+        parts = self._agreed(partial(self._score_together, [model] * len(self.blocks)))
+        first = {number: part for number, part in parts.items() if not self._parts[number][0]}
+        self._tables_at(check)["first block"] = self._joined(first)
+        return self._joined(parts)
 
     def score(
         self,
@@ -87,23 +94,30 @@ class HeldOut:
             detail: What the table holds. By default, all that was asked for with `need`.
         """
         numbers = range(len(self._parts))
-        return self._joined(lambda: self._score_parts(numbers, models, adjust, detail))
+        return self._joined(
+            self._agreed(partial(self._score_parts, numbers, models, adjust, detail))
+        )
 
-    def _once(self, name: Hashable, check: Hashable, models: Sequence[nn.Module]) -> LossTable:
+    def _tables_at(self, check: Hashable) -> dict[str, LossTable]:
         if check != self._check:
             self._check, self._tables = check, {}
-        if name not in self._tables:
-            self._tables[name] = self._joined(partial(self._score_together, models))
-        return self._tables[name]
+        return self._tables
 
-    def _joined(self, take: Callable[[], Mapping[int, LossTable]]) -> LossTable:
-        readout, tables = self.meter.readout, take()
-        if self.meter.readout != readout:  # Some parts were read in a way that others disproved.
-            tables = take()
-        table = LossTable.joined([tables[number] for number in sorted(tables)])
+    def _once(self, name: str, check: Hashable, models: Sequence[nn.Module]) -> LossTable:
+        if name not in (tables := self._tables_at(check)):
+            tables[name] = self._joined(self._agreed(partial(self._score_together, models)))
+        return tables[name]
+
+    def _agreed(self, take: Callable[[], Parts]) -> Parts:
+        """Take the parts again if some were read in a way that others then disproved."""
+        readout, parts = self.meter.readout, take()
+        return parts if self.meter.readout == readout else take()
+
+    def _joined(self, parts: Parts) -> LossTable:
+        table = LossTable.joined([parts[number] for number in sorted(parts)])
         return replace(table, shadows=self._block_of[: len(table)], units=self._units[: len(table)])
 
-    def _score_together(self, models: Sequence[nn.Module]) -> dict[int, LossTable]:
+    def _score_together(self, models: Sequence[nn.Module]) -> Parts:
         meter, processes = self.meter, self.meter.processes
         numbers = [n for n, (block, _) in enumerate(self._parts) if block < len(models)]
         if processes.count == 1:
@@ -139,7 +153,7 @@ class HeldOut:
         models: Sequence[nn.Module],
         adjust: Adjust | None = None,
         detail: Detail | None = None,
-    ) -> dict[int, LossTable]:
+    ) -> Parts:
         meter, detail = self.meter, self._detail if detail is None else detail
         if not meter.method.reduction.is_additive:
             detail &= ~Detail.OWN_LOSSES  # Their mean would not be the step's loss.
@@ -148,12 +162,18 @@ class HeldOut:
         for number in numbers:
             model = models[self._parts[number][0]]
             jobs.setdefault(number if meter.method.is_random else model, []).append(number)
-        tables: dict[int, LossTable] = {}
+        tables: Parts = {}
         for job in jobs.values():
             block, samples = self._parts[job[0]][0], [self._parts[number][1] for number in job]
             load = adjust and partial(adjust, block)
-            among = len(self._units)
-            found = meter.tables(models[block], *samples, detail=detail, adjust=load, among=among)
+            found = meter.tables(
+                models[block],
+                *samples,
+                detail=detail,
+                adjust=load,
+                among=len(self._units),
+                recheck=not tables,
+            )
             tables |= zip(job, found, strict=True)
         return tables
 

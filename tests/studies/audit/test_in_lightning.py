@@ -92,6 +92,10 @@ def test_under_ddp_the_ranks_agree_with_each_other_and_with_separate_runs(tmp_pa
     for name, model in (("table", "model"), ("resumed", "resumed model")):
         pd.testing.assert_frame_equal(second[name], first[name])
         np.testing.assert_allclose(first[name]["train_loss"], losses(first[model]), atol=1e-5)
+    shared = first["shared"]
+    np.testing.assert_allclose(shared["reported"], shared["own"], atol=1e-5)
+    assert not torch.allclose(shared["own"], second["shared"]["own"], atol=1e-3)
+    assert shared["scored"] == second["shared"]["scored"] == SIZE  # Half of two passes.
     assert first["resumed steps"] == [2, 5, 8]
     assert_same_weights(first["model"], first["plain"])
     own = table["fold"] == 0
