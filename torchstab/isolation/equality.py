@@ -77,7 +77,8 @@ def _parts(first: Any, second: Any) -> list[tuple[Any, Any]] | None:
         return [held] if first.__code__ is second.__code__ else None
     if hasattr(cls, "equals"):  # A table of pandas or Arrow.
         return [] if first.equals(second) else None
-    if cls.__new__ is object.__new__ and cls is not object:
+    constructor: object = cls.__new__
+    if constructor is object.__new__ and cls is not object:
         return [(attributes_of(first), attributes_of(second))]
     return [] if (first == second) is True else None
 
