@@ -20,6 +20,7 @@ from rich.progress import track
 import torchstab
 
 FIRST_EVALUATION_SEED = 1000
+TORCHSTAB = Path(torchstab.__file__).parent
 
 Logdir = Annotated[Path, typer.Option(help="Folder for the results.")]
 ImagesFolder = Annotated[
@@ -49,12 +50,15 @@ def choose_suite(quick: bool, development: bool, seeds: int) -> tuple[str, range
     return name, range(first, first + seeds)
 
 
-def trials_folder(folder: Path, uses_torchstab: bool = True) -> Path:
-    """A subfolder named after the code, so that no table mixes the trials of two versions."""
-    roots = [Path(__file__).parent, *([Path(torchstab.__file__).parent] if uses_torchstab else [])]
-    files = [file for root in roots for file in sorted(root.rglob("*.py"))]
-    code = b"".join(file.read_bytes() for file in files if file.name != "report.py")
-    return folder / f"trials-{hashlib.sha256(code).hexdigest()[:8]}"
+def trials_folder(folder: Path, *code: Path) -> Path:
+    """A subfolder named after the shared code and the folders in `code`.
+
+    No table then mixes the trials of two versions.
+    """
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    files += [file for root in code for file in sorted(root.rglob("*.py"))]
+    text = b"".join(file.read_bytes() for file in files if file.name != "report.py")
+    return folder / f"trials-{hashlib.sha256(text).hexdigest()[:8]}"
 
 
 def run_trials(trials: list[Trial], jobs: int) -> pd.DataFrame:

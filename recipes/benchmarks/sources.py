@@ -4,7 +4,7 @@ Where a source has a `half`, it is 0 for the development tasks and 1 for the eva
 """
 
 import gzip
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -51,7 +51,7 @@ class Pool(NamedTuple):
     is_text: bool = False
 
 
-class Source(Protocol):
+class Source(Hashable, Protocol):
     def pool(self, folders: Folders) -> Pool: ...
 
 
@@ -148,7 +148,8 @@ class Views:
         groups = torch.repeat_interleave(sizes.long())
         images, classes = self.source.pool(folders).examples.take(groups)
         shifts = torch.randint(-1, 2, (len(groups), 1, 1, 1), generator=generator)
-        images = sum(images.roll(shift, 3) * (shifts == shift) for shift in (-1, 0, 1))
+        for shift in (-1, 1):
+            images = torch.where(shifts == shift, images.roll(shift, 3), images)
         noise = 0.3 * torch.randn(len(groups), 1, 14, 14, generator=generator)
         return Pool(Examples(images + noise, classes), groups)
 

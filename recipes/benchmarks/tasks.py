@@ -34,7 +34,7 @@ class Draw(NamedTuple):
     spare: Examples
     outputs: int
     is_wrong: Tensor
-    groups: Tensor | None
+    groups: list[int] | None
     gap: int | None
     has_labels: bool
 
@@ -92,7 +92,7 @@ class Task:
             pool.examples.take(rest[-spare:]),
             outputs,
             (given != targets).reshape(len(rows), -1).any(1),
-            None if pool.groups is None else pool.groups[rows],
+            None if pool.groups is None else pool.groups[rows].tolist(),
             pool.gap,
             not (pool.is_text or targets.is_floating_point()),
         )

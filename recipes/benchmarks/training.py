@@ -73,7 +73,7 @@ def fit(
     torch.manual_seed(seed)
     model, objective = task.network(train.inputs, outputs), Objective.of(task, train)
     loader = _loader(task, train, has_studies=bool(studies))
-    objects = model, *_optimization(task, model, task.epochs * len(loader))
+    objects: tuple[Any, ...] = (model, *_optimization(task, model, task.epochs * len(loader)))
     options: dict[str, Any] = {"loss": objective.loss, "studies": studies, "epochs": task.epochs}
     with StabilityLoop(*objects, loader=loader, **options) if studies else nullcontext() as run:
         for epoch in range(task.epochs):

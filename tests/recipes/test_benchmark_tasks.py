@@ -104,7 +104,7 @@ def test_no_test_window_overlaps_a_training_window(tmp_path, monkeypatch):
 def test_no_test_example_is_of_a_group_in_training():
     draw = replace(SATELLITE, source=Table("concrete", group_columns=7)).draw(0, Folders())
     train, test = ({tuple(row) for row in part.inputs[:, :7].tolist()} for part in draw[:2])
-    assert len(train) == len(draw.groups.unique()) < 300
+    assert len(train) == len(set(draw.groups)) < 300
     assert not train & test
 
 

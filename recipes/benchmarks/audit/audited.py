@@ -53,7 +53,8 @@ def run_stopped_audit(task: Task, seed: int, folders: Folders) -> Figures:
 
 def _answers(task: Task, draw: Draw, audit: Audit, model: nn.Module) -> dict[str, float]:
     outputs, targets = predict(model, draw.test.inputs), draw.test.targets
-    estimates, figures = audit.estimates(truth.metrics(draw) or None), {}
+    estimates = audit.estimates(truth.metrics(draw) or None)
+    figures: dict[str, float] = {}
     objective = Objective.of(task, draw.train)
     for name, test in truth.figures_of(outputs, targets, objective, draw).items():
         found = estimates.get(name) or estimates[f"{name}/1"]
@@ -83,7 +84,7 @@ def _calibrated(calibration: Calibration, outputs: Tensor, targets: Tensor) -> d
     figures["risk minus prevalence"] = float(risks.mean() - is_positive.float().mean())
     with suppress(ValueError):
         sets = calibration.sets(outputs, 0.9, per_class=True)
-        is_found = risks >= calibration.threshold(sensitivity=0.9)
+        is_found = risks >= torch.tensor(calibration.threshold(sensitivity=0.9))
         held, found = torch.stack([sets[:, 1], is_found])[:, is_positive].float().mean(1).tolist()
         figures |= {"rare class held": held, "sensitivity": found}
     return figures

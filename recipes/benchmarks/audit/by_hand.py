@@ -128,7 +128,8 @@ def _split_errors(task: Task, draw: Draw, folds: list[Run], full: Run) -> dict[s
 def _split_conformal(draw: Draw, fold: Run) -> dict[str, float]:
     """Split conformal prediction: the fold's own model, calibrated on the rows that it left out."""
     outputs, given = predict(fold.model, draw.test.inputs), draw.train.targets[fold.watched]
-    targets, figures = draw.test.targets, {}
+    targets = draw.test.targets
+    figures: dict[str, float] = {}
     if given.is_floating_point():
         scores = (fold.outputs[-1] - given).abs()
     else:

@@ -31,7 +31,8 @@ def audit(
     folders, folder = Folders(data, wordnet=wordnet), logdir / "benchmark-audit" / suite
     for peer in ("cleanlab", "mapie"):  # What is missing should fail now, not after some trials.
         harness.import_extra(peer)
-    ours, theirs = harness.trials_folder(folder), harness.trials_folder(folder, False)
+    ours = harness.trials_folder(folder, Path(__file__).parent, harness.TORCHSTAB)
+    theirs = harness.trials_folder(folder, Path(__file__).parent)
     trials = []
     for task in suites.AUDIT[suite]:
         task.draw(0, folders)

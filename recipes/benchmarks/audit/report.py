@@ -41,8 +41,8 @@ def estimates(results: pd.DataFrame, measure: str) -> pd.DataFrame:
 
 def prediction_sets(results: pd.DataFrame, coverage: float) -> pd.DataFrame:
     """By task: how often sets or intervals hold the truth, and their size beside the peers'."""
-    held, size = (results[f"{coverage:.0%} {name}"] for name in ("held", "size"))
-    spread, held, size = _by_task(held, "std"), _by_task(held), _by_task(size)
+    shares, sizes = (results[f"{coverage:.0%} {name}"] for name in ("held", "size"))
+    spread, held, size = _by_task(shares, "std"), _by_task(shares), _by_task(sizes)
     columns = {
         "held": held.get(AUDIT),
         "after a stop": held.get(STOPPED),
@@ -60,8 +60,8 @@ def tables(results: pd.DataFrame) -> tuple[str, str]:
     labels = {name: _by_task(results[name]) for name in LABEL_FIGURES if name in results}
     measures = {name: estimates(results, name) for name in MEASURES if f"{name} test" in results}
     sets = {f"{coverage:.0%} sets": prediction_sets(results, coverage) for coverage in COVERAGES}
-    ours = results.xs(AUDIT, level="method")
-    main = {
+    ours = results.query("method == @AUDIT")
+    main: dict[str, pd.DataFrame] = {
         "method": _means(labels).T,
         "estimate": _means(measures).drop(columns=["bias", "error"]),
         "calibration": _means(sets),

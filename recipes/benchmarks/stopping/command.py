@@ -28,7 +28,7 @@ def stopping(
     """Compare stopping rules on real data. Run it again to go on after an interruption."""
     suite, all_seeds = harness.choose_suite(quick, development, 2 if quick else seeds)
     folders, folder = Folders(data, fortunes), logdir / "benchmark-stopping" / suite
-    saved, trials = harness.trials_folder(folder), []
+    saved, trials = harness.trials_folder(folder, Path(__file__).parent, harness.TORCHSTAB), []
     for task in suites.STOPPING[suite]:
         task.draw(0, folders)  # Missing data should fail now, not after the tasks that need none.
         for seed in task.seeds(all_seeds):

@@ -41,7 +41,7 @@ def tables(results: pd.DataFrame) -> tuple[str, str]:
         "split's excess": excess[SPLIT],
         "last epoch's excess": excess[NEVER],
     }
-    has_every_rule = results.index.droplevel("method").isin(excess.dropna().index)
+    has_every_rule = results.index.droplevel(-1).isin(excess.dropna().index)
     main = {
         "method": _by_method(results).loc[MAIN_METHODS],
         f"{DEFAULT} minus": pd.DataFrame(differences, ["accuracy", "excess"]).T,
