@@ -101,16 +101,16 @@ def cost_table(trials: pd.DataFrame) -> pd.DataFrame:
     squares = ((logs - groups.transform("mean")) ** 2).groupby(kind).sum()
     freedom = (1 - 1 / groups.transform("size")).groupby(kind).sum().round()
     margins = stats.t.ppf(0.975, freedom) * np.sqrt(squares / freedom)
-    means, rows = seconds.groupby("task").mean(), {}
+    means, rows = seconds.groupby("task").mean().to_dict("index"), {}
     for key, own in groups:
         task, study = map(str, key)
         method, count = _BY_HAND[study]
         margin = np.expm1(margins[task.partition(",")[0]] / np.sqrt(len(own)))
         rows[f"{study}: {task}"] = {
-            "plain fit (s)": means.loc[task, "plain"],
+            "plain fit (s)": means[task]["plain"],
             "measured": np.exp(own.mean()),
             "95% interval (±%)": 100 * margin,
-            "by hand": 1 + count * means.loc[task, method] / means.loc[task, "plain"],
+            "by hand": 1 + count * means[task][method] / means[task]["plain"],
         }
     return pd.DataFrame.from_dict(rows, orient="index").sort_index()
 
