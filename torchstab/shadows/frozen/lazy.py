@@ -57,7 +57,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     def of(cls, layout: Layout, source: Source) -> LazyTensor:
-        lazy = tensor_without_data(cls, *layout)
+        lazy: LazyTensor = tensor_without_data(cls, *layout)
         lazy.become(source)
         return lazy
 
