@@ -161,7 +161,7 @@ def _step_obstacle(trial: Trial, batch: Any, short: Any) -> str | None:
         return "the step skips a shorter one" if whole.has_gradient > few.has_gradient else None
     if "fail_on_recompile" in str(error):
         return "the step is compiled"
-    return f"a shorter one raised {describe(error).rstrip('.')}"
+    return f"trying a shorter one raised {describe(error).rstrip('.')}"
 
 
 @contextmanager

@@ -29,6 +29,8 @@ QUICK = {
     *("loaded_with_a_batch_of_one", "accumulation", "gradient_checkpointing", "usual_settings"),
     *("freezes", "uses_global_trainer"),
 }
+# On fewer rows the first draws less noise, and the second settles on another batch size.
+WITHOUT_SEPARATE_RUN = {"label_smoothing_and_neftune", "auto_find_batch_size"}
 QUICK_FOLDS = {"token_classification", "accumulation"}
 
 
@@ -61,7 +63,7 @@ def test_guarantees_hold(name):
     assert_guarantees(SETUPS[name])
 
 
-def assert_guarantees_of_folds(project):
+def assert_guarantees_of_folds(project, has_separate_run=True):
     def audited(project):
         audit = Audit(**two_folds(project.size), **project.options)
         return audit, project.train(audit)
@@ -75,7 +77,7 @@ def assert_guarantees_of_folds(project):
     assert next_draws() == draws
     assert_same_weights(trainer.model, plain.model)
     assert own_rows(trainer) == own_rows(plain)
-    if not any(shadow.filling for shadow in audit.group):
+    if has_separate_run and not any(shadow.filling for shadow in audit.group):
         assert_same_weights(audit.shadows[0], project.train(swap=audit.swaps[0]).model)
 
     changed, _ = audited(dataclasses.replace(project, example=other_example))
@@ -88,7 +90,7 @@ def assert_guarantees_of_folds(project):
     "name", [pytest.param(n, marks=[] if n in QUICK_FOLDS else pytest.mark.slow) for n in SETUPS]
 )
 def test_guarantees_hold_for_folds(name, steady_dropout):
-    assert_guarantees_of_folds(SETUPS[name])
+    assert_guarantees_of_folds(SETUPS[name], name not in WITHOUT_SEPARATE_RUN)
 
 
 def test_random_labels_give_chance():
