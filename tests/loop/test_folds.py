@@ -12,6 +12,7 @@ from tests.callbacks.projects import (
     seed_all,
     shuffled,
 )
+from tests.data.test_loaders import loss, step
 from tests.leaks import FOLD, assert_at_chance, memorizer, random_labels, two_folds
 from tests.own_batches import own_batches
 from torchstab import Audit, StabilityLoop
@@ -19,16 +20,6 @@ from torchstab import Audit, StabilityLoop
 pytestmark = pytest.mark.filterwarnings("error::torchstab.StabilityWarning")
 
 LOADERS = ["batch_size_one", "padding_collate", "stream", "accelerate"]
-
-
-def loss(model, batch):
-    return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
-
-
-def step(model, optimizer, batch):
-    optimizer.zero_grad()
-    loss(model, batch).backward()
-    optimizer.step()
 
 
 def train(model, loader, audit=None, epochs=2):
