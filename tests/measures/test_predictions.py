@@ -51,6 +51,9 @@ CLASS_LOSSES = {
     "margin in place": margin_in_place,
     "prior": lambda z, y: F.cross_entropy(z + PRIOR, y),
     "prior in place": lambda z, y: F.cross_entropy(z.add_(PRIOR), y),
+    "prior, weights and smoothing": lambda z, y: F.cross_entropy(
+        z + PRIOR, y, torch.tensor([1, 50.0, 1]), label_smoothing=0.2
+    ),
     "temperature": lambda z, y: F.cross_entropy(z / 0.1, y),
     "normalised logits": lambda z, y: F.cross_entropy(F.normalize(z) * 10, y),
     "focal": focal,
@@ -221,6 +224,29 @@ def test_labels_that_the_data_set_blends_are_not_judged():
     meter = Metered(plain, data=Blends()).meter
     assert meter.task is Task.OTHER
     assert "blends labels" in meter.observations[0]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_model_gives_its_own_output():
+    model = nn.ModuleList([mlp()[0], torch.jit.script(mlp()[1:])])
+    metered = Metered(lambda m, b: CLASS_LOSSES["prior"](m[1](m[0](b[0])), b[1]), model)
+    assert_is_own(metered.table(Detail.CLASSES), mlp())
+
+
+@pytest.mark.parametrize("loss", [lambda z, y: (1 - z * y).relu().mean(), F.soft_margin_loss])
+def test_labels_of_minus_one_and_one_are_a_binary_models(loss):
+    signs = 2.0 * (Y > 1) - 1
+    table = Metered(lambda m, b: loss(m(b[0])[:, 0], b[1]), mlp(1), (X, signs)).table(EVERYTHING)
+    assert table.task is Task.BINARY
+    assert torch.equal(table.targets > 0.5, Y > 1)
+
+
+def test_the_first_examples_may_all_be_masked():
+    def step(model, batch):
+        return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * batch[2]).mean()
+
+    weights = (torch.arange(45) % 5).float()
+    assert torch.equal(Metered(step, data=(X, Y, weights)).table(EVERYTHING).counted, weights > 0)
 
 
 def test_of_two_heads_under_a_loss_written_by_hand_the_main_one_is_judged():

@@ -58,7 +58,7 @@ class Sample:
         for seed in (0, 1):
             with self._state.preserved(seed):
                 versions.append([copy_batch(self.dataset[key]) for key in self.keys[:16]])
-        return not are_equal(*versions)
+        return not are_equal(versions[0], versions[1])
 
     def batch(self, places: Sequence[int], unmixing: Unmixing | None = None) -> Any:
         """A fresh batch of the examples at `places` in this sample, collated under `unmixing`."""

@@ -93,6 +93,7 @@ def _working_batch(step: Step) -> tuple[Sequence[int], StepResult]:
     """A batch with a loss: a small one if possible, else one of the size that training uses."""
     problem = StepError("it returns None or NaN for every batch that was tried")
     examples, limit = len(step.sample), step.sample.batch_size
+    masked = None  # A loss of 0 may only mean that all its examples are masked.
     for length in dict.fromkeys([min(examples, limit, TRIAL_EXAMPLES), limit]):
         count = max(examples // length, 1)
         for start in range(min(count, 2 * TRIAL_EXAMPLES)):
@@ -103,7 +104,11 @@ def _working_batch(step: Step) -> tuple[Sequence[int], StepResult]:
                 problem = error
                 break
             if result is not None and result.loss.isfinite().any():
-                return rows, result
+                if result.loss.any():
+                    return rows, result
+                masked = masked or (rows, result)
+        if masked is not None:
+            return masked
     raise problem
 
 
@@ -114,7 +119,7 @@ def _compare(
     watch: Callable[[], _RoundingCapture | None],
 ) -> tuple[LossMethod, Sequence[int]]:
     size = len(batch)
-    copies, tried = _singles(step, watch, size)
+    copies, tried = _singles(step, watch, batch)
     alone = {row: result for row, result in tried.items() if result and _is_finite(result)}
     rows: Sequence[int] = list(islice(cycle(alone), size))
     seen = watch()
@@ -143,14 +148,15 @@ def _compare(
 
 
 def _singles(
-    step: Step, watch: Callable[[], _RoundingCapture | None], size: int
+    step: Step, watch: Callable[[], _RoundingCapture | None], batch: Sequence[int]
 ) -> tuple[int, dict[int, StepResult | None]]:
     """The least size of a batch that the step takes, and its results on single examples in it."""
-    wanted = min(size, TRIAL_EXAMPLES)
+    size, wanted = len(batch), min(len(batch), TRIAL_EXAMPLES)
+    rows = dict.fromkeys([*batch[:wanted], *_spread(len(step.sample), wanted)])
     for copies in sorted({1, min(2, size), size}):
         tried: dict[int, StepResult | None] = {}
         try:
-            for row in islice(_spread(len(step.sample), wanted), 4 * wanted):
+            for row in islice(rows, 4 * wanted):
                 tried[row] = step.run(step.batch([row] * copies), watch())
                 if sum(map(_is_finite, tried.values())) == wanted:
                     break

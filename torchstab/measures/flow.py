@@ -46,10 +46,10 @@ class DataFlow(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.bytes_written = 0
-        self._sources = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._probabilities = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._sources = WeakIdKeyDictionary()
+        self._probabilities = WeakIdKeyDictionary()
 
     def mark(self, tensor: Tensor, *sources: Hashable) -> None:
         """Add to the sources of `tensor`."""

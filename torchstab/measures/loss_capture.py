@@ -24,7 +24,7 @@ BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 REGRESSION = (F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss)
 ARGUMENT_NAMES: dict[Any, tuple[str, ...]] = {
     function: tuple(inspect.signature(function).parameters)
-    for function in (*MULTI_CLASS, *BINARY, *REGRESSION, F.poisson_nll_loss, F.soft_margin_loss)
+    for function in (*MULTI_CLASS, *BINARY, *REGRESSION, F.poisson_nll_loss)
 }
 _DIVISIONS = frozenset({torch.div, Tensor.div, Tensor.__truediv__})
 _MEANS = frozenset({torch.mean, Tensor.mean})

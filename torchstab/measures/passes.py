@@ -81,7 +81,9 @@ class Pass:
         if readout is None and Detail.OUTPUTS in detail and method is None:
             raise ValueError("no prediction was found. Pass predict= to say how to get it")
         self._readout = readout if detail & wanted else None
-        self._outputs = self._readout and OutputCollector(self._readout, detail, self._size, among)
+        self._outputs: OutputCollector | None = None
+        if self._readout is not None:
+            self._outputs = OutputCollector(self._readout, detail, self._size, among)
         is_own = self._method.reduction is not Reduction.BATCH
         self._needs_own = Detail.OWN_LOSSES in detail and is_own
         self._batches: dict[int, _Batch] = {}

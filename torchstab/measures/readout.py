@@ -139,6 +139,8 @@ class Readout:
         outputs = self.prediction.to_logits(self.prediction.arrange(outputs, finite.shape))
         counted = finite & _counted_by(recording.call, finite)
         if self.prediction.class_axis is None:
+            if self.task.is_classifier and recording.call is None:
+                targets = targets.clamp(min=0)  # A hinge loss has -1 for no.
             return BatchPredictions(outputs, targets, counted)
         if recording.call is not None and recording.call.function is F.nll_loss:
             outputs = outputs.log_softmax(1)  # As the step's loss gets them, and so a metric.

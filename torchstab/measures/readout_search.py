@@ -22,7 +22,7 @@ from torchstab.measures.flow import PythonValues
 from torchstab.measures.loss_capture import REGRESSION, LossCall
 from torchstab.measures.method import Reduction
 from torchstab.measures.readout import OutdatedReadoutError, Readout, Scale, Source, is_whole
-from torchstab.measures.recording import INPUT, TARGET, Origin, Place
+from torchstab.measures.recording import INPUT, TARGET, Origin, Place, module_at
 from torchstab.measures.step import StepError
 from torchstab.measures.traced import TracedBatch
 
@@ -99,7 +99,7 @@ def _outputs(batch: TracedBatch) -> list[Place]:
     finished = {(place.name, place.call): number for number, place in enumerate(places)}
 
     def rank(place: Place) -> tuple[bool, bool, int]:
-        weights = next(batch.step.scorer.model.get_submodule(place.name).parameters(), None)
+        weights = next(module_at(batch.step.scorer.model, place.name).parameters(), None)
         return place.name != "", weights is None, -finished[place.name, place.call]
 
     return sorted(places, key=rank)
@@ -130,11 +130,16 @@ def _confirmed(batch: TracedBatch, pair: Readout, given: Place) -> tuple[Readout
         except StepError:
             return None
         counted, agreement = probing.pulls(gradient, read, sign)
+        if call and call.arguments.get("label_smoothing") and counted.any():
+            agreement = 1.0  # Smoothing can pull harder towards a class of great weight.
         if not (agreement >= _LEAST_AGREEMENT and _is_whole_model(batch, pair, gradient, calls)):
             return None
         masks.append(counted)
     # A step that trains only on its hardest predictions leaves out other ones in each run.
-    needs_probe = not call_shows_masks and torch.equal(*masks)
+    is_steady = torch.equal(*masks)
+    if pair.task is Task.REGRESSION and not (masks[0] & masks[1]).any():
+        return None  # A hinge pulls from one side only.
+    needs_probe = is_steady and not call_shows_masks
     return probing if needs_probe else pair, float(gradient.nan_to_num().norm())
 
 
@@ -256,7 +261,7 @@ def _with_predict(batch: TracedBatch, pair: Readout | None) -> Readout:
         labels = [p for p in batch.places(Origin.BATCH) if p not in batch.inputs(output)]
         pairs = sorted(batch.pairs(place, labels), key=lambda each: each.task is Task.REGRESSION)
         if len({each.label.place for each in pairs}) == 1:
-            found = replace(pairs[-has_other_units], probed=found and found.probed)
+            found = replace(pairs[-has_other_units], probed=found.probed if found else None)
     if found is None or not output.is_floating_point():
         raise PredictError(
             f"predict= returns a {output.dtype} tensor of shape {tuple(output.shape)} for "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import wraps
+from functools import reduce, wraps
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -41,12 +41,12 @@ class Origin(Enum):
 
 
 class Place(NamedTuple):
-    """Where to find a tensor. `call` counts a module's runs, and `index` its outputs."""
+    """Where to find a tensor. `call` counts a module's runs, and `output` its outputs."""
 
     origin: Origin
     name: Any = None
     call: int = 0
-    index: int = 0
+    output: int = 0
 
     @property
     def is_outside_step(self) -> bool:
@@ -80,6 +80,11 @@ def fields_of(batch: Any) -> dict[Place, Tensor]:
     """The tensors of a prepared batch."""
     leaves = Contents(batch).leaves.items()
     return {Place(Origin.BATCH, path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+
+
+def module_at(model: nn.Module, name: str) -> nn.Module:
+    """As `get_submodule`, which a scripted module lacks."""
+    return reduce(getattr, filter(None, name.split(".")), model)
 
 
 def record(
@@ -120,7 +125,7 @@ def record(
     modules = {place.name for place in places if place.origin is Origin.MODULE}
     with following, _intercepting(step.scorer.model, modules, note):
         result = step.run(batch, method.watch.capture())
-    if call := result and method.main_call(result):
+    if call := method.main_call(result) if result else None:
         tensors[INPUT], tensors[TARGET] = call.arguments["input"], call.arguments["target"]
     return Recording(result, call, tensors | outputs)
 
@@ -202,7 +207,7 @@ def _intercepting(
     patches = Patches()
     try:
         for name in names:
-            module = model.get_submodule(name)
+            module = module_at(model, name)
             if callable(forward := getattr(module, "forward", None)):
                 patches.set(module, "forward", intercepted(name, forward))
         yield

@@ -186,5 +186,6 @@ def _cut(sample: Sample, count: int) -> list[Sample]:
 
 
 def _load_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
+    own = dict(model.named_buffers())
     for name, buffer in buffers.items():
-        model.get_buffer(name).copy_(buffer)
+        own[name].copy_(buffer)
