@@ -49,6 +49,7 @@ def test_a_step_that_moves_the_batch_itself_leaves_the_loss_on_the_models_device
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_the_lengths_of_an_rnn_stay_on_the_cpu():
     def loss(model, batch):
         x, lengths, y = batch
