@@ -10,6 +10,8 @@ from torch.utils.data import default_collate
 
 from tests.callbacks.projects import Linear, Points, Project, X, Y, shared_by_all, shuffled
 from torchstab.callbacks import StabilityAudit
+from torchstab.data.samples import Sample
+from torchstab.data.training import TrainingData
 
 SIZE = 400
 
@@ -26,6 +28,17 @@ def test_the_search_for_copies_and_all_the_scoring_share_one_read(epochs):
     with shared_by_all([]) as reads:
         project.fit(StabilityAudit(), rows=range(SIZE), max_epochs=epochs)
     assert epochs + 1 <= len(reads) / SIZE < epochs + 1.2
+
+
+def test_an_example_that_a_scored_batch_repeats_is_read_once_and_collated_as_copies():
+    def doubles_in_place(examples):
+        return torch.stack([x.mul_(2) for x, _ in examples])
+
+    data = TrainingData(shuffled(Counted(), collate_fn=doubles_in_place))
+    with shared_by_all([]) as reads:
+        batch = Sample(data, data.dataset, [5, 7]).batch([0, 1, 0, 0])
+    assert reads == [5, 7]
+    assert torch.equal(batch, 2 * X[[5, 7, 5, 5]])
 
 
 def test_examples_are_scored_as_a_hook_left_them_and_not_as_they_were_first_read():

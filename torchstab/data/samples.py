@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -88,11 +88,14 @@ class Sample:
             elif reads_in_batches(self.dataset) and not data.items_are_batches:
                 items = fetch(self.dataset, keys)
             else:
-                items = self._read_each(places, keys, seed)
+                found = self._read_each(dict(zip(places, keys, strict=True)), seed)
+                items = [found[place] for place in places]
             collate = data.collate
             items = items[0] if data.items_are_batches else items
             # Other collate functions may change, or hand on, the dataset's own objects.
-            items = items if collate is default_collate else copy_batch(items)
+            if collate is not default_collate:
+                is_repeated = isinstance(items, list) and len(set(places)) < len(places)
+                items = list(map(copy_batch, items)) if is_repeated else copy_batch(items)
             with unmixing or nullcontext():
                 return collate(items)
 
@@ -101,25 +104,26 @@ class Sample:
         kept = self.data.kept(self.dataset)
         if not kept.holds(keys):
             return False
-        checked = [key for at, key in zip(places, keys, strict=True) if at % _CHECKED_ONE_IN == 0]
-        checked = checked or [keys[0]] * (not self._cache)
+        checked = {key for at, key in zip(places, keys, strict=True) if at % _CHECKED_ONE_IN == 0}
+        checked = checked or set(keys[:1] if not self._cache else ())
         with self._state.preserved():
             if not all(are_equal(kept[key], self.dataset[key]) for key in checked):
                 kept.clear()
         return bool(kept)
 
-    def _read_each(self, places: Sequence[int], keys: Sequence[Key], seed: int) -> list[Any]:
+    def _read_each(self, keys: Mapping[int, Key], seed: int) -> dict[int, Any]:
+        """By place. A batch may hold an example many times, and it is read once."""
         state = self._state
         if not self._reading_draws:  # Seeding costs more than reading a small example does.
             before = state.capture()
-            items = [self.dataset[key] for key in keys]
+            items = {place: self.dataset[key] for place, key in keys.items()}
             if state.is_at(before):
                 return items
             state.restore(before)
             self._reading_draws = True
-        items = []
-        for place, key in zip(places, keys, strict=True):
+        items = {}
+        for place, key in keys.items():
             state.streams.seed(place)
-            items.append(self.dataset[key])
+            items[place] = self.dataset[key]
         state.streams.seed(seed)
         return items
