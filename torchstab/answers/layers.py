@@ -52,7 +52,7 @@ def rescale(layer: LastLayer, temperature: float, bias: list[float]) -> None:
                 f"too. Give it its own copy first, or use probabilities()."
             )
     for parameter in own.values():
-        parameter /= temperature
+        parameter.div_(temperature)
     if bias and layer.bias is not None:
         layer.bias += torch.tensor(bias, dtype=layer.bias.dtype, device=layer.bias.device)
     _folded[layer] = _checksum(layer)
@@ -77,4 +77,4 @@ def _are_tied(ours: Tensor, theirs: Tensor) -> bool:
     if type(theirs) is not nn.Parameter or theirs.layout is not torch.strided:
         return ours is theirs
     is_one_storage = ours.untyped_storage() is theirs.untyped_storage()
-    return is_one_storage and ours.storage_offset() == theirs.storage_offset()
+    return is_one_storage and bool(ours.storage_offset() == theirs.storage_offset())

@@ -161,7 +161,8 @@ class Predictions:
         fields: dict[str, Any] = {
             name: item.cpu() if isinstance(item, Tensor) else item for name, item in state.items()
         }
-        return cls(**fields | {"task": Task(state["task"])})
+        fields["task"] = Task(state["task"])
+        return cls(**fields)
 
 
 def class_name(number: int, names: Sequence[str] | None) -> str:
@@ -187,5 +188,5 @@ def fixed_sample(count: int, size: int) -> Tensor:
 
 def places_in_runs(rows: Tensor) -> Tensor:
     """Each value's position in its run of equal values."""
-    sizes = rows.unique_consecutive(return_counts=True)[1]
+    sizes: Tensor = rows.unique_consecutive(return_counts=True)[1]
     return torch.arange(len(rows)) - (sizes.cumsum(0) - sizes).repeat_interleave(sizes)

@@ -43,8 +43,8 @@ class Quantiles:
         shares = np.cumsum(1 / sizes[own]) / len(sizes)
         # Members of a group that score unlike each other are worth more than one draw.
         is_high = shares > 0.75
-        variance = np.var(np.bincount(own, is_high) / sizes)
-        worth = len(sizes) * max(np.var(is_high), variance, 1e-9) / max(variance, 1e-9)
+        variance = float(np.var(np.bincount(own, is_high) / sizes))
+        worth = len(sizes) * max(float(np.var(is_high)), variance, 1e-9) / max(variance, 1e-9)
         levels = shares / (1 + 1 / min(worth, len(values)))
         # All of the highest scores are kept, and ever fewer of the lower ones.
         kept = np.unique(len(values) - np.geomspace(1, len(values), _KNOTS).round().astype(int))

@@ -178,7 +178,7 @@ class Reader:
                 for part, array in zip(column, numbers[path], strict=True)
             )
             found.digests[path] = np.frombuffer(b"".join(digests), "<u8")
-        if layout.label in columns:
+        if layout.label is not None and layout.label in columns:
             found.labels = list(map(_label, columns[layout.label], numbers[layout.label]))
         batches = {path: _batches(numbers.get(path, [None])) for path in layout.shapes}
         if self.sketches and layout.sketched and all(map(batches.get, layout.sketched)):

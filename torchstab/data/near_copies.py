@@ -20,7 +20,7 @@ MOST = 0.6
 
 _GRID = 12
 _WIDTH = _GRID**2
-_LUMA = np.float32([0.299, 0.587, 0.114])
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _COMPONENTS = 32
 _BUCKETS = 128
 _ROWS_AT_ONCE = 128
@@ -93,7 +93,8 @@ def near_pairs(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _bounded(values: np.ndarray) -> np.ndarray:
     """As float32 with no NaN, and small enough to be squared and added up."""
-    return np.nan_to_num(values.astype(np.float32).clip(-1e15, 1e15), copy=False)
+    clipped: np.ndarray = values.astype(np.float32).clip(-1e15, 1e15)
+    return np.nan_to_num(clipped, copy=False)
 
 
 def _thumbnails(pictures: np.ndarray) -> np.ndarray:
@@ -117,7 +118,7 @@ def _pooling(length: int) -> np.ndarray:
 
 @lru_cache(16)
 def _signs(folds: int) -> np.ndarray:
-    return np.random.default_rng(0).choice(np.float32([-1, 1]), (folds, _WIDTH))
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (folds, _WIDTH))
 
 
 def _principal_components(sketches: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import torch
 import typer
 
 from torchstab.recipes.benchmarks.harness import (
+    TORCHSTAB,
     Jobs,
     Logdir,
     Trial,
@@ -46,7 +47,10 @@ def overhead(
     scale, epochs = (0.0, 1) if quick else (scale, None)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the memory profiler prints its progress.
     folder = logdir / "benchmark-overhead"
-    saved = trials_folder(folder) / f"{device}-{'quick' if quick else scale}"
+    saved = (
+        trials_folder(folder, Path(__file__).parent, TORCHSTAB)
+        / f"{device}-{'quick' if quick else scale}"
+    )
     times, peaks = [], []
     for repeat, case_name, size_name, trainer_name in itertools.product(
         range(repeats), cases, sizes, trainers
