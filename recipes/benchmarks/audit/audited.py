@@ -17,8 +17,10 @@ from torchstab.recipes.benchmarks.training import Objective, fit, predict
 
 AUDIT, STOPPED = "audit", "audit, after a stop"
 OTHER_SEED = 100_000
-COMPARED_SEEDS = 6
+COMPARED_SEEDS = 4
 """One seed in this many trains a second time, for `compare`."""
+_NEVER = 10**6
+"""As `every_n_steps`, it leaves only the check of the last weights."""
 
 
 def run_audit(task: Task, seed: int, folders: Folders) -> Figures:
@@ -35,12 +37,20 @@ def run_audit(task: Task, seed: int, folders: Folders) -> Figures:
     if task.noise == "clean":
         figures |= _answers(task, draw, audit, model)
     if task.noise == "clean" and seed % COMPARED_SEEDS == 0:
-        again = Audit(truth.FOLDS, groups=draw.groups, every_n_steps=10**6)  # One check will do.
+        again = Audit(truth.FOLDS, groups=draw.groups, every_n_steps=_NEVER)
         fit(task, draw.train, draw.outputs, seed + OTHER_SEED, [again])
         for by in ("gap", "loss"):
             found = compare({"one": audit, "other": again}, by=by)
             figures[f"told apart by {by}"] = float((found["low"] * found["high"] > 0).any())
     return {AUDIT: figures}
+
+
+def run_last_check(task: Task, seed: int, folders: Folders) -> Figures:
+    """The estimates and calibration of `run_audit` at less cost: only flags need earlier checks."""
+    draw = task.draw(seed, folders)
+    audit = Audit(truth.FOLDS, groups=draw.groups, every_n_steps=_NEVER)
+    model = fit(task, draw.train, draw.outputs, seed, [audit])
+    return {AUDIT: _answers(task, draw, audit, model)}
 
 
 def run_stopped_audit(task: Task, seed: int, folders: Folders) -> Figures:

@@ -8,7 +8,7 @@ import typer
 
 from torchstab.recipes.benchmarks import harness, suites
 from torchstab.recipes.benchmarks.audit import report
-from torchstab.recipes.benchmarks.audit.audited import run_audit, run_stopped_audit
+from torchstab.recipes.benchmarks.audit.audited import run_audit, run_last_check, run_stopped_audit
 from torchstab.recipes.benchmarks.audit.by_hand import run_by_hand
 from torchstab.recipes.benchmarks.sources import Folders
 
@@ -37,9 +37,10 @@ def audit(
     for task in suites.AUDIT[suite]:
         task.draw(0, folders)
         own = task.seeds(all_seeds)
-        runs = [(run_audit, ours, own), (run_by_hand, theirs, own)]
+        first = own[: max(len(all_seeds) // 5, 2)]  # Only coverage takes many runs to measure.
+        runs = [(run_audit, ours, first), (run_by_hand, theirs, own)]
         if task.noise == "clean":
-            runs.append((run_stopped_audit, ours, own[: max(len(all_seeds) // 5, 2)]))
+            runs += [(run_stopped_audit, ours, first), (run_last_check, ours, own[len(first) :])]
         for run, saved, chosen in runs:
             for seed in chosen:
                 path = saved / f"{task.name}-{seed}-{run.__name__}.json"

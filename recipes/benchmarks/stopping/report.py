@@ -41,14 +41,14 @@ def tables(results: pd.DataFrame) -> tuple[str, str]:
         "split's excess": excess[SPLIT],
         "last epoch's excess": excess[NEVER],
     }
-    has_every_rule = results.index.droplevel(-1).isin(excess.dropna().index)
+    methods_run = results.groupby(["task", "seed"])["compute"].transform("size")
     main = {
         "method": _by_method(results).loc[MAIN_METHODS],
         f"{DEFAULT} minus": pd.DataFrame(differences, ["accuracy", "excess"]).T,
     }
     details = {
         "task": pd.DataFrame(by_task).groupby("task").mean().loc[results.index.unique("task")],
-        "trials with every rule": _by_method(results[has_every_rule]),
+        "trials with every rule": _by_method(results[methods_run == methods_run.max()]),
     }
     return markdown_tables(main, ".1f"), markdown_tables(details, ".1f")
 
