@@ -41,6 +41,14 @@ def test_rounding_is_noise_even_where_adam_makes_a_whole_step_of_it():
     assert agreement.noise > 0.005
 
 
+def test_rounding_that_only_the_model_met_is_noise_under_a_large_rate_too():
+    def large_steps(parameters, lr):
+        return torch.optim.SGD(parameters, 1.0)
+
+    states = stepped(large_steps, lambda gradient: gradient.mul_(1 + 5e-4), exact, exact)
+    assert Agreement(may_vary=True).fault(*states) is None
+
+
 def test_noise_of_any_size_is_allowed_once_two_copies_show_it():
     states = stepped(torch.optim.SGD, *[noise(0.05)] * 3)
     assert Agreement(may_vary=True).fault(*states[:2]) is not None

@@ -70,7 +70,10 @@ class Agreement:
             # Rounding is rare in a small model, so the twins may happen to agree.
             names = [name for name, tensor in ours.items() if tensor.requires_grad or name in apart]
             pairs = [(ours[name], theirs[name]) for name in names]
-            if not _is_rounding(pairs, self.noise > 0 or not pairs[0][0].is_cpu):
+            groups = (group for each in model.optimizers for group in each.param_groups)
+            rate = max((float(group.get("lr") or 0) for group in groups), default=0.0)
+            is_coarse = self.noise > 0 or self._measured > 0 or not pairs[0][0].is_cpu
+            if not _is_rounding(pairs, rate, is_coarse):
                 return max(apart, key=lambda name: _distance(ours, theirs, [name]))
         self.noise = max(self.noise, distance)
         return None
@@ -93,8 +96,14 @@ def kernels_may_vary(weights: Sequence[Tensor]) -> bool:
     return torch.get_num_threads() > 1 or not all(tensor.is_cpu for tensor in weights)
 
 
-def _is_rounding(pairs: Sequence[tuple[Tensor, Tensor]], is_coarse: bool) -> bool:
-    """Whether one step's rounding explains how `pairs` differ. `is_coarse` allows for 16 bits."""
+def _is_rounding(pairs: Sequence[tuple[Tensor, Tensor]], rate: float, is_coarse: bool) -> bool:
+    """Whether one step's rounding explains how `pairs` of weights differ.
+
+    Args:
+        pairs: Each weight as the two runs have it, with its gradient if they still hold that.
+        rate: The largest learning rate.
+        is_coarse: Whether to allow for 16 bits.
+    """
     noise = _COARSE_NOISE if is_coarse else _GRADIENT_NOISE
     unexplained, gradients, gradient_errors = [], [], []
     for ours, theirs in pairs:
@@ -108,8 +117,11 @@ def _is_rounding(pairs: Sequence[tuple[Tensor, Tensor]], is_coarse: bool) -> boo
     steps = [torch.finfo(ours.dtype).eps for ours, _ in pairs if ours.is_floating_point()]
     # Without gradients, their noise can only be allowed for.
     share = max([_WEIGHT_NOISE if gradients else noise / 10, *steps])
-    is_gradient_noise = not _norm(gradient_errors) > noise * _norm(gradients)  # Or both overflow.
-    return is_gradient_noise and _norm(unexplained) <= share * _norm(ours for ours, _ in pairs)
+    if (error := _norm(gradient_errors)) > noise * _norm(gradients):
+        return False
+    # Plain gradient descent passes the error on, and Nesterov's momentum nearly doubles it.
+    passed_on = 2 * rate * error if math.isfinite(error) else 0.0
+    return _norm(unexplained) <= share * _norm(ours for ours, _ in pairs) + passed_on
 
 
 def _difference(first: Tensor, second: Tensor) -> Tensor:
