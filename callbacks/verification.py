@@ -111,7 +111,7 @@ def verify(
     """
     is_on_cpu = trainer_arguments.get("accelerator") == "cpu"
     streams = RandomStreams(devices=() if is_on_cpu else _accelerators())
-    options = {"example_key": example_key, "mirror": mirror, "loader": loader}
+    options: dict[str, Any] = {"example_key": example_key, "mirror": mirror, "loader": loader}
 
     def fit(*added: Callback, draws: Sequence[RandomState] = ()) -> _Recorder:
         trial = next((one for one in added if isinstance(one, StudyCallback)), None)

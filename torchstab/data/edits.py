@@ -98,7 +98,7 @@ class Omitting:
         return Selection(hits, range(len(keys)), dict(zip(empty, drawn, strict=True)), seed=seed)
 
     @cached_property
-    def _training_part(self) -> tuple[list[Key], list[float] | None]:
+    def _training_part(self) -> tuple[list[Key], Sequence[float] | None]:
         is_kept = [key not in self.left_out for key in self.candidates]
         weights = self.weights and list(accumulate(compress(self.weights, is_kept)))
         return list(compress(self.candidates, is_kept)), weights or None
@@ -148,4 +148,4 @@ class Demand:
 
     def share_with_workers(self) -> None:
         """Call it before they start."""
-        self._flag.share_memory_()  # type: ignore[no-untyped-call]
+        self._flag.share_memory_()

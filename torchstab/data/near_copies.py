@@ -93,8 +93,7 @@ def near_pairs(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _bounded(values: np.ndarray) -> np.ndarray:
     """As float32 with no NaN, and small enough to be squared and added up."""
-    clipped: np.ndarray = values.astype(np.float32).clip(-1e15, 1e15)
-    return np.nan_to_num(clipped, copy=False)
+    return np.asarray(np.nan_to_num(values.astype(np.float32).clip(-1e15, 1e15), copy=False))
 
 
 def _thumbnails(pictures: np.ndarray) -> np.ndarray:

@@ -208,7 +208,8 @@ def iterator_of_bundles(
 
 def unbundling(iterator: Any, next_batch: Callable[[Callable[[], Bundle]], Any]) -> Any:
     """`iterator` itself, which now yields what `next_batch` gives for a way to read a `Bundle`."""
-    iterator.__class__ = _tapped_class(type(iterator))
+    cls: Any = type(iterator)
+    iterator.__class__ = _tapped_class(cls)
     iterator.tap = next_batch
     return iterator
 

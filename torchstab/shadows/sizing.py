@@ -169,5 +169,5 @@ def _gradient_hooks(model: nn.Module, hook: Callable[[Tensor | None], Any]) -> I
     with ExitStack() as stack:
         for parameter in model.parameters():
             if parameter.requires_grad and not is_lazy(parameter):
-                stack.enter_context(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
+                stack.enter_context(parameter.register_hook(hook))
         yield

@@ -49,7 +49,7 @@ def plain_run_to(step, project, **arguments):
 
 
 def stop(project, *others, **arguments):
-    stopping = Stopping(patience=2, metric="loss", smooth=False)
+    stopping = Stopping(block=range(8), patience=2, metric="loss", smooth=False)
     trainer = project.train(stopping, *others, **LONG | arguments)
     assert stopping.best_step < trainer.state.global_step < trainer.state.max_steps
     return stopping, trainer

@@ -94,16 +94,18 @@ def test_a_checkpoint_on_sigterm_holds_shadows_that_are_in_step(event):
 
 
 def test_a_stored_checkpoint_of_format_2_resumes():
-    """Made by `Project().train(*all_studies(), **SAVING)`. Another CPU may round otherwise."""
-    whole, resumed = all_studies(), all_studies()
-    Project().train(*whole, **SAVING | {"save_strategy": "no"})
-    Project().train(*resumed, resume=STORED, **SAVING | {"save_strategy": "no"})
-    for study, original in zip(resumed[::2], whole[::2], strict=True):
-        assert study.hits == original.hits
-    assert resumed[1].best_step == whole[1].best_step
-    for tag in ("stability/parameter_distance", "early_stopping/heldout_loss", "audit/gap"):
-        found, expected = (dict(each[0].report().history[tag]) for each in (resumed, whole))
-        assert found == pytest.approx(expected, rel=0.05)
+    """Release 0.2.0 made it, by `Project().train(*all_studies(), **SAVING)`, and these figures."""
+    monitor, stopping, audit = all_studies()
+    Project().train(monitor, stopping, audit, resume=STORED, **SAVING | {"save_strategy": "no"})
+    assert (monitor.hits, audit.hits, stopping.best_step) == ([3], [33, 33], 18)
+    expected = {
+        "stability/parameter_distance": [0.9704, 1.372, 1.475],
+        "early_stopping/heldout_loss": [1.0069, 1.0044, 1.0478],
+        "audit/gap": [0.004345, 0.1761, 0.3204],
+    }
+    for tag, values in expected.items():
+        found = dict(monitor.report().history[tag])
+        assert [found[step] for step in (6, 12, 18)] == pytest.approx(values, rel=0.01)
 
 
 def test_a_damaged_file_is_named():
