@@ -41,6 +41,7 @@ from torchstab.isolation.muting.diversions import Diverted, diverted_version
 from torchstab.isolation.sharing import (
     aligned_clone,
     bytes_of,
+    end_copy,
     has_storage,
     is_shared_weight,
     view_like,
@@ -330,9 +331,8 @@ class ScoringForker(Forker):
 
     def release(self) -> None:
         """End the copies, so that the originals own their memory alone again."""
-        for copied in self._tensors:
-            if has_storage(copied):
-                copied.data = copied.new_empty(0)
+        for copied in filter(has_storage, self._tensors):
+            end_copy(copied)
         self._storages.clear()
 
     def _copy(self, item: Any) -> Any:

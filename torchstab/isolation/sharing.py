@@ -10,7 +10,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,7 +55,8 @@ class _View:
     __slots__ = ("__weakref__", "counter", "handed_out", "is_trained", "owner", "tensor", "version")
 
     def __init__(self, tensor: Tensor, owner: object) -> None:
-        self.tensor, self.owner = weakref.ref(tensor), owner
+        self.tensor: Callable[[], Tensor | None] = weakref.ref(tensor)
+        self.owner = owner
         with torch.inference_mode(False):
             self.counter = torch.empty(0) if tensor.is_inference() else tensor.detach()
         self.version: int = raw_version(self.counter)
@@ -241,6 +242,13 @@ def watch_copy(tensor: Tensor, owner: object) -> None:
         with as_plain_tensors():
             memory.views = [view for view in memory.views if view.tensor() is not None]
             memory.views.append(_View(tensor, owner))
+
+
+def end_copy(tensor: Tensor) -> None:
+    """Take a copy's memory away. Else checks would look at it until the collector comes."""
+    tensor.data = tensor.new_empty(0)
+    if (view := _view_of(tensor)) is not None:
+        view.tensor = lambda: None
 
 
 def _memory_of(tensor: Tensor) -> _Memory | None:
