@@ -59,7 +59,7 @@ from torchstab.isolation.torch_internals import (
     storage_identity,
     tensor_hooks,
 )
-from torchstab.isolation.walk import SCALARS
+from torchstab.isolation.walk import SCALARS, is_empty_table
 from torchstab.isolation.weights import copy_on_write
 
 T = TypeVar("T")
@@ -138,9 +138,9 @@ class Forker:
     def __call__(self, item: T) -> T:
         if type(item) in _SCALARS:
             return item
-        if id(item) not in self._memo:
-            self.substitute(item, self._copy(item))
-        return cast(T, self._memo[id(item)])
+        if id(item) in self._memo:
+            return cast(T, self._memo[id(item)])
+        return self.substitute(item, type(item)() if is_empty_table(item) else self._copy(item))
 
     def _copy(self, item: Any) -> Any:
         cls = type(item)
@@ -148,7 +148,7 @@ class Forker:
             new: list[Any] = self.substitute(item, [])
             new.extend(map(self, item))
             return new
-        if cls is dict or (cls is OrderedDict and not vars(item)):  # A module has a dozen.
+        if cls is dict or (cls is OrderedDict and not vars(item)):
             return self._fill(self.substitute(item, cls()), item)
         if cls in (tuple, set, frozenset):
             return cls(map(self, item))
@@ -188,7 +188,7 @@ class Forker:
 
     def _fill(self, target: Any, source: dict[Any, Any]) -> Any:
         for key, value in list(source.items()):
-            target[self(key)] = self(value)
+            target[key if type(key) is str else self(key)] = self(value)
         return target
 
     def by_attributes(self, item: object) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -120,6 +120,12 @@ def paths_among(walked: Iterable[Found]) -> set[str]:
         str(found.value) for found in walked if found.is_a(PurePath) or type(found.value) is str
     )
     return {text for text in texts if os.sep in text and len(text) < _LONGEST_PATH}
+
+
+def is_empty_table(item: Any) -> bool:
+    """Whether `item` is a dictionary or a set that holds nothing. A module has a dozen."""
+    cls = type(item)
+    return not (item or vars(item)) if cls is OrderedDict else cls in (dict, set) and not item
 
 
 def is_link(key: object) -> bool:

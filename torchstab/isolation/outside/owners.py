@@ -22,6 +22,7 @@ from torchstab.isolation.walk import (
     Found,
     Parts,
     enclosed_by,
+    is_empty_table,
     is_link,
     parts_of,
     paths_among,
@@ -90,7 +91,11 @@ class Owners:
             return [("hook", hook) for _, hook in tensor_hooks(item)]
         if is_output(item) or found.is_a(*GENERATOR_TYPES):
             return ()
-        return [part for part in parts_of(item) if not is_link(part[0])]
+        return [
+            (key, part)
+            for key, part in parts_of(item)
+            if not ((is_empty_table(part) and id(part) not in self._read_by_data) or is_link(key))
+        ]
 
 
 def _is_trained(found: Found) -> bool:
