@@ -71,13 +71,15 @@ class Sizing:
         Call it before each batch, with the shadows that get a short one: a step may begin to skip
         those at any time.
         """
-        changed = {own: _updates_of(own) != count for own, count in self._updates.items()}
+        watched = (model, *short) if short else ()
+        counts = {own: _updates_of(own) for own in {*watched, *self._updates}}
+        changed = {own: counts[own] != count for own, count in self._updates.items()}
         if changed.get(model) and not all(changed.values()):
             self._missed_updates += 1
             # A gradient scaler skips steps too, so try ever more seldom.
             if self._missed_updates.bit_count() == 1 and self.obstacle is None:
                 self.demand.keeps_size = None
-        self._updates = {own: _updates_of(own) for own in (model, *short) if short}
+        self._updates = {own: counts[own] for own in watched}
 
     def weights(self, variants: Mapping[int, Variant], processes: Processes) -> dict[int, float]:
         """By a shadow's position, what its gradient counts for in this process. All call it.
