@@ -154,7 +154,8 @@ class ShadowTrainer:
         record = unplayed[event].popleft() if unplayed.get(event) else None
         if record is not None:
             state.epoch, control = record.epoch, copy.copy(record.control)
-            streams.restore(record.random_before)
+            if record.callbacks:
+                streams.restore(record.random_before)
         for callback in mirroring.mirrored if record is None else record.callbacks:
             if not mirroring.is_mirrored(callback):
                 self.callbacks.replay(callback, event, self.model)
