@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from accelerate.data_loader import DataLoaderAdapter
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
@@ -117,6 +118,12 @@ def prepare_inputs(trainer: Trainer, batch: Any) -> Any:
 def count_items(trainer: Trainer, batch: Any) -> Any:
     """The `num_items_in_batch` of a batch that is a step by itself."""
     return trainer._get_num_items_in_batch([batch], trainer.args.device)
+
+
+def wrapped_loaders(trainer: Trainer) -> list[object]:
+    """accelerate's wrappers of the loaders that it has prepared."""
+    loaders = trainer.accelerator._dataloaders
+    return [loader for loader in loaders if issubclass(type(loader), DataLoaderAdapter)]
 
 
 def stand_ins(trainer: Trainer) -> Iterator[tuple[object, object]]:

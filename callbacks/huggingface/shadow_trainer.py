@@ -177,6 +177,8 @@ def silent_copy(trainer: LiveTrainer, forker: Forker) -> LiveTrainer:
         forker.substitute(part, stand_in)
     forker.substitute(trainer.callback_handler.callbacks, [])
     forker.substitute(vars(trainer.callback_handler).get("call_event"), None)
+    for loader in internals.wrapped_loaders(trainer):
+        forker.by_attributes(loader)  # Its constructor reads packages' metadata from the disk.
     forker.by_attributes(trainer.accelerator)  # Its own `__deepcopy__` returns the original.
     new = forker(trainer)
     vars(new.callback_handler).pop("call_event", None)
