@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
+
+import accelerate.optimizer
+from accelerate.utils import is_lomo_available
 
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer
 from torchstab.isolation.patches import Patches
 from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.versions import Versions
+
+_has_lomo = cache(is_lomo_available)
+"""accelerate searches the disk for this package in every step of an optimizer."""
 
 
 def take_step(shadow: Shadow, replica: ShadowTrainer, batches: Sequence[Versions]) -> None:
@@ -20,6 +27,7 @@ def take_step(shadow: Shadow, replica: ShadowTrainer, batches: Sequence[Versions
             return training_step(*args, **kwargs)
 
     patches.wrap(replica.trainer, "training_step", weighted)
+    patches.set(accelerate.optimizer, "is_lomo_available", _has_lomo)
     try:
         replica.step([batch.take(shadow) for batch in batches])
     finally:
