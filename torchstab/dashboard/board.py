@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from torch.optim import Optimizer
@@ -45,15 +45,15 @@ class Board:
             with _spared("The earlier readings could not be written to TensorBoard"):
                 self._tabs.resume(report().history, first_step)
 
-    def refresh(self, report: Callable[[], Report], step: int) -> None:
-        """A check is done. Write everything again, if it is time."""
+    def refresh(self, report: Callable[[], Report], step: int, logged: Collection[str]) -> None:
+        """A check is done, and the `logged` tags have readings. Write everything again, if due."""
         if time.monotonic() - self._opened > self._next_refresh:
             self._write(report, step, is_final=False)
             self._next_refresh = 2 * (time.monotonic() - self._opened)
         elif self._tabs is not None and not self._is_laid_out:
             self._is_laid_out = True
             with _spared("The dashboard's charts could not be written"):
-                self._tabs.lay_out(report())
+                self._tabs.lay_out(logged)
 
     def close(
         self, report: Callable[[], Report], step: int | None, kept: str | None = None

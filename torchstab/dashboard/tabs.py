@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -58,15 +58,15 @@ class Tabs:
         for step, tag, value in sorted(missing):
             self._curves.add_scalar(tag, value, step)
 
-    def lay_out(self, report: Report) -> None:
-        """Give a chart to whatever has readings."""
-        if ours := charts.our_charts(report.history.keys(), self._prefix):
+    def lay_out(self, logged: Collection[str]) -> None:
+        """Give a chart to the tags that have readings."""
+        if ours := charts.our_charts(logged, self._prefix):
             self._writer.flush()
             self._writer.add_custom_scalars(charts.layout(ours, _folder(self._writer)))
 
     def show(self, report: Report, pictures: Mapping[str, bytes], step: int) -> None:
         """Write the summary, and the figures from their PNG files."""
-        self.lay_out(report)
+        self.lay_out(report.history)
         self._writer.add_text(f"{tags.MONITOR}summary", _markdown(report), step)
         for name, png in pictures.items():  # `add_image` would make each three times as large.
             image = Summary.Image(width=PIXELS[0], height=PIXELS[1], encoded_image_string=png)

@@ -257,7 +257,8 @@ class Session:
             self._counted_batches = progress.batches
             self.lockstep.count_step()
         if checked and self._board is not None:
-            self._board.refresh(self.studies[0].report, progress.step)
+            logged = [tag for study in self.studies for tag in study.history]
+            self._board.refresh(self.studies[0].report, progress.step, logged)
 
     def _withdraw_unchecked(self, progress: Progress, is_checked: bool) -> None:
         """Between two checks the shadows may go astray unseen, with distances still logged."""
