@@ -187,3 +187,13 @@ def test_on_a_gpu_copies_take_no_memory_and_end_on_the_host(write):
     assert torch.equal(model.weight.cpu(), values)
     assert torch.equal(run.models[2].weight, values)
     assert not torch.equal(run.models[1].weight.cpu(), values)
+
+
+def test_scoring_copies_that_have_ended_are_watched_no_longer():
+    with closing(Copies(frozen())) as run:
+        uncollected = []
+        for _ in range(10):
+            uncollected.append((forker := ScoringForker())(run.models[0]))
+            forker.release()
+        watched = sharing._memory_of(run.models[0].weight).views
+        assert len(watched) == len(run.models) + 1  # The last goes when the next copy comes.
