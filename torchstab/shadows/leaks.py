@@ -89,7 +89,7 @@ class Leaks:
     def record(self, shadows: Sequence[Shadow]) -> None:
         """Remember the model's weights as they are."""
         fold = _first_fold(shadows)
-        self.trained.record(self._original.model, fold and fold.model)
+        self.trained.record(self._original.model, None if fold is None else fold.model)
 
     def find(self, shadows: Sequence[Shadow], span: HookSpan | None) -> str | None:
         """Hooks have run. Say how a fold's examples have reached its shadow, if they have."""

@@ -34,12 +34,12 @@ class TrainedWeights:
 
     examples: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     _hashes: dict[tuple[int, ...], set[int]] = field(default_factory=dict)
-    _untrained: set[int] = field(default_factory=set)
+    _untrained: dict[str, list[float]] = field(default_factory=dict)
 
     def start(self, model: nn.Module, data: TrainingData) -> None:
         """`model` is about to train on `data`."""
         self.examples = next(iter(_example_digests(data)), self.examples)
-        self._untrained = {_hash(tensor) for tensor in _spread(model)}
+        self._untrained = {name: _numbers(tensor) for name, tensor in _spread(model).items()}
         _fits.append(self)
 
     def forget(self) -> None:
@@ -47,16 +47,22 @@ class TrainedWeights:
         self._hashes.clear()
 
     def record(self, model: nn.Module, fold: nn.Module | None = None) -> None:
-        """Note `model`'s weights, less any that a `fold`'s shadow has too, whatever its data."""
-        common = self._untrained.union(() if fold is None else map(_hash, _spread(fold)))
-        for tensor in _spread(model):
-            if (found := _hash(tensor)) and found not in common:
-                self._hashes.setdefault(tuple(tensor.shape), set()).add(found)
+        """Note `model`'s weights, less any that do not depend on the data.
+
+        Those are within rounding of their start, or of a `fold`'s. A bias before BatchNorm is one:
+        its gradient is rounding error, and a shadow's can come to the same values by chance.
+        """
+        in_fold = {} if fold is None else dict(fold.named_parameters())
+        for name, tensor in _spread(model).items():
+            numbers = _numbers(tensor)
+            others = self._untrained.get(name, []), _numbers(in_fold.get(name))
+            if _hash(numbers) and not any(_are_close(numbers, other) for other in others):
+                self._hashes.setdefault(tuple(tensor.shape), set()).add(_hash(numbers))
 
     def include(self, tensor: Tensor) -> bool:
         """Whether `tensor` has values that were recorded."""
         hashes = self._hashes.get(tuple(tensor.shape)) if _is_usable(tensor) else None
-        return hashes is not None and _hash(tensor) in hashes
+        return hashes is not None and _hash(_numbers(tensor)) in hashes
 
 
 _fits: deque[TrainedWeights] = deque(maxlen=64)
@@ -79,17 +85,27 @@ def _example_digests(data: TrainingData) -> Iterable[np.ndarray]:
         yield np.array([hash(digest(each)) for each in data.spread_examples(data.examples, 16)])
 
 
-def _spread(model: nn.Module) -> list[Tensor]:
-    trained = [p for p in model.parameters() if p.requires_grad and _is_usable(p)]
-    places = np.unique(np.linspace(0, len(trained) - 1, _TENSORS).round()) if trained else []
-    return [trained[int(place)] for place in places]
+def _spread(model: nn.Module) -> dict[str, Tensor]:
+    trained = [(n, p) for n, p in model.named_parameters() if p.requires_grad and _is_usable(p)]
+    places = np.linspace(0, len(trained) - 1, min(len(trained), _TENSORS))
+    return dict(trained[round(place)] for place in places)
 
 
 def _is_usable(tensor: Tensor) -> bool:
     return not is_lazy(tensor) and tensor.is_floating_point() and has_storage(tensor)
 
 
-def _hash(tensor: Tensor) -> int:
-    """Of evenly spaced elements. 0 if they are all the same, which says nothing of their past."""
-    values = tensor.detach().reshape(-1)[:: max(tensor.numel() // _NUMBERS, 1)].tolist()
-    return hash(tuple(values)) if len(set(values)) > 1 else 0
+def _numbers(tensor: Tensor | None) -> list[float]:
+    """Evenly spaced elements."""
+    if tensor is None or not _is_usable(tensor):
+        return []
+    return tensor.detach().reshape(-1)[:: max(tensor.numel() // _NUMBERS, 1)].tolist()
+
+
+def _are_close(first: list[float], second: list[float]) -> bool:
+    return len(first) == len(second) and np.allclose(first, second, rtol=1e-5, atol=1e-7)
+
+
+def _hash(numbers: list[float]) -> int:
+    """0 if they are all the same, which says nothing of their past."""
+    return hash(tuple(numbers)) if len(set(numbers)) > 1 else 0
