@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 from sklearn import metrics
-from torchmetrics.classification import MulticlassF1Score
+from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
 from tests.studies.audit.runs import CLASSES, MULTI_CLASS, X
 from torchstab import Audit, Monitor, compare
@@ -58,6 +58,13 @@ def test_any_metric_can_be_compared_after_the_fit_and_shows_what_is_better():
     with pytest.raises(ValueError, match='Pass mode="min" or "max"'):
         compare(audits, by=lambda outputs, targets: outputs.std())
     assert compare(audits, by=metrics.log_loss, mode="max").loc["slow", "difference"] == 0
+
+
+def test_a_torchmetrics_metric_for_which_higher_is_better_makes_the_highest_the_best():
+    audits = {"slow": audited(lr=1e-5), "fast": audited()}
+    table = compare(audits, by=MulticlassAccuracy(audits["fast"].probabilities().shape[1]))
+    assert table.loc["slow", "difference"] < table.loc["fast", "difference"] == 0
+    assert "loss" not in table
 
 
 def test_audits_of_other_inputs_are_paired_and_of_other_targets_are_not():

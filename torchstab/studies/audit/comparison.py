@@ -63,7 +63,7 @@ def compare(
         rows.append((values[name], gap.value, gap.low, gap.high))
     columns = pd.Index(["value", "difference", "low", "high"], name=first.title or str(by))
     table = pd.DataFrame(rows, pd.Index(found, name="name"), columns)
-    if by == "gap":
+    if isinstance(by, str) and by == "gap":
         table["loss"] = [snapshot.heldout.mean for snapshot in snapshots.values()]
     return table
 
@@ -137,9 +137,10 @@ def _measurement(name: str, snapshot: Snapshot, by: str | Score) -> Measurement:
 
 
 def _is_rising(by: str | Score, found: Measurement, study: Audit) -> bool:
-    if by in ("gap", "loss"):
+    key = by if isinstance(by, str) else None  # A torchmetrics metric's `==` is always truthy.
+    if key in ("gap", "loss"):
         return False
-    metric = study.metric if by == "metric" else by
+    metric = study.metric if key == "metric" else by
     if (says := getattr(metric, "higher_is_better", None)) is not None:
         return bool(says)
     if found.is_rising is None:
