@@ -130,6 +130,7 @@ class Readout:
         if not {self.prediction.place, self.label.place} <= tensors.keys():
             raise OutdatedReadoutError
         outputs, targets = (tensors[each.place].detach() for each in (self.prediction, self.label))
+        targets = targets.to(outputs.device)  # The step itself may be what moves the batch.
         if self.task is Task.OTHER:
             outputs, targets = torch.atleast_1d(outputs, targets)
             return BatchPredictions(outputs, targets, torch.ones_like(targets, dtype=torch.bool))

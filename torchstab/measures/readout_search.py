@@ -320,5 +320,6 @@ def _task(batch: TracedBatch, pair: Readout) -> Task:
 
 
 def _is_same(first: Tensor, second: Tensor, tolerance: float = 0.0) -> bool:
-    is_alike = first.shape == second.shape
-    return is_alike and first.float().allclose(second.float(), 0, tolerance, equal_nan=True)
+    if first.shape != second.shape:
+        return False
+    return first.float().allclose(second.float().to(first.device), 0, tolerance, equal_nan=True)
