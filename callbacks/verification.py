@@ -23,9 +23,10 @@ from torchstab.callbacks.lightning.namespaces import DualCallback
 from torchstab.data.edits import Demand
 from torchstab.data.loaders import dataset_of, source_of
 from torchstab.data.partners import MIXING_CAVEAT, mixes_examples
+from torchstab.data.streams import ExampleKey
 from torchstab.data.swapped import SubstitutingTap, swap_loader
 from torchstab.data.tap import Tap
-from torchstab.data.training import ExampleKey, TrainingData
+from torchstab.data.training import TrainingData
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.randomness import RandomState, RandomStreams

@@ -90,7 +90,6 @@ class LeaveOut:
     # What a `Swap` also has. Nothing takes the examples' place.
     replacements: tuple[Key, ...] = ()
     source = None
-    is_null = False
 
     def __init__(self, indices: Key | Iterable[Key]) -> None:
         self.indices = tuple(dict.fromkeys(as_keys(indices)))

@@ -43,7 +43,7 @@ class LiveTrainer(Trainer):
 
 
 @dataclass
-class Report:
+class StepLog:
     """What a step hands to the logging that follows it."""
 
     grad_norm: Any = None

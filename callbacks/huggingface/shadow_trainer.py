@@ -46,7 +46,7 @@ class ShadowTrainer:
         self._weakly_held = forker.weakly_held
         self._unplayed: dict[str, deque[Event]] = {}
         self._left_out: tuple[str, ...] = ()
-        self._report = internals.Report()
+        self._report = internals.StepLog()
         # DDP's wrapper cannot be copied, so it is built anew around the copy of its module.
         wrappers = [m for m in main.model_wrapped.modules() if type(m) is DistributedDataParallel]
         for wrapper in wrappers:

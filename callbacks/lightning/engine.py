@@ -238,7 +238,7 @@ class Engine:
         self._plain_phase(Part.TRAIN_START, on_run_start)
 
     def _load_data(self, setup_data: Method) -> None:
-        """Loading may draw random numbers, which shadows do not."""
+        """Shadows load no data, so their turns start from the random state after the loading."""
         setup_data()
         if self._phase is not None:
             self._phase.mark()
@@ -285,7 +285,7 @@ class Engine:
             phase.mark()
             phase.complete()
         else:
-            self._keep_books(Part.AFTER_BATCH, None)
+            self._repeat_counting(Part.AFTER_BATCH, None)
 
     def _epoch_end(self, on_advance_end: Method) -> None:
         progress = self._run.progress(Stage.EPOCH, is_counted=True)
@@ -307,9 +307,9 @@ class Engine:
     def _count(self, part: Part, method: Method) -> None:
         method()
         if self._phase is None:
-            self._keep_books(part)
+            self._repeat_counting(part)
 
-    def _keep_books(self, part: Part, *arguments: object) -> None:
+    def _repeat_counting(self, part: Part, *arguments: object) -> None:
         """Have shadows do a part that only counts, and runs none of the user's code."""
         for shadow in self._lockstep.awake:
             internals = ShadowTrainer.of(shadow).internals

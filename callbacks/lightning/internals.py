@@ -121,11 +121,6 @@ class Internals:
         """Whether the step just taken ends its epoch."""
         return self._epoch_loop._is_training_done
 
-    @property
-    def is_last_batch(self) -> bool:
-        """Whether the loader has nothing after the present batch."""
-        return self._epoch_loop.batch_progress.is_last_batch
-
     # A batch that is trained on outside the loop.
 
     @property
@@ -337,7 +332,7 @@ def _nothing(*args: object) -> None:
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
-    """`trainer.callbacks`. Lightning sets it, like the next, where type checkers cannot see."""
+    """`trainer.callbacks`, which Lightning sets where type checkers cannot see."""
     callbacks: list[Callback] = vars(trainer)["callbacks"]
     return callbacks
 
@@ -366,7 +361,7 @@ def running_hook(module: LightningModule) -> str | None:
 
 
 def forget_metric_ids(module: LightningModule) -> None:
-    """A copy's cache of its torchmetrics holds the ids of the original's."""
+    """Clear a copied module's cache of its torchmetrics, which holds the original's ids."""
     module._metric_attributes = None
 
 

@@ -57,7 +57,7 @@ class LightningRun:
         self._never_copied = never_copied
 
     def start(self, lockstep: Lockstep) -> None:
-        """The model is on its device."""
+        """Look for what training can touch. The model must be on its device by now."""
         trainer = self.trainer
         owners = (self.model, datamodule_of(trainer), self._named, self.optimizers)
         self.surroundings = Surroundings(*owners, devices=[trainer.strategy.root_device])

@@ -58,7 +58,7 @@ class LightningScoring:
     def copy(
         self, shadow: Shadow | None, forker: ScoringForker, for_loss: bool
     ) -> Iterator[Scorer]:
-        """Weights to keep skip the module's last hooks, which will run on them once restored."""
+        """Only a copy `for_loss` runs the module's last hooks: kept weights get them later."""
         run = self._run
         source = run if shadow is None else ShadowTrainer.of(shadow)
         trainer, loaders = source.trainer, run.internals.loaders

@@ -163,7 +163,7 @@ def _log_quickly(
     *args: Any,
     **options: Any,
 ) -> None:
-    """Logging takes a fifth of a small model's step. A step's own value needs only to be kept."""
+    """A shadow's `self.log`. It only stores a step's value, which saves a fifth of a small step."""
     is_for_step = options.get("on_step") is not False and not (args or options.get("on_epoch"))
     is_number = type(value) is Tensor and value.ndim == 0 and not options.get("sync_dist")
     if is_for_step and is_number and running_hook(module) == "training_step":

@@ -115,7 +115,7 @@ def silence(copied: Trainer, users: Trainer) -> SilentTrainer:
 
 
 class _Rank(int):
-    """What `rank_zero_only` compares with 0, for each call of a function that it guards."""
+    """A rank that reports each function for which `rank_zero_only` compares it with 0."""
 
     __hash__ = int.__hash__
 
@@ -138,7 +138,7 @@ def off_rank_zero() -> Iterator[None]:
 
 @contextmanager
 def questions_reported(trainer: Trainer, saw_metrics: Callable[[], None]) -> Iterator[None]:
-    """Say when code asks the user's trainer for its rank or its metrics, as a copy says too."""
+    """During the block, report code that asks the user's trainer for its rank or its metrics."""
     cls, marker = type(trainer), vars(rank_zero_only)
     is_first, metrics, rank = cls.is_global_zero, cls.callback_metrics, marker["rank"]
 

@@ -18,8 +18,8 @@ from torchstab.isolation.patches import Patches
 from torchstab.shadows.lockstep import Lockstep
 
 
-class _Effect(Enum):
-    """Of validation on training."""
+class _EffectOnTraining(Enum):
+    """Whether validation has been seen to change anything that training depends on."""
 
     UNKNOWN = auto()
     SOME = auto()
@@ -45,7 +45,7 @@ class ValidationMirror:
         self._in_phase = in_phase
         has_plateau = any(config.reduce_on_plateau for config in run.trainer.lr_scheduler_configs)
         is_read = has_plateau or overridden_hooks(run.model, "on_train", "on_validation")
-        self._effect = _Effect.SOME if is_read else _Effect.UNKNOWN
+        self._effect = _EffectOnTraining.SOME if is_read else _EffectOnTraining.UNKNOWN
 
     def follow(self, patches: Patches) -> None:
         """Patch the validation loop."""
@@ -56,8 +56,8 @@ class ValidationMirror:
 
     def _start(self, on_run_start: Method) -> None:
         if self._run.mirrored:
-            self._effect = _Effect.SOME
-        if self._effect is not _Effect.SOME:
+            self._effect = _EffectOnTraining.SOME
+        if self._effect is not _EffectOnTraining.SOME:
             self._before = self._fingerprint(), self._run.surroundings.mark()
         frees_gradients = not self._internals.is_accumulating
         progress = self._internals.validation_progress
@@ -65,14 +65,14 @@ class ValidationMirror:
         def work(_: object, shadow: ShadowTrainer) -> None:
             if frees_gradients:
                 shadow.model.on_validation_model_zero_grad()
-            if self._effect is not _Effect.NONE:
+            if self._effect is not _EffectOnTraining.NONE:
                 shadow.internals.start_validation(progress)
 
         with self._in_phase(work, Part.VALIDATION_START):
             on_run_start()
 
     def _batch(self, evaluation_step: Method, batch: Any, *position: object) -> None:
-        if self._effect is _Effect.NONE or not self._lockstep.awake:
+        if self._effect is _EffectOnTraining.NONE or not self._lockstep.awake:
             evaluation_step(batch, *position)
             return
         pristine = copy_batch(batch)
@@ -85,7 +85,7 @@ class ValidationMirror:
 
     def _store(self, store: Method) -> None:
         def work(_: object, shadow: ShadowTrainer) -> None:
-            if self._effect is not _Effect.NONE:
+            if self._effect is not _EffectOnTraining.NONE:
                 shadow.internals.do(Part.VALIDATION_OUTPUTS)
 
         with self._in_phase(work, Part.VALIDATION_OUTPUTS):
@@ -93,26 +93,26 @@ class ValidationMirror:
 
     def _end(self, on_run_end: Method) -> object:
         def work(_: object, shadow: ShadowTrainer) -> None:
-            if self._effect is not _Effect.NONE:
+            if self._effect is not _EffectOnTraining.NONE:
                 shadow.internals.end_validation()
-            shadow.trainer.missed_validation = self._effect is _Effect.NONE
+            shadow.trainer.missed_validation = self._effect is _EffectOnTraining.NONE
             for name in logged if shadow.trainer.missed_validation else ():
                 shadow.internals.readings.pop(name, None)
 
         logged = [name.partition(".")[2] for name in self._internals.logged_names]
         with self._in_phase(work, Part.VALIDATION_END):
             outputs = on_run_end()
-        if self._effect is not _Effect.SOME:
+        if self._effect is not _EffectOnTraining.SOME:
             before, start = self._before
             changed = changes(before, self._fingerprint())
             changed += self._run.surroundings.written_since(start)
-            if changed and self._effect is _Effect.NONE:
+            if changed and self._effect is _EffectOnTraining.NONE:
                 self._lockstep.notice(
                     changed,
                     f"Validation changed {changed[0]}, which it had not done before, so shadows "
                     f"had skipped it. Define on_validation_end on the module to make them do it.",
                 )
-            self._effect = _Effect.SOME if changed else _Effect.NONE
+            self._effect = _EffectOnTraining.SOME if changed else _EffectOnTraining.NONE
         return outputs
 
     def _fingerprint(self) -> Fingerprint:

@@ -35,8 +35,15 @@ def blocks_of(dataset, block=None, blocks=1, seed=0, **described):
     return BlockPlan(block, blocks, seed=seed).draw(training(dataset, **described)).blocks
 
 
+def pairs_of(split):
+    """For each block, the examples that its shadow trains on and those that it is scored on."""
+    return [
+        (sorted(set(split.keys) - set(block.swap.indices)), block.scored) for block in split.blocks
+    ]
+
+
 def leaks(split, sources):
     """How many scored examples have a source that their shadow trains on."""
     sources = torch.as_tensor(sources).reshape(len(sources), -1)
-    shared = (torch.isin(sources[test], sources[train]) for train, test in split.pairs())
+    shared = (torch.isin(sources[test], sources[train]) for train, test in pairs_of(split))
     return sum(int(each.any(1).sum()) for each in shared)

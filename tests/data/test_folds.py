@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn import model_selection
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.data.splitting import folds_of, leaks, seeds, table, training
+from tests.data.splitting import folds_of, leaks, pairs_of, seeds, table, training
 from torchstab import Swap, UnsupportedSetupError
 from torchstab.data import streams
 from torchstab.data.folds import FoldPlan, folds_digest
@@ -66,16 +66,16 @@ def test_the_folds_of_a_splitter_and_its_pairs_are_used_as_they_are(splitter):
     pairs = list(splitter.split(LABELS, LABELS, GROUPS))
     masks = [[np.isin(range(60), side) for side in pair] for pair in pairs]
     for given_folds in (splitter, iter(pairs), masks):
-        found = folds_of(table(range(60), LABELS), given_folds, groups=GROUPS).pairs()
+        found = pairs_of(folds_of(table(range(60), LABELS), given_folds, groups=GROUPS))
         assert found == [(train.tolist(), test.tolist()) for train, test in pairs]
 
 
 def test_a_splitter_with_no_seed_gives_the_same_folds_again_and_leaves_numpys_stream_alone():
     splitter, before = model_selection.KFold(3, shuffle=True), np.random.get_state()[1:3]
-    first = folds_of(table(range(30)), splitter).pairs()
+    first = pairs_of(folds_of(table(range(30)), splitter))
     np.testing.assert_equal(np.random.get_state()[1:3], before)
     np.random.rand()
-    assert folds_of(table(range(30)), splitter).pairs() == first
+    assert pairs_of(folds_of(table(range(30)), splitter)) == first
 
 
 def test_given_folds_that_part_copies_say_how_many():
@@ -97,7 +97,7 @@ def test_a_resumed_run_keeps_the_folds_of_its_stored_swaps(gap):
 
 def test_with_a_gap_each_shadow_still_sees_classes_that_are_stored_one_after_another():
     labels = np.arange(10).repeat(80)
-    for train, test in folds_of(table(range(800), labels), gap=4).pairs():
+    for train, test in pairs_of(folds_of(table(range(800), labels), gap=4)):
         assert np.bincount(labels[train], minlength=10).min() >= 80 - 16 - 8
         assert abs(np.subtract.outer(train, test)).min() > 4
 
@@ -107,7 +107,7 @@ def test_with_a_gap_and_groups_a_group_stays_whole_and_is_one_draw():
     split = folds_of(table(range(300)), groups=groups, gap=4)
     assert leaks(split, groups) == 0
     assert [len(set(block.units)) for block in split.blocks] == [2] * 5
-    assert all(abs(np.subtract.outer(*pair)).min() > 4 for pair in split.pairs())
+    assert all(abs(np.subtract.outer(*pair)).min() > 4 for pair in pairs_of(split))
 
 
 PATIENTS = np.arange(40).repeat(5)

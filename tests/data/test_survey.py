@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from tests.data.splitting import folds_of, leaks, noise, seeds, table
+from tests.data.splitting import folds_of, leaks, noise, pairs_of, seeds, table
 from torchstab.data import near_copies
 from torchstab.data.survey import survey
 from torchstab.data.training import TrainingData
@@ -196,7 +196,7 @@ def test_a_text_stays_with_its_edited_copy():
 def test_independent_examples_are_hardly_ever_tied(shape, seed):
     split = folds_of(TensorDataset(noise(500, *shape, seed=seed), noise(500)))
     assert len(set(split.related)) >= 485
-    assert all(len(train) + len(test) == 500 for train, test in split.pairs())
+    assert all(len(train) + len(test) == 500 for train, test in pairs_of(split))
 
 
 def test_a_small_class_in_a_tight_cluster_is_not_a_set_of_copies():
@@ -244,7 +244,7 @@ def test_no_shadow_trains_on_a_window_that_overlaps_one_that_it_is_scored_on(for
     rows = SERIES.flatten()[steps]
     split = folds_of(TensorDataset(WINDOWS[form](rows[:, :24]), rows[:, 24:].clone()))
     assert leaks(split, steps) == 0
-    for train, _ in split.pairs():
+    for train, _ in pairs_of(split):
         assert len(train) > len(steps) / 2
         assert len((steps[train] // 400).unique()) == 3
     assert f"TimeSeriesSplit(5, gap={29 // stride})" in split.observations[-1]
@@ -276,4 +276,4 @@ def test_a_series_too_short_for_its_gap_gets_a_smaller_one_and_a_caveat():
     split = folds_of(TensorDataset(rows[:, :24].clone(), rows[:, 24:].clone()))
     assert "need gap=35" in split.observations[0]
     assert "gap=14 was used" in split.caveats[0]
-    assert all(abs(np.subtract.outer(*pair)).min() == 15 for pair in split.pairs())
+    assert all(abs(np.subtract.outer(*pair)).min() == 15 for pair in pairs_of(split))

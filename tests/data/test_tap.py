@@ -33,7 +33,8 @@ from tests.callbacks.projects import (
     swapped_rows,
 )
 from torchstab import Swap, UnsupportedSetupError
-from torchstab.data.tap import Tap, require_tappable
+from torchstab.data.loaders import require_tappable
+from torchstab.data.tap import Tap
 from torchstab.data.training import TrainingData
 
 SWAP = Swap([2, 9, 17, 20], [11, 4, 5, 6])

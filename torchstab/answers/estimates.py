@@ -91,7 +91,7 @@ class Scores:
 
 
 def _interval(value: float, totals: Tensor) -> Estimate:
-    """From each unit's part in the error of `value`."""
+    """Student's 95% interval around `value`, from each unit's part in its error."""
     count = len(totals)
     if count < 2:
         return Estimate(value, math.nan, math.nan)

@@ -24,10 +24,11 @@ MODEL_SHARE = 1 / 4
 SHARPNESS = 3
 """A network learns the noise into its probabilities. This power takes it out again."""
 NOISE_SHARPNESS = 1.75
-"""Less, so that what is only ambiguous is not counted as noise."""
+"""The lower power for estimating the noise, so that ambiguous examples do not count as noise."""
 PRIOR_RELIEF = 0.4
 """The power would also make rare classes rarer. This share of that is taken back."""
 UNLEARNT = 0.75
+"""A class counts as not learnt if more than this share of its labels is doubted."""
 RARE = 1 / 3
 """A class is rare if it has less than this share of the commonest one's examples."""
 CLEAR = 1 / 3
@@ -44,7 +45,7 @@ _SAMPLE, _CHUNK = 2**21, 2**19
 
 
 def blended(heldout: Tensor, trained: Tensor) -> Tensor:
-    """One opinion from the shadows' and the model's."""
+    """A weighted mean of the shadows' probabilities or losses and the model's."""
     return torch.lerp(heldout, trained, MODEL_SHARE)
 
 

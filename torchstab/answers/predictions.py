@@ -130,7 +130,7 @@ class Predictions:
         return values.new_full(shape, fill).index_put_((self.rows, places), values)
 
     def take(self, chosen: Tensor | slice) -> Predictions:
-        """Some of the rows."""
+        """The predictions in the `chosen` rows."""
         return replace(
             self,
             outputs=self.outputs[chosen],
@@ -166,7 +166,7 @@ class Predictions:
 
 
 def class_name(number: int, names: Sequence[str] | None) -> str:
-    """Its name if it has one, or else its number."""
+    """A class's name if it has one, or else its number."""
     return names[number] if names is not None and number < len(names) else str(number)
 
 

@@ -73,7 +73,7 @@ def fit_scaling(
 
 
 def _fit(logits: Tensor, shares: Tensor, spread: float) -> Scaling:
-    """With a normal prior on the biases, of standard deviation `spread`."""
+    """The likeliest scaling, under a normal prior on the biases of standard deviation `spread`."""
     counted, totals, matched = shares.sum(-1, True), shares.sum(0), (shares * logits).sum()
     # Each unknown is measured in about its own standard error, which L-BFGS converges fastest in.
     bias_unit = spread / (1 + spread**2 * totals.minimum(counted.sum(0) - totals)).sqrt()

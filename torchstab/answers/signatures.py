@@ -113,7 +113,7 @@ def _as_for_the_loss(p: Predictions) -> tuple[Tensor, Tensor]:
 
 
 def _as_for_torchmetrics(p: Predictions, name: str) -> tuple[Tensor, Tensor]:
-    """Probabilities, since it takes logits for those where they happen to lie between 0 and 1."""
+    """Probabilities and labels: torchmetrics mistakes logits within 0 and 1 for probabilities."""
     p = _counted(p)
     if p.is_sigmoid and name.startswith("Multiclass"):
         return p.probabilities(), _labels(p)
@@ -151,7 +151,7 @@ def _labels(p: Predictions) -> Tensor:
 
 
 def _probabilities(p: Predictions) -> Tensor:
-    """Of each class or label, and with two classes only of the second."""
+    """The probability of each class or label. With two classes, only that of the second."""
     p = _counted(p).flat()
     found = (two_classes(p.outputs) if p.is_sigmoid else p.outputs).double().softmax(-1)
     return _squeezed(p, found[..., 1]) if p.classes == 2 else found

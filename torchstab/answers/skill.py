@@ -78,14 +78,14 @@ class Skill:
 
 
 def _log_losses(p: Predictions, scaling: Scaling) -> tuple[Tensor, Tensor]:
-    """The model's and the baseline's."""
+    """Each prediction's log loss under the calibrated model, and under the classes' shares."""
     logits, labels = p.questions()
     baseline = -class_shares(labels, p.classes).log().T.gather(0, labels.clamp(min=0))
     return scaling.log_losses(logits, labels).double(), baseline
 
 
 def _errors(p: Predictions, power: int) -> tuple[Tensor, Tensor]:
-    """The model's and the baseline's, which gives the targets' mean."""
+    """Each `abs(error) ** power` of the model, and of a constant guess at the targets' mean."""
     targets = p.targets.double().where(p.counted, math.nan)
     constant = targets.nanmean(0)
     if power == 1:  # A model earns nothing by aiming at the median instead.

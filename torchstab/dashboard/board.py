@@ -35,14 +35,14 @@ class Board:
         self._opened, self._next_refresh = time.monotonic(), FIRST_REFRESH_SECONDS
         self._is_open = self._is_laid_out = False
         if destination.writer is not None:
-            with _spared("The dashboard could not be set up"):
+            with _warning_on_failure("The dashboard could not be set up"):
                 self._tabs = Tabs(destination, optimizers)
 
     def open(self, report: Callable[[], Report], first_step: int | None) -> None:
         """Training starts, or resumes at `first_step` with the history so far in `report`."""
         self._is_open = True
         if self._tabs is not None and first_step:
-            with _spared("The earlier readings could not be written to TensorBoard"):
+            with _warning_on_failure("The earlier readings could not be written to TensorBoard"):
                 self._tabs.resume(report().history, first_step)
 
     def refresh(self, report: Callable[[], Report], step: int, logged: Collection[str]) -> None:
@@ -52,7 +52,7 @@ class Board:
             self._next_refresh = 2 * (time.monotonic() - self._opened)
         elif self._tabs is not None and not self._is_laid_out:
             self._is_laid_out = True
-            with _spared("The dashboard's charts could not be written"):
+            with _warning_on_failure("The dashboard's charts could not be written"):
                 self._tabs.lay_out(logged)
 
     def close(
@@ -82,10 +82,10 @@ class Board:
     ) -> None:
         if self._tabs is None and self._folder is None and kept is None:
             return
-        with _spared("The report could not be made"):
+        with _warning_on_failure("The report could not be made"):
             found, pictures = report(), {}
             if self._tabs is not None or self._folder is not None:
-                with _spared("The dashboard's figures could not be drawn"):
+                with _warning_on_failure("The dashboard's figures could not be drawn"):
                     pictures = figures.pictures(found, with_examples=self._tabs is not None)
             if self._folder is not None:
                 answers = {
@@ -104,14 +104,14 @@ class Board:
 
 
 def _write_files(folder: str, files: Mapping[str, str]) -> None:
-    with _spared(f"The report could not be written to {folder}"):
+    with _warning_on_failure(f"The report could not be written to {folder}"):
         for name, text in files.items():
             write_bytes(join(folder, name), text.encode())
 
 
 @contextmanager
-def _spared(failure: str) -> Iterator[None]:
-    """A picture is not worth the user's run."""
+def _warning_on_failure(failure: str) -> Iterator[None]:
+    """Turn an exception into a warning: failing to write output must not end the user's run."""
     try:
         yield
     except Exception as error:

@@ -228,7 +228,7 @@ def _layers(report: Report) -> Figure | None:
     steps = np.array(sorted({step for points in layers.values() for step, _ in points}))
     steps = steps[:: -math.ceil(len(steps) / _MAX_POINTS)][::-1]
     table = [_series(report, tags.LAYERS + name, steps)[1] for name in layers]
-    labels = [_ending(name, _MAX_LABEL) for name in layers]
+    labels = [_last_characters(name, _MAX_LABEL) for name in layers]
     left = 0.05 + 0.0125 * max(map(len, labels))
     axes = new_axes("Normalized distance by layer", "step", "", left, right=0.84)
     axes.set_position((left, 0.125, 0.84 - left, 0.76))
@@ -257,7 +257,7 @@ def _examples(groups: Mapping[str, Sequence[Shown]]) -> Figure | None:
             if (image := each.preview.picture) is not None:
                 tile = PIL.ImageOps.contain(image, (_TILE, _TILE), PIL.Image.Resampling.NEAREST)
                 sheet.paste(tile, (x + (_TILE - tile.width) // 2, y + (_TILE - tile.height) // 2))
-            lines = [_ending(PurePath(each.caption).name, _MAX_CAPTION)]
+            lines = [_last_characters(PurePath(each.caption).name, _MAX_CAPTION)]
             lines += [shortened(line, _MAX_CAPTION) for line in each.finding.split("\n")]
             where = ((x + _TILE / 2) / width, 1 - (y + _TILE + 6) / height)
             figure.text(*where, "\n".join(lines), ha="center", va="top", size=7.5)
@@ -266,5 +266,5 @@ def _examples(groups: Mapping[str, Sequence[Shown]]) -> Figure | None:
     return figure
 
 
-def _ending(text: str, length: int) -> str:
+def _last_characters(text: str, length: int) -> str:
     return text if len(text) <= length else f"…{text[1 - length :]}"

@@ -66,7 +66,7 @@ class Gallery:
     """
 
     def __init__(self, data: TrainingData | None = None, probe: Any = None) -> None:
-        self._reader = None if data is None else _Reader(data, probe)
+        self._reader = None if data is None else _PreviewReader(data, probe)
         self._kept: dict[Key, Preview] = {}
 
     def __getitem__(self, key: Key) -> Preview:
@@ -90,7 +90,7 @@ class Gallery:
         return self[key].name if key in self._kept or not self._reader else self._reader.name(key)
 
 
-class _Reader:
+class _PreviewReader:
     """Reads examples for previews, and leaves the random streams and the data set as they were."""
 
     def __init__(self, data: TrainingData, probe: Any) -> None:

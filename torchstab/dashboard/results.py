@@ -98,7 +98,7 @@ class SwapEffect:
 
     @property
     def largest_change(self) -> float | None:
-        """Of any loss that was looked at, the swapped examples' too."""
+        """The largest change of any loss, on the probe or on the swapped examples."""
         if self.max_loss_change is None:
             return None
         return max([self.max_loss_change, *(abs(swap[1]) for swap in self.changes.swapped)])
@@ -141,7 +141,7 @@ def stopping_step(report: Report) -> int | None:
 
 
 def generalization_gap(report: Report) -> Gap | None:
-    """By the audit's folds, or else by the stopping rule's block."""
+    """The gap as the audit's folds measure it, or else as the stopping rule's block does."""
     if report.audit is not None and {"loss", "gap"} <= report.audit.estimates.keys():
         loss, gap = report.audit.estimates["loss"], report.audit.estimates["gap"]
         return Gap(loss.value, gap.value, gap.low, gap.high)
@@ -154,7 +154,7 @@ def generalization_gap(report: Report) -> Gap | None:
 
 
 def training_loss(report: Report) -> float | None:
-    """Of the user's weights. A run that has not ended well has only its latest readings."""
+    """The training loss of the user's weights, or the latest reading if the run broke off."""
     if report.final_loss is not None:
         return report.final_loss
     if (gap := generalization_gap(report)) is not None:

@@ -40,7 +40,7 @@ def label_text(label: Any) -> str:
 
 
 def shown_key(report: Report, key: Key) -> Key | None:
-    """A key that is text may be the user's data itself."""
+    """`key`, or None if it is text and data must not be shown: it may be the data itself."""
     return key if report.show_data or not isinstance(key, str) else None
 
 

@@ -118,7 +118,7 @@ def sections(report: Report) -> list[tuple[str, str]]:
         "Labels": _labels(report),
         "Observed": iter(dict.fromkeys(report.observations)),
         "Stop": _stop(report),
-        "Next": _next(report, gap, effect),
+        "Next": _advice(report, gap, effect),
         "Notes": iter(dict.fromkeys(report.notes)),
     }
     found = [
@@ -184,7 +184,7 @@ def percent(share: float) -> str:
 
 
 def _estimates(report: Report) -> dict[str, Estimate]:
-    """The audit's. One that is of a single class holds the name of that class."""
+    """The audit's estimates, less those named after a class if data must not be shown."""
     found = report.audit.estimates if report.audit else {}
     return {name: each for name, each in found.items() if report.show_data or "/" not in name}
 
@@ -340,7 +340,7 @@ def _stop(report: Report) -> Iterator[str]:
         yield f"The checkpoint is {path}"
 
 
-def _next(report: Report, gap: Gap | None, effect: SwapEffect | None) -> Iterator[str]:
+def _advice(report: Report, gap: Gap | None, effect: SwapEffect | None) -> Iterator[str]:
     verdict, audit = results.verdict(report), report.audit
     if verdict is Verdict.NOT_LEARNT:
         yield "Check the learning rate and the labels, or train for longer."

@@ -21,7 +21,7 @@ _SCALARS = (int, float, str, bytes, np.generic)
 _MAX_DEPTH = 6
 
 
-class Contents:
+class BatchContents:
     """What a batch holds at one time.
 
     Attributes:
@@ -46,7 +46,7 @@ class Contents:
             for name, part in parts.items():
                 self._add(part, (*path, name))
 
-    def origins(self, given: Contents, by_value: bool) -> dict[Path, Path] | None:
+    def origins(self, given: BatchContents, by_value: bool) -> dict[Path, Path] | None:
         """For each leaf of `given`, where it is here. None if one is new, or was changed.
 
         Args:
@@ -64,12 +64,12 @@ class Contents:
                 return None
         return origins
 
-    def has_form_of(self, given: Contents, origins: Mapping[Path, Path]) -> bool:
+    def has_form_of(self, given: BatchContents, origins: Mapping[Path, Path]) -> bool:
         """Whether `given` has every leaf where it is here, in containers of the same types."""
         is_in_place = list(origins.values()) == list(origins) == list(self.leaves)
         return is_in_place and self._containers == given._containers
 
-    def is_unmodified(self, given: Contents, origins: Mapping[Path, Path]) -> bool:
+    def is_unmodified(self, given: BatchContents, origins: Mapping[Path, Path]) -> bool:
         """Whether `given` was neither repacked, moved nor cast."""
         places = (map(_placement, contents.leaves.values()) for contents in (self, given))
         return self.has_form_of(given, origins) and all(map(operator.eq, *places))
@@ -85,11 +85,15 @@ class Contents:
 
 
 def repack(
-    variant: Any, built: Contents, batch: Any, given: Contents, origins: Mapping[Path, Path]
+    variant: Any,
+    built: BatchContents,
+    batch: Any,
+    given: BatchContents,
+    origins: Mapping[Path, Path],
 ) -> Any:
     """`variant` on the devices and in the containers that `batch` was put in after it was built."""
     has_same_form = built.has_form_of(given, origins)
-    own = Contents(variant).leaves
+    own = BatchContents(variant).leaves
     if own.keys() == built.leaves.keys():
         # Objects keep what is not among their leaves, so start from the variant's where possible.
         return map_leaves(
@@ -115,8 +119,8 @@ def repack(
 def has_rows(batch: Any, size: int) -> bool:
     """Whether `batch` holds only plain tensors and lists, each with `size` rows."""
     return all(
-        (isinstance(leaf, list | tuple) or _is_dense(leaf)) and len(leaf) == size
-        for leaf in Contents(batch).leaves.values()
+        (isinstance(leaf, list | tuple) or is_plain_tensor(leaf)) and len(leaf) == size
+        for leaf in BatchContents(batch).leaves.values()
     )
 
 
@@ -133,7 +137,8 @@ def take_rows(batch: Any, rows: Sequence[int]) -> Any:
     return map_leaves(batch, take)
 
 
-def _is_dense(leaf: Any) -> bool:
+def is_plain_tensor(leaf: Any) -> bool:
+    """Whether `leaf` is an ordinary dense tensor that needs no gradient."""
     is_plain = type(leaf) is Tensor and not (leaf.is_nested or leaf.requires_grad)
     return is_plain and leaf.layout is torch.strided
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchstab.data.digests import as_array, as_numbers, digest, digest_bytes, fields
 from torchstab.data.fetching import DataState, progress
 from torchstab.data.near_copies import sketch_numbers, sketch_symbols
-from torchstab.data.stacking import tensors_of
+from torchstab.data.tensor_datasets import tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.data.windows import traces_of
 from torchstab.swaps import Key
@@ -28,7 +28,7 @@ _LABEL_PATHS = ("/1", "/label", "/labels", "/target", "/y")
 
 
 @dataclass
-class Layout:
+class ExampleLayout:
     """The parts of an example, by path, as a few examples show them.
 
     Attributes:
@@ -46,7 +46,7 @@ class Layout:
     large: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, examples: Iterable[Any]) -> Layout:
+    def of(cls, examples: Iterable[Any]) -> ExampleLayout:
         """The layout that `examples` have."""
         layout, sizes = cls(), defaultdict[str, int](int)
         for path, part in (each for example in examples for each in fields(example)):
@@ -72,7 +72,7 @@ class Layout:
 
 
 @dataclass
-class Contents:
+class ExampleContents:
     """What is kept of some examples, with a row for each.
 
     Attributes:
@@ -88,7 +88,7 @@ class Contents:
     traces: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)
 
     @classmethod
-    def joined(cls, parts: Sequence[Contents]) -> Contents:
+    def joined(cls, parts: Sequence[ExampleContents]) -> ExampleContents:
         """All of `parts` in a row. An example that lacks a part has zeros for it."""
         whole = cls([label for part in parts for label in part.labels])
         starts = np.cumsum([0, *(len(part.labels) for part in parts)])
@@ -114,23 +114,23 @@ class Contents:
 
 
 @dataclass
-class Reader:
-    """Reads `Contents`, here or in workers.
+class ContentsReader:
+    """Reads `ExampleContents`, here or in workers.
 
     Attributes:
-        sketches: Whether to take them.
-        traced_steps: How many steps of each trace to keep.
+        sketches: Whether to compute the short rows in which near copies are looked for.
+        traced_steps: How many time steps of each example to keep, to find overlapping windows.
     """
 
     dataset: Any
-    layout: Layout
+    layout: ExampleLayout
     sketches: bool = False
     traced_steps: int = 0
 
-    def read(self, data: TrainingData, keys: Sequence[Key]) -> Contents:
+    def read(self, data: TrainingData, keys: Sequence[Key]) -> ExampleContents:
         """The contents of the examples at `keys`. The data set is left as it was."""
         tasks: Any = [keys[at : at + _KEYS_PER_TASK] for at in range(0, len(keys), _KEYS_PER_TASK)]
-        results: Iterable[Contents]
+        results: Iterable[ExampleContents]
         if tensors_of(self.dataset, keys[:1]) is not None:
             results = map(self._of_tensors, tasks)
         elif data.is_stream or not data.loader.num_workers or len(keys) <= _WORTH_WORKERS:
@@ -149,25 +149,25 @@ class Reader:
             for part in results:
                 parts.append(part)
                 bar.update(len(part.labels))
-        return Contents.joined(parts)
+        return ExampleContents.joined(parts)
 
-    def __getitem__(self, keys: Sequence[Key]) -> Contents:
+    def __getitem__(self, keys: Sequence[Key]) -> ExampleContents:
         examples = DataState(self.dataset).read_alike(self.dataset, keys)
-        return Contents.joined(list(self._of_examples(examples)))
+        return ExampleContents.joined(list(self._of_examples(examples)))
 
-    def _of_tensors(self, keys: Sequence[Key]) -> Contents:
+    def _of_tensors(self, keys: Sequence[Key]) -> ExampleContents:
         tensors = tensors_of(self.dataset, keys) or []
         return self._of_columns({f"/{i}": as_array(each) for i, each in enumerate(tensors)})
 
-    def _of_examples(self, examples: Iterator[Any]) -> Iterator[Contents]:
+    def _of_examples(self, examples: Iterator[Any]) -> Iterator[ExampleContents]:
         while some := [dict(fields(example)) for example in islice(examples, _HELD_AT_ONCE)]:
             paths = dict.fromkeys(path for parts in some for path in parts)
             yield self._of_columns({path: [parts.get(path) for parts in some] for path in paths})
 
     @np.errstate(all="ignore")  # Data may hold NaN and infinities.
-    def _of_columns(self, columns: Mapping[str, Any]) -> Contents:
+    def _of_columns(self, columns: Mapping[str, Any]) -> ExampleContents:
         layout = self.layout
-        found = Contents([None] * max(map(len, columns.values()), default=0))
+        found = ExampleContents([None] * max(map(len, columns.values()), default=0))
         numbers = {
             path: column if isinstance(column, np.ndarray) else list(map(as_numbers, column))
             for path, column in columns.items()
@@ -209,7 +209,7 @@ def _label(part: Any, numbers: np.ndarray | None) -> Any:
 
 
 def _batches(arrays: Any) -> list[np.ndarray]:
-    """One batch if the arrays have one shape, and else a batch for each. None of other things."""
+    """One batch if the arrays have one shape, else one for each. Empty unless all are real."""
     if isinstance(arrays, np.ndarray):
         return [] if arrays.dtype.kind == "c" else [arrays]
     if any(array is None or array.dtype.kind == "c" for array in arrays):

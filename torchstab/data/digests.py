@@ -50,7 +50,7 @@ def digest(value: Any) -> bytes:
 
 
 def digest_bytes(contents: bytes | memoryview) -> bytes:
-    """The digest of a tensor with these contents."""
+    """Eight bytes that stand for `contents`. `digest` gives the same for a tensor of them."""
     return hashlib.sha1(contents, usedforsecurity=False).digest()[:8]
 
 

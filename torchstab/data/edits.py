@@ -22,7 +22,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torchstab.swaps import Key
 
 SHORT_TRIAL, REPEATED_TRIAL = -1, -2
-"""In the place of a shadow's position: the batches that show how a step treats its batch size."""
+"""Keys, beside the shadows' positions, of the two batches that test if a step takes fewer rows."""
 TRIAL_REPEATS = 4
 
 
@@ -48,7 +48,7 @@ class Selection:
     share: float = 1.0
 
     def filled(self, size: int) -> Selection:
-        """With each row in its own place, and repeated in turn in the places that are empty."""
+        """The same rows in a batch of `size`: each stays in place, and repeats fill the gaps."""
         own, spare = set(self.rows), cycle(self.rows)
         return Selection(self.hits, [row if row in own else next(spare) for row in range(size)])
 
@@ -119,7 +119,7 @@ def trial_selections(size: int) -> dict[int, Selection]:
 
 
 class Demand:
-    """Which versions of a short batch are worth building. A loader's workers see it change.
+    """Whether a batch that lacks rows is filled up again. A loader's workers see it change.
 
     Args:
         keeps_size: Whether short batches are filled up to the model's size. While that is None,
@@ -147,5 +147,5 @@ class Demand:
         self._flag.fill_(-1 if value is None else value)
 
     def share_with_workers(self) -> None:
-        """Call it before they start."""
+        """Put the flag in shared memory. Call it before a loader's workers start."""
         self._flag.share_memory_()

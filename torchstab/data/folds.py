@@ -105,7 +105,7 @@ class FoldPlan:
         assert isinstance(validator, CrossValidator)
         examples = np.array(relations.keys)[:, None]
         columns = [
-            None if c is None else _as_array(c) for c in (relations.labels, relations.groups)
+            None if c is None else _sortable(c) for c in (relations.labels, relations.groups)
         ]
         # One that shuffles without a seed must not move the user's streams, or differ on a resume.
         with RandomStreams().preserved(seed=self.seed):
@@ -145,7 +145,7 @@ def _listed(pairs: Iterable[Any]) -> list[tuple[list[Key], list[Key]]]:
     return listed
 
 
-def _as_array(column: list[Any]) -> np.ndarray:
+def _sortable(column: list[Any]) -> np.ndarray:
     """Rows of several values, and values beside missing ones, become text, which can be sorted."""
     is_plain = not any(value is None or isinstance(value, tuple) for value in column)
     return np.array(column if is_plain else list(map(repr, column)))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from torchstab.data.fetching import Attributes, DataState
-from torchstab.data.stacking import tensors_of
+from torchstab.data.tensor_datasets import tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.isolation.walk import reachable
 

@@ -100,7 +100,7 @@ class Relations:
         most = max(LARGEST_SET * len(self.keys), 2)
         exact = _untied(found.copies, np.bincount(found.copies)[found.copies] > most)
         self.copies = _components([exact], found.near)
-        # A tight cluster that holds most of a class is that class.
+        # Near copies that make up most of a class are that class, and not copies of one example.
         pairs = _numbered(zip(self.copies.tolist(), self._kinds.tolist(), strict=True))
         is_class = 2 * np.bincount(pairs)[pairs] > np.bincount(self._kinds)[self._kinds]
         is_kind = np.isin(self.copies, self.copies[is_class])

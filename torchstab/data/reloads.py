@@ -31,7 +31,7 @@ def edits_for(dataset: Any, changes: Sequence[DataChange], data: TrainingData) -
             else Omitting(frozenset(change.indices), data.candidates, weights)
             for change in changes
         ]
-    places = _moved(dataset, data) or {key: [key] for key in range(len(dataset))}
+    places = _new_places(dataset, data) or {key: [key] for key in range(len(dataset))}
 
     def found(keys: Iterable[Key]) -> list[int]:
         return [place for key in keys for place in places.get(key, ())]
@@ -59,7 +59,7 @@ def _followed(swap: Swap, places: Mapping[Any, list[int]], data: TrainingData) -
     )
 
 
-def _moved(dataset: Any, data: TrainingData) -> dict[Any, list[int]] | None:
+def _new_places(dataset: Any, data: TrainingData) -> dict[Any, list[int]] | None:
     """Where each planned example is in `dataset`, by its contents. None if indices still hold."""
     shared = min(len(dataset), len(data.dataset))
     keys = np.unique(np.linspace(0, shared - 1, _SPOT_CHECKS, dtype=int)).tolist()

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from torchstab.data.fetching import bytes_of, fetch, reads_in_batches
-from torchstab.data.stacking import tensors_of
+from torchstab.data.tensor_datasets import tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.data.unmixing import Unmixing
 from torchstab.isolation.copying import copy_batch

@@ -54,14 +54,6 @@ class Split:
     observations: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
 
-    def pairs(self) -> list[tuple[list[Key], list[Key]]]:
-        """For each block, the examples that its shadow trains on and those that it is scored on."""
-        left_out = [set(block.swap.indices) for block in self.blocks]
-        return [
-            ([key for key in self.keys if key not in out], block.scored)
-            for block, out in zip(self.blocks, left_out, strict=True)
-        ]
-
 
 def are_resumable(stored: Sequence[LeaveOut | Swap], count: int, data: TrainingData) -> bool:
     """Whether `stored` are `count` swaps of training examples. Those cannot be drawn again."""
@@ -209,7 +201,8 @@ class Splitter:
             counts[kinds, part] += own
             sizes[part] += own.sum()
 
-        # Seats are shared out as in Sainte-Laguë's method, with each class's rounding carried on.
+        # Each class's single examples go to the parts in proportion to `shares` (Sainte-Laguë's
+        # method of rounding), and make up for the rounding of the classes before.
         single = rng.permutation(np.flatnonzero(is_single))
         for own in (single[each] for each in members_by_value(classes[single])):
             excess = sizes - shares * sizes.sum()

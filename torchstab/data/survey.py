@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchstab.data import near_copies
-from torchstab.data.contents import Contents, Layout, Reader
+from torchstab.data.contents import ContentsReader, ExampleContents, ExampleLayout
 from torchstab.data.digests import fields, repeats_by_chance
 from torchstab.data.training import TrainingData
 from torchstab.data.windows import Timeline, find_windows
@@ -46,7 +46,12 @@ class Survey:
 
     def identify(self, data: TrainingData, dataset: Any, keys: Sequence[Key]) -> list[int]:
         """The `identities` of the examples at `keys` in another data set."""
-        return list(Reader(dataset, Layout()).read(data, keys).digest_of(self.identifying).tolist())
+        return list(
+            ContentsReader(dataset, ExampleLayout())
+            .read(data, keys)
+            .digest_of(self.identifying)
+            .tolist()
+        )
 
 
 def survey(data: TrainingData, dataset: Any, search: bool = False) -> Survey:
@@ -69,8 +74,8 @@ def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
     is_small = size <= near_copies.MAX_SEARCHED
     steps = _TRACED_NUMBERS // size if search and not has_gap else 0
     try:
-        layout = Layout.of(data.spread_examples(dataset, 4))
-        reader = Reader(dataset, layout, search and is_small and not has_gap, steps)
+        layout = ExampleLayout.of(data.spread_examples(dataset, 4))
+        reader = ContentsReader(dataset, layout, search and is_small and not has_gap, steps)
         contents = reader.read(data, data.candidates)
     except Exception as error:
         raise UnsupportedSetupError(
@@ -101,7 +106,9 @@ def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
     return found
 
 
-def _inputs(data: TrainingData, dataset: Any, layout: Layout, contents: Contents) -> list[str]:
+def _inputs(
+    data: TrainingData, dataset: Any, layout: ExampleLayout, contents: ExampleContents
+) -> list[str]:
     """The fewest parts, taken largest first, in which separate examples are not equal by chance.
 
     Labels and ids are small, so they are not reached while a larger part is enough. The list is
@@ -137,8 +144,8 @@ def _inputs(data: TrainingData, dataset: Any, layout: Layout, contents: Contents
     return []
 
 
-def _windows(layout: Layout, contents: Contents) -> Timeline | None:
-    """By the trace that joins the examples into the fewest series."""
+def _windows(layout: ExampleLayout, contents: ExampleContents) -> Timeline | None:
+    """The timeline of overlapping windows, from the part and axis that give the fewest series."""
     found = []
     for (path, axis), traces in contents.traces.items():
         steps = max([traces.shape[1], *layout.shapes[path][axis : axis + 1]])

@@ -1,4 +1,4 @@
-"""Making a loader yield the data of one shadow.
+"""Making a loader yield the batches of one shadow in the place of the model's.
 
 It is what `verify` checks shadows against, and what a shadow gets if its own code reads the
 training set.

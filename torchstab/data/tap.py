@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from torchstab.data.batches import Contents, Path, repack
+from torchstab.data.batches import BatchContents, Path, repack
 from torchstab.data.edits import Demand
 from torchstab.data.hooks import Hook
-from torchstab.data.loaders import has_stages, is_untapped_copy, require_tappable, source_of
+from torchstab.data.loaders import has_stages, is_untapped_copy, source_of
 from torchstab.data.samplers import index_sampler, layers_of
 from torchstab.data.threads import Gate
 from torchstab.data.training import TrainingData
@@ -27,11 +27,9 @@ from torchstab.isolation.patches import Patches
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.swaps import DataChange
 
-__all__ = ["Tap", "iterator_of_bundles", "require_tappable", "start_worker", "unbundling"]
-
 
 class _Built(NamedTuple):
-    contents: Contents
+    contents: BatchContents
     variants: dict[int, Variant]
 
 
@@ -91,7 +89,7 @@ class Tap:
         It is the next batch of a pass over the loader, unless some were skipped. It may have been
         moved, cast or repacked since, and then so are the variants.
         """
-        given = Contents(batch)
+        given = BatchContents(batch)
         for by_value in (False, True):
             for own in self._passes:
                 for skipped, built in enumerate(list(own.waiting)):
@@ -142,7 +140,7 @@ class Tap:
         return self._passes[0]
 
     def _unbundle(self, own: _Pass, bundle: Bundle) -> Any:
-        own.waiting.append(_Built(Contents(bundle.batch), bundle.variants))
+        own.waiting.append(_Built(BatchContents(bundle.batch), bundle.variants))
         # Whoever iterates the loader to evaluate never asks for variants.
         while own.waiting and len(own.waiting) > self._ahead + self._gate.lead:
             own.waiting.popleft()
@@ -207,7 +205,7 @@ def iterator_of_bundles(
 
 
 def unbundling(iterator: Any, next_batch: Callable[[Callable[[], Bundle]], Any]) -> Any:
-    """`iterator` itself, which now yields what `next_batch` gives for a way to read a `Bundle`."""
+    """Change `iterator` to yield `next_batch(read)`, where `read()` gives its next `Bundle`."""
     cls: Any = type(iterator)
     iterator.__class__ = _tapped_class(cls)
     iterator.tap = next_batch
@@ -215,7 +213,7 @@ def unbundling(iterator: Any, next_batch: Callable[[Callable[[], Bundle]], Any])
 
 
 def _repacked(
-    built: _Built, batch: object, given: Contents, origins: dict[Path, Path]
+    built: _Built, batch: object, given: BatchContents, origins: dict[Path, Path]
 ) -> dict[int, Variant]:
     if not built.variants or built.contents.is_unmodified(given, origins):
         return built.variants

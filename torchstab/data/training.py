@@ -16,7 +16,7 @@ from torch.utils.data import (
 from torchstab.data.description import DataDescription
 from torchstab.data.digests import digest
 from torchstab.data.fetching import DataState, KeptExamples, fetch, reads_in_batches
-from torchstab.data.loaders import dataset_of, has_stages, source_of
+from torchstab.data.loaders import has_stages, source_of
 from torchstab.data.names import name_of
 from torchstab.data.rows import Rows
 from torchstab.data.samplers import Draws, batch_size_of, draws_of, index_sampler, possible_indices
@@ -25,8 +25,6 @@ from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.copying import copy_batch
 from torchstab.isolation.equality import are_equal
 from torchstab.swaps import DataChange, Key, Swap
-
-__all__ = ["ExampleKey", "TrainingData", "dataset_of"]
 
 
 class TrainingData:
@@ -90,7 +88,7 @@ class TrainingData:
         is_unbatched = self.loader.batch_sampler is None and self.rows is None
         self.indexed_by_lists = is_unbatched and isinstance(sampler, BatchSampler)
         self.items_are_batches = is_unbatched and not self.indexed_by_lists
-        self.batch_size = 8  # Of ready batches, of which one is read at a time.
+        self.batch_size = 8  # Stands where each item is a whole batch already.
         if self.rows is not None:
             self.batch_size = len(Rows.of(self.rows.pattern))
         elif not self.items_are_batches:
@@ -144,7 +142,7 @@ class TrainingData:
 
     @property
     def sampling_obstacle(self) -> str | None:
-        """A clause for the bounds, unless each step is known to draw its examples at random."""
+        """Why the theory's bounds do not hold, as a clause. None if examples come at random."""
         if self.is_stream or not self.draws.is_uniform:
             return "examples may not be drawn equally often"
         if self.draws.is_shuffled or self.batch_size >= len(self.candidates):

@@ -14,8 +14,8 @@ from torchstab.data.batches import has_rows, take_rows
 from torchstab.data.edits import Demand, Edit, Selection, trial_selections
 from torchstab.data.fetching import DataState, fetch, reads_in_batches
 from torchstab.data.reloads import edits_for
-from torchstab.data.stacking import tensors_of
 from torchstab.data.streams import in_place_of
+from torchstab.data.tensor_datasets import tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.errors import describe
 from torchstab.isolation.copying import copy_batch
@@ -100,7 +100,7 @@ class _Builder:
 
     def _bundle(self, selections: _Selections, items: Any, read: Mapping[_Name, Any]) -> Bundle:
         """Collate the model's `items`, and each selection: what was `read` for it, or its rows."""
-        # It only stacks, so its batch of some examples is those rows of its batch of all.
+        # `default_collate` only stacks, so a shadow's batch is some rows of the model's.
         only_stacks = self.is_batched and self.collate is default_collate
         batch = self._collate(items) if only_stacks else None
         is_sliced = only_stacks and len(read) < len(selections) and has_rows(batch, len(items))
@@ -189,7 +189,7 @@ class SwappingDataset(_Builder):
         return len(self.dataset)
 
     def __getitems__(self, indices: Sequence[Any]) -> Bundle:
-        keys = [index if type(index) is int else _plain(index) for index in indices]
+        keys = [index if type(index) is int else _as_python(index) for index in indices]
         selections = self._select(keys)
         if self.collate is default_collate and (bundle := self._index_tensors(keys, selections)):
             return bundle
@@ -198,10 +198,10 @@ class SwappingDataset(_Builder):
         return self._read_one_by_one(indices, selections)
 
     def __getitem__(self, index: Any) -> Bundle:
-        if isinstance(_plain(index), list):  # `batch_size=None`, with a sampler of batches.
-            selections = self._select([_plain(one) for one in index])
+        if isinstance(_as_python(index), list):  # `batch_size=None`, with a sampler of batches.
+            selections = self._select([_as_python(one) for one in index])
             return self._read_at_once(index, selections, lambda keys: (self.dataset[keys],))
-        return self._read_one_by_one([index], self._select([_plain(index)]))
+        return self._read_one_by_one([index], self._select([_as_python(index)]))
 
     def _index_tensors(self, keys: list[Any], selections: _Selections) -> Bundle | None:
         """A TensorDataset's batches are rows of its tensors, so nothing is read or collated."""
@@ -239,7 +239,7 @@ class SwappingDataset(_Builder):
     def _read_at_once(self, indices: Any, selections: _Selections, read: Any) -> Bundle:
         def read_own(own: Selection) -> Any:
             if own.source is None:
-                return read(_keys_of(own, [_plain(index) for index in indices]))
+                return read(_keys_of(own, [_as_python(index) for index in indices]))
             others = self._attempt(_read_others, self.dataset, own)
             return _substituted(read(indices), others)
 
@@ -324,5 +324,5 @@ def _keys_of(selection: Selection, keys: Sequence[Any]) -> list[Any]:
     return [selection.others.get(place, keys[row]) for place, row in enumerate(selection.rows)]
 
 
-def _plain(index: Any) -> Any:
+def _as_python(index: Any) -> Any:
     return index.tolist() if hasattr(index, "tolist") else index

@@ -65,17 +65,20 @@ def find_windows(traces: np.ndarray, span: int) -> Timeline | None:
         return None
     matched = _MAX_MATCHED if steps >= 48 else min(max(steps // 2, MIN_STEPS - 1), 8)
     stretches = sliding_window_view(traces, matched, axis=1)
-    heads, owners = np.unique(_shapes(stretches[:, 0]), return_index=True)
+    heads, owners = np.unique(_shape_hashes(stretches[:, 0]), return_index=True)
 
     def beginning_with(values: np.ndarray) -> np.ndarray:
-        shapes = _shapes(values)
+        shapes = _shape_hashes(values)
         at = np.searchsorted(heads, shapes).clip(max=len(heads) - 1)
         return np.where((heads[at] == shapes) & (shapes != 0), owners[at], -1)
 
     def confirmed(rows: np.ndarray, shift: Any, others: np.ndarray) -> np.ndarray:
         """Whether the two go on alike, as a phrase that merely recurs in a text does not."""
         further = np.minimum(matched, stretches.shape[1] - 1 - shift)
-        own, other = _shapes(stretches[rows, shift + further]), _shapes(stretches[others, further])
+        own, other = (
+            _shape_hashes(stretches[rows, shift + further]),
+            _shape_hashes(stretches[others, further]),
+        )
         return np.asarray((others >= 0) & ((own == other) | (own == 0) | (other == 0)))
 
     # Padding and a shared prompt also shift, but they give few distinct beginnings.
@@ -100,7 +103,7 @@ def find_windows(traces: np.ndarray, span: int) -> Timeline | None:
     return _timeline(following, shifts, span - 1, stride)
 
 
-def _shapes(stretches: np.ndarray) -> np.ndarray:
+def _shape_hashes(stretches: np.ndarray) -> np.ndarray:
     """A hash of each stretch that ignores its level and scale. 0 if it is flat or has a NaN."""
     with np.errstate(all="ignore"):
         centred = stretches - stretches[..., :1]

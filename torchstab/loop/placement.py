@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstab.data.batches import Contents, Path, map_leaves
+from torchstab.data.batches import BatchContents, Path, map_leaves
 from torchstab.isolation.copying import copy_batch
 
 Devices = dict[Path, torch.device]
@@ -54,7 +54,7 @@ class Placement:
 
 
 def _devices(batch: Any) -> Devices:
-    leaves = Contents(batch).leaves.items()
+    leaves = BatchContents(batch).leaves.items()
     return {path: leaf.device for path, leaf in leaves if isinstance(leaf, Tensor)}
 
 

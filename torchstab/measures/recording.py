@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchstab.data.batches import Contents
+from torchstab.data.batches import BatchContents
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.torch_internals import tree_flatten, tree_leaves, tree_unflatten
 from torchstab.measures.flow import DataFlow
@@ -78,7 +78,7 @@ class Recording:
 
 def fields_of(batch: Any) -> dict[Place, Tensor]:
     """The tensors of a prepared batch."""
-    leaves = Contents(batch).leaves.items()
+    leaves = BatchContents(batch).leaves.items()
     return {Place(Origin.BATCH, path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
 
@@ -135,7 +135,7 @@ def call_directly(step: Step, batch: Any, place: Place, flow: DataFlow | None = 
     model, predict = step.scorer.model, step.sample.data.description.predict
     with torch.no_grad(), _following(flow, batch):
         if place.origin is Origin.FORWARD:
-            output = model(Contents(batch).leaves[place.name])
+            output = model(BatchContents(batch).leaves[place.name])
         else:
             assert predict is not None
             output = predict(model, batch)

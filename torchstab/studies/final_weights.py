@@ -36,7 +36,7 @@ class FinalWeights:
 
     @property
     def are_other(self) -> bool:
-        """Whether they may differ from the weights that train."""
+        """Whether the final weights may differ from the weights that train."""
         return bool(
             self._scoring.averagers(None) or _with_second_iterate(self._original.state.optimizers)
         )
@@ -95,14 +95,14 @@ class FinalWeights:
                 forker.release()
 
     def _require_own_weights(self, shadow: Shadow | None, copy: nn.Module) -> None:
-        """A last hook may have loaded the model's weights from a file."""
+        """Raise if a hook that ends training has loaded the model's weights into a fold's copy."""
         if shadow is not None and isinstance(shadow.swap, LeaveOut):
             trained = {name: p for name, p in copy.named_parameters() if p.requires_grad}
             if cause := self._lockstep.leaks.find_trained_weights(trained):
                 raise UnsupportedSetupError(cause)
 
     def _sources_of(self, finished: nn.Module) -> list[nn.Module]:
-        """The averages are the copies whose weights were put in. Others, as a teacher, are not."""
+        """The held modules whose weights `finished` has: the averages, unlike a teacher."""
         return [
             held
             for held, part in self._held_copies(finished)

@@ -20,9 +20,9 @@ from torchstab.measures.table import Detail, LossTable
 FEW_EXAMPLES = 512
 
 T = TypeVar("T")
-Parts = dict[int, LossTable]
+TablesByPart = dict[int, LossTable]
 """Tables by the number of their part. A block has a part for each process that scores it."""
-Adjust = Callable[[int, nn.Module], None]
+AdjustForBlock = Callable[[int, nn.Module], None]
 """Is given a block's number and the copy that is about to be scored on it, to load weights."""
 
 
@@ -75,7 +75,9 @@ class HeldOut:
         if not in_full:
             return self._once("first block", check, [model])
         # It can be large, and only an audit asks for it. So only its first block is kept.
-        parts = self._agreed(partial(self._score_together, [model] * len(self.blocks)))
+        parts = self._with_settled_readout(
+            partial(self._score_together, [model] * len(self.blocks))
+        )
         first = {number: part for number, part in parts.items() if not self._parts[number][0]}
         self._tables_at(check)["first block"] = self._joined(first)
         return self._joined(parts)
@@ -83,7 +85,7 @@ class HeldOut:
     def score(
         self,
         models: Sequence[nn.Module],
-        adjust: Adjust | None = None,
+        adjust: AdjustForBlock | None = None,
         detail: Detail | None = None,
     ) -> LossTable:
         """A fresh table from one model for each block, taken by this process alone.
@@ -95,7 +97,7 @@ class HeldOut:
         """
         numbers = range(len(self._parts))
         return self._joined(
-            self._agreed(partial(self._score_parts, numbers, models, adjust, detail))
+            self._with_settled_readout(partial(self._score_parts, numbers, models, adjust, detail))
         )
 
     def _tables_at(self, check: Hashable) -> dict[str, LossTable]:
@@ -105,19 +107,21 @@ class HeldOut:
 
     def _once(self, name: str, check: Hashable, models: Sequence[nn.Module]) -> LossTable:
         if name not in (tables := self._tables_at(check)):
-            tables[name] = self._joined(self._agreed(partial(self._score_together, models)))
+            tables[name] = self._joined(
+                self._with_settled_readout(partial(self._score_together, models))
+            )
         return tables[name]
 
-    def _agreed(self, take: Callable[[], Parts]) -> Parts:
+    def _with_settled_readout(self, take: Callable[[], TablesByPart]) -> TablesByPart:
         """Take the parts again if some were read in a way that others then disproved."""
         readout, parts = self.meter.readout, take()
         return parts if self.meter.readout == readout else take()
 
-    def _joined(self, parts: Parts) -> LossTable:
+    def _joined(self, parts: TablesByPart) -> LossTable:
         table = LossTable.joined([parts[number] for number in sorted(parts)])
         return replace(table, shadows=self._block_of[: len(table)], units=self._units[: len(table)])
 
-    def _score_together(self, models: Sequence[nn.Module]) -> Parts:
+    def _score_together(self, models: Sequence[nn.Module]) -> TablesByPart:
         meter, processes = self.meter, self.meter.processes
         numbers = [n for n, (block, _) in enumerate(self._parts) if block < len(models)]
         if processes.count == 1:
@@ -151,9 +155,9 @@ class HeldOut:
         self,
         numbers: Sequence[int],
         models: Sequence[nn.Module],
-        adjust: Adjust | None = None,
+        adjust: AdjustForBlock | None = None,
         detail: Detail | None = None,
-    ) -> Parts:
+    ) -> TablesByPart:
         meter, detail = self.meter, self._detail if detail is None else detail
         if not meter.method.reduction.is_additive:
             detail &= ~Detail.OWN_LOSSES  # Their mean would not be the step's loss.
@@ -162,7 +166,7 @@ class HeldOut:
         for number in numbers:
             model = models[self._parts[number][0]]
             jobs.setdefault(number if meter.method.is_random else model, []).append(number)
-        tables: Parts = {}
+        tables: TablesByPart = {}
         for job in jobs.values():
             block, samples = self._parts[job[0]][0], [self._parts[number][1] for number in job]
             load = adjust and partial(adjust, block)

@@ -17,7 +17,8 @@ from torchstab.dashboard.gallery import Gallery
 from torchstab.dashboard.report import LossChanges, MonitorFindings, Report
 from torchstab.data.description import DataDescription, Show, require_examples
 from torchstab.data.samples import Sample
-from torchstab.data.training import ExampleKey, TrainingData
+from torchstab.data.streams import ExampleKey
+from torchstab.data.training import TrainingData
 from torchstab.errors import describe, require_count, warn
 from torchstab.isolation.weights import is_finite
 from torchstab.measures.distances import Divergence, divergence, late_growth
@@ -115,7 +116,7 @@ class Monitor(Study):
 
     @property
     def wants_noise_floor(self) -> bool:
-        """The chaos floor holds the kernels' noise too."""
+        """Not beside the chaos floor, which includes the kernels' noise."""
         return not self.chaos_floor
 
     def named_keys(self) -> list[Key]:

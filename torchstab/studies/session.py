@@ -13,10 +13,10 @@ from torchstab import tags
 from torchstab.dashboard.board import Board
 from torchstab.dashboard.report import Ending
 from torchstab.data.description import DataDescription
-from torchstab.data.loaders import dataset_of
+from torchstab.data.loaders import dataset_of, require_tappable
 from torchstab.data.samplers import index_sampler
 from torchstab.data.samples import Sample
-from torchstab.data.tap import Tap, require_tappable
+from torchstab.data.tap import Tap
 from torchstab.data.training import TrainingData
 from torchstab.errors import Problems, describe, warn
 from torchstab.isolation.weights import is_finite
@@ -114,8 +114,10 @@ class Session:
             self._board = Board(self._output.destination, self._optimization.optimizers)
 
     def before_update(self, ends_epoch: bool) -> None:
-        """A batch that ends in an optimizer step comes next. If a check follows, control it."""
-        self.lockstep.checks_next_batch = ends_epoch or self.is_due(_next(*self._last_reads))
+        """A batch with an optimizer step comes next. If a check follows, a control repeats it."""
+        self.lockstep.checks_next_batch = ends_epoch or self.is_due(
+            _after_next_step(*self._last_reads)
+        )
         for study in self.studies:
             study.before_update()
 
@@ -261,7 +263,7 @@ class Session:
             self._board.refresh(self.studies[0].report, progress.step, logged)
 
     def _withdraw_unchecked(self, progress: Progress, is_checked: bool) -> None:
-        """Between two checks the shadows may go astray unseen, with distances still logged."""
+        """If shadows stopped following the model, drop the readings since the last good check."""
         if not self.lockstep.has_lost_track:
             self._checked_step = progress.step if is_checked else self._checked_step
             return
@@ -283,7 +285,7 @@ class Session:
             self._output.publish(readings, progress.step)
 
     def _note_kept(self, progress: Progress) -> None:
-        """These weights may be the ones that the user ends with, so all must describe them."""
+        """Have every study check the present weights, since the user may end with them."""
         for study in self.studies:
             if not study.can_stop:
                 if study.can_check(progress):
@@ -291,7 +293,7 @@ class Session:
                 study.note_kept(progress)
 
     def _training_loss(self) -> float | None:
-        """Of a few examples. A run that never learnt, or that exploded, looks stable."""
+        """The model's loss on a few examples, which tells a stable run from one that failed."""
         assert self._run is not None
         data, meter, model = self._run.data, self._run.meter, self._run.model
         if not is_finite(model):
@@ -301,7 +303,7 @@ class Session:
         return None
 
 
-def _next(before: Progress, last: Progress) -> Progress:
+def _after_next_step(before: Progress, last: Progress) -> Progress:
     """Where training will stand after one more step like the last."""
     position = last.epoch + last.epoch_fraction
     position += position - before.epoch - before.epoch_fraction

@@ -277,28 +277,20 @@ class Study:
         """Go on from `_progress`, or start afresh if it is empty."""
         raise NotImplementedError
 
-    def _progress_from_format_1(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A `_progress` of format 1, in format 2."""
-        return progress
-
-    def _progress_from_format_2(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A `_progress` of format 2, in format 3."""
-        return progress
-
     def _from_format_1(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A stored state of format 1, in format 2. Subclasses convert its "progress"."""
         return {
             **state,
             "format_version": 2,
             "checksum": None if state["checksum"] is None else (state["checksum"], None),
             "shadows": [{**shadow, "sandbox": {}} for shadow in state["shadows"]],
-            "progress": self._progress_from_format_1(state["progress"]),
             "ending": Ending.RUNNING.value,
             "result": dict.fromkeys(_RESULT),
         }
 
     def _from_format_2(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        progress = self._progress_from_format_2(state["progress"])
-        return {**state, "format_version": 3, "progress": progress}
+        """A stored state of format 2, in format 3. Subclasses convert its "progress"."""
+        return {**state, "format_version": 3}
 
     def _note_meter(self) -> None:
         if self._run is not None and self._run.meter.has_read_predictions:

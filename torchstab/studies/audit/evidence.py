@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 REACH = 2
+"""Checks count until their number is this many times that of the best check."""
 SPACING = 3
+"""A long run adds only one in this many checks."""
 
 
 @dataclass
@@ -52,5 +54,5 @@ class Evidence:
         self.weights[rows] += self.checks * known
 
     def means(self) -> Tensor | None:
-        """The shadows' and the model's, stacked. NaN for an example that no check could score."""
+        """The shadows' means and the model's, stacked. NaN where no check scored an example."""
         return None if self.totals is None or self.weights is None else self.totals / self.weights

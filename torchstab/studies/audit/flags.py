@@ -22,7 +22,7 @@ _NAMED_CLASSES = 10
 
 @dataclass
 class Flags:
-    """For each example of a snapshot.
+    """How suspect the label of each example of a snapshot is.
 
     Attributes:
         scores: From 0 to 1. Low is suspect, and NaN is not judged.
@@ -55,9 +55,9 @@ def opinions_of(snapshot: Snapshot, trained: Predictions | None) -> tuple[Tensor
 def find_flags(snapshot: Snapshot, evidence: Tensor | None, names: Sequence[str] | None) -> Flags:
     """Judge the labels by `evidence`, which is the mean of `opinions_of` the checks."""
     task, size = snapshot.task, len(snapshot.fold_of)
-    if excuse := _excuse(snapshot):
+    if reason := _why_not_judged(snapshot):
         scores = torch.full((size,), math.nan, dtype=torch.float64)
-        notes = [f"No labels were judged, since {excuse}."]
+        notes = [f"No labels were judged, since {reason}."]
         if task is Task.REGRESSION and math.isfinite(snapshot.heldout.mean):
             notes.append("Grossly wrong targets can cause that: see the largest heldout_loss.")
         return Flags(scores, scores > 0, notes=notes, are_judged=False)
@@ -96,7 +96,7 @@ def _shape_of_opinions(snapshot: Snapshot) -> tuple[int, int]:
     return len(flat.rows), flat.take(slice(1)).probabilities().shape[1]
 
 
-def _excuse(snapshot: Snapshot) -> str | None:
+def _why_not_judged(snapshot: Snapshot) -> str | None:
     if not math.isfinite(snapshot.heldout.mean):
         return "the model or its shadows went NaN"
     if snapshot.skill is not None and not snapshot.skill.beats_baseline:

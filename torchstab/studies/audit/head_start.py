@@ -15,7 +15,7 @@ _LEAST_SPREAD = 0.5
 
 
 def head_start(run: Run) -> list[str]:
-    """The caveat, if any. Pretraining on other data and training on these look the same."""
+    """A caveat if the untrained run already fits its examples. It may be mere pretraining."""
     sample = Sample(run.data, run.data.scored, run.data.spread(_EXAMPLES))
     (table,) = run.meter.tables(run.model, sample, detail=Detail.CLASSES)
     found = predictions_in(table)

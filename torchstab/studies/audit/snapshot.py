@@ -103,7 +103,7 @@ class Snapshot:
         return found
 
     def following(self, previous: Snapshot | None) -> Snapshot:
-        """With its `shift`. Before any complete check, the held-out losses stand in."""
+        """This check with `shift` set: from its own losses, or if incomplete from `previous`."""
         if previous is not None and not self.is_complete:
             return replace(self, shift=previous.shift)
         losses = self.trained if self.is_complete else self.heldout
@@ -142,7 +142,7 @@ class Snapshot:
 
     @property
     def folds(self) -> int:
-        """How many there are."""
+        """The number of folds."""
         return int(self.fold_of.max()) + 1
 
     @cached_property
@@ -228,7 +228,7 @@ class Snapshot:
 
 
 def accuracy_of(task: Task, heldout: Scores, trained: float) -> Measurement:
-    """From the share of each example's predictions that its shadow gets right."""
+    """The accuracy, from the share of each example's predictions that its shadow gets right."""
     title = _ACCURACY_TITLES.get(task, "accuracy")
     return replace(Measurement.of_share(heldout, trained), title=title)
 

@@ -24,7 +24,8 @@ from torchstab.data.description import Column, DataDescription, Predict, Show
 from torchstab.data.folds import FoldPlan, Folds
 from torchstab.data.samples import Sample
 from torchstab.data.splitter import Split
-from torchstab.data.training import ExampleKey, TrainingData
+from torchstab.data.streams import ExampleKey
+from torchstab.data.training import TrainingData
 from torchstab.errors import UnsupportedSetupError, describe, warn
 from torchstab.measures.metrics import KEPT_PREDICTIONS, predictions_in
 from torchstab.measures.table import Detail, LossTable
@@ -185,7 +186,7 @@ class Audit(Study):
     def snapshot(self) -> Snapshot:
         """The check of the weights that the user ends with, or of the latest ones so far."""
         if (snapshot := self._record.describing(self.kept_step)) is None:
-            raise RuntimeError(" ".join([f"{self.name} has no results.", *self._absence()]))
+            raise RuntimeError(" ".join([f"{self.name} has no results.", *self._why_no_results()]))
         for caveat in self._caveats(snapshot):
             warn(caveat)
         return snapshot
@@ -293,7 +294,7 @@ class Audit(Study):
     def contribute(self, report: Report) -> None:
         """Add the estimates, the table and the calibration."""
         report.observations += self._record.observations
-        report.notes += self._absence() if self._record.started_late else []
+        report.notes += self._why_no_results() if self._record.started_late else []
         if (snapshot := self._record.describing(self.kept_step)) is None:
             return
         report.audit = self._findings(snapshot)
@@ -343,7 +344,7 @@ class Audit(Study):
             both = unseen.take(rows), seen.take(order[rows])
             evidence.add(both[0].probabilities(), both[1].probabilities(), rows, len(order))
 
-    def _absence(self) -> list[str]:
+    def _why_no_results(self) -> list[str]:
         if self._record.started_late:
             return [f"In this run {_STARTED_LATE}"]
         if failure := self._record.failure or self.group.failure:
@@ -395,8 +396,8 @@ class Audit(Study):
         self._gallery = Gallery()
         self._judged = None
 
-    def _progress_from_format_2(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
-        return format_2.migrated(progress)
+    def _from_format_2(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        return super()._from_format_2({**state, "progress": format_2.migrated(state["progress"])})
 
     def _restart_note(self) -> str:
         return _STARTED_LATE

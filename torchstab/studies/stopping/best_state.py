@@ -87,7 +87,7 @@ class BlockPredictions:
 
     Attributes:
         predictions: None if they are too many to keep.
-        temperature: A classifier's, which then stands for them.
+        temperature: A classifier's best one, which calibrates it where predictions are not kept.
     """
 
     task: Task
@@ -122,7 +122,7 @@ class BestState:
 
     Attributes:
         model: The model of the kept check, as a run that ended there would have left it.
-        signature: Its signature.
+        signature: Its layout and its zeros, to notice later pruning.
         scores: Each example's at the lowest check, to pair later checks with.
         shadows: What each shadow had learnt by then, to score it again if the objective changes.
         sentinel: The loss of the first of them on a few fixed examples, which shows if it does.
@@ -138,7 +138,7 @@ class BestState:
 
     @property
     def states(self) -> list[ModelState]:
-        """Of the model and the shadows."""
+        """The held states of the model and of the shadows."""
         return [*filter(None, [self.model]), *self.shadows]
 
     def would_undo(self, model: nn.Module, shadow: nn.Module | None = None) -> bool:

@@ -26,7 +26,7 @@ _CHECKS = ("last", "kept", "lowest", "stopped")
 _VALUES = ("has_learnt", "memorizing_checks", "idle_checks", "altered_epoch", "failure", "wait")
 
 
-class Verdict(Enum):
+class RuleStatus(Enum):
     """Where the last check left the rule."""
 
     DIVERGED = auto()
@@ -76,15 +76,17 @@ class Judge:
         self.wait: str | None = None
 
     @property
-    def verdict(self) -> Verdict:
+    def status(self) -> RuleStatus:
         """Where the last check left the rule."""
         if self.last is not None and self.last.diverged:
-            return Verdict.DIVERGED
+            return RuleStatus.DIVERGED
         if self.last is not None and self.last.failure is not None:
-            return Verdict.LOST
+            return RuleStatus.LOST
         if self.kept is None or not self.has_learnt:
-            return Verdict.UNJUDGED if self.kept is None else Verdict.UNLEARNT
-        return Verdict.FIRED if self.rule.should_stop or self.is_cut_short else Verdict.IMPROVING
+            return RuleStatus.UNJUDGED if self.kept is None else RuleStatus.UNLEARNT
+        return (
+            RuleStatus.FIRED if self.rule.should_stop or self.is_cut_short else RuleStatus.IMPROVING
+        )
 
     @property
     def is_cut_short(self) -> bool:
@@ -94,7 +96,7 @@ class Judge:
     @property
     def is_stopped_by_rule(self) -> bool:
         """Whether the rule fired, and training was told to stop."""
-        return self.stopped is not None and self.verdict is Verdict.FIRED
+        return self.stopped is not None and self.status is RuleStatus.FIRED
 
     def take(self, check: Check, progress: Progress) -> None:
         """Judge one check. It may become `kept`, and `lowest`."""
@@ -103,20 +105,20 @@ class Judge:
             self._apply_rule(check, progress)
         self.objective.note(check)
         self.schedule.note(check)
-        is_idle = self.verdict in (Verdict.UNJUDGED, Verdict.UNLEARNT)
+        is_idle = self.status in (RuleStatus.UNJUDGED, RuleStatus.UNLEARNT)
         is_warming_up = 0 < self.rule.checks <= self.rule.warmup
         self.idle_checks = self.idle_checks + 1 if is_idle and not is_warming_up else 0
 
     def decide(self, progress: Progress, run: Run) -> bool:
         """After `take`: whether to stop now."""
-        verdict, self.wait = self.verdict, None
-        if verdict is Verdict.FIRED:
+        status, self.wait = self.status, None
+        if status is RuleStatus.FIRED:
             holding = (wait.reason for wait in self._waits() if wait.holds(progress, run))
             self.wait = TrainerWait.reason if self._train_to_end else next(holding, None)
-        is_pointless = verdict is Verdict.LOST or self.idle_checks >= IDLE_CHECKS
+        is_pointless = status is RuleStatus.LOST or self.idle_checks >= IDLE_CHECKS
         if progress.may_stop and (
-            verdict is Verdict.DIVERGED
-            or (verdict is Verdict.FIRED and self.wait is None)
+            status is RuleStatus.DIVERGED
+            or (status is RuleStatus.FIRED and self.wait is None)
             or (is_pointless and progress.is_endless and not self._train_to_end)
         ):
             self.stopped = self.last
@@ -124,8 +126,8 @@ class Judge:
 
     def resume(self) -> bool:
         """Training starts again. Return whether an earlier stop stands, under today's patience."""
-        has_fired = self.verdict is Verdict.FIRED and not self._train_to_end
-        if not (has_fired or self.verdict is Verdict.DIVERGED):
+        has_fired = self.status is RuleStatus.FIRED and not self._train_to_end
+        if not (has_fired or self.status is RuleStatus.DIVERGED):
             self.stopped = None
         if self.stopped is None:
             self.wait = self.wait or TrainerWait.reason
@@ -147,7 +149,7 @@ class Judge:
         vars(self).update({name: state[name] for name in _VALUES})
 
     def _waits(self) -> list[Wait]:
-        """Whoever sets `patience` or `train_to_end` has said when to stop."""
+        """What may delay the stop. With `patience` or `train_to_end` set, only the trainer."""
         is_default = self._train_to_end is None and self.rule.patience is None
         if is_default and isinstance(self.rule, WithinNoiseRule) and not self.is_cut_short:
             return [TrainerWait(), self.objective, self.schedule]

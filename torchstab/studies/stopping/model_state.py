@@ -20,12 +20,11 @@ from torch.utils.data import Dataset
 from torchmetrics import Metric
 
 from torchstab.isolation.code import is_library
+from torchstab.isolation.copying import LARGE
 from torchstab.isolation.equality import are_equal
 from torchstab.isolation.walk import BULK, dictionary_of
 from torchstab.isolation.weights import copy_on_write, copy_to_keep, load_weights, same_memory
 
-LARGE = 2**16
-"""A buffer or attribute with more numbers than this is treated like a frozen weight."""
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _ARRAY = "torchstab.ndarray"
 _SCALARS = (bool, int, float, str, bytes, type(None))
@@ -68,11 +67,11 @@ class ModelState:
             if id(value) not in copies:
                 copies[id(value)] = _copied(value)
             found.weights[name] = copies[id(value)]
-            found.shared += [name] * _is_shared(value)
+            found.shared += [name] * _can_share(value)
         for name, value in _packed_attributes(model).items():
             if name not in state:
                 found.attributes[name] = _copied(value)
-                found.shared += [name] * _is_shared(value)
+                found.shared += [name] * _can_share(value)
         return found
 
     @classmethod
@@ -149,14 +148,15 @@ class ModelState:
         return type(self)(rest(self.weights), rest(self.attributes), shared)
 
 
-def _is_shared(value: object) -> bool:
+def _can_share(value: object) -> bool:
+    """Whether `value` is a frozen weight or a large constant tensor, which need not be copied."""
     if not isinstance(value, Tensor) or value.requires_grad or value.layout is not torch.strided:
         return False
     return not value.is_quantized and (isinstance(value, nn.Parameter) or value.numel() > LARGE)
 
 
 def _copied(value: Any) -> Any:
-    if _is_shared(value):
+    if _can_share(value):
         return copy_on_write(value)
     return (
         value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)

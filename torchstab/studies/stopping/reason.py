@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torchstab import tags
 from torchstab.dashboard.report import Ending
-from torchstab.studies.stopping.judging import Judge, Verdict
+from torchstab.studies.stopping.judging import Judge, RuleStatus
 from torchstab.studies.stopping.rules import Check, CrossingRule
 
 
@@ -59,26 +59,26 @@ def leak_note(history: Mapping[str, Sequence[tuple[int, float]]], floor: float) 
 
 
 def _cause(judge: Judge, last: Check, judged: str, has_ended: bool) -> str:
-    verdict, is_stopped = judge.verdict, judge.stopped is not None
+    status, is_stopped = judge.status, judge.stopped is not None
     went_on = "Training ended at" if has_ended else "Training is at"
     where = f"{'Stopped at' if is_stopped else went_on} {_name(last, judge)}"
-    if verdict is Verdict.DIVERGED:
+    if status is RuleStatus.DIVERGED:
         return f"{where}: the model went NaN."
-    if is_stopped and verdict is not Verdict.FIRED:
+    if is_stopped and status is not RuleStatus.FIRED:
         where += ", as nothing else would end the run"
-    if judge.failure is not None and verdict is not Verdict.FIRED:
+    if judge.failure is not None and status is not RuleStatus.FIRED:
         return f"{where}, and the rule could not judge it to the end. {judge.failure}"
-    if verdict is Verdict.UNJUDGED or judge.lowest is None:
+    if status is RuleStatus.UNJUDGED or judge.lowest is None:
         is_nan = last.scored and judge.idle_checks
         why = f"the {judged} was NaN" if is_nan else "the swap was not met, or warmup lasted"
         return f"{where}, with nothing to judge: {why}."
-    if verdict is Verdict.UNLEARNT:
+    if status is RuleStatus.UNLEARNT:
         return (
             f"{where}, with nothing to stop for: no check was clearly better on the block than an "
             f"untrained model. The model may need longer, or the inputs may say little."
         )
     lowest, is_crossing = _name(judge.lowest, judge), isinstance(judge.rule, CrossingRule)
-    if verdict is Verdict.FIRED:
+    if status is RuleStatus.FIRED:
         found = f"the {judged} has not improved since {lowest}"
         found += ", and the model now only memorizes" * judge.is_cut_short
         if is_crossing:

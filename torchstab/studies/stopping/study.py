@@ -20,7 +20,8 @@ from torchstab.data.description import Column, DataDescription, Predict, require
 from torchstab.data.folds import folds_digest
 from torchstab.data.samples import Sample
 from torchstab.data.splitter import Split
-from torchstab.data.training import ExampleKey, TrainingData
+from torchstab.data.streams import ExampleKey
+from torchstab.data.training import TrainingData
 from torchstab.errors import describe, require_number, warn
 from torchstab.isolation.weights import is_finite
 from torchstab.measures.distances import parameter_distance
@@ -316,7 +317,7 @@ class Stopping(Study):
         return None if self._best.model is None else self.best_step
 
     def should_restore(self, model: nn.Module) -> bool:
-        """Unless a sound model has gone unjudged since, or has been changed on purpose."""
+        """Yes, unless `model` is finite and was since pruned or trained on without checks."""
         judge = self._judge
         if not self.restore_best or self.held_step is None or not (judge.kept and judge.last):
             return False
@@ -464,8 +465,9 @@ class Stopping(Study):
         self._observations = progress.get("observations", [])
         self._caveats = progress.get("caveats", [])
 
-    def _progress_from_format_1(self, progress: Mapping[str, Any]) -> Mapping[str, Any]:
-        return formats.from_format_1(progress)
+    def _from_format_1(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        progress = formats.from_format_1(state["progress"])
+        return super()._from_format_1({**state, "progress": progress})
 
     def _from_format_2(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         last_step = max((points[-1][0] for points in state["history"].values()), default=0)
