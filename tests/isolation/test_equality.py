@@ -49,8 +49,7 @@ def test_a_value_is_compared_however_it_is_held(make):
     assert not are_equal(make(1.0), make(2.0))
 
 
-def test_types_and_shapes_count_unless_ignored():
+def test_types_and_shapes_count():
     assert not are_equal([1, 2], [1.0, 2])
     assert not are_equal(torch.zeros(1), torch.zeros(1, 1))
     assert not are_equal([nn.Linear(1, 1)], [nn.Linear(1, 1)])
-    assert are_equal([nn.Linear(1, 1)], [nn.Linear(1, 1)], ignore=(nn.Module,))

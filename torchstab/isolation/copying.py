@@ -40,10 +40,10 @@ from torchstab.isolation.code import FRAMEWORKS, package_of
 from torchstab.isolation.muting.diversions import Diverted, diverted_version
 from torchstab.isolation.sharing import (
     aligned_clone,
-    bytes_of,
     end_copy,
     has_storage,
     is_shared_weight,
+    storage_bytes,
     view_like,
     watch_copy,
 )
@@ -311,7 +311,7 @@ class Forker:
         # Views of one storage, such as a flattened RNN's weights, must stay views of one storage.
         key = storage_identity(tensor.untyped_storage())
         if key not in self._storages:
-            whole = bytes_of(tensor)
+            whole = storage_bytes(tensor)
             copied = copy_on_write(whole) if self._is_constant(tensor) else aligned_clone(whole)
             self._storages[key] = copied.untyped_storage()
         return view_like(tensor, self._storages[key])
@@ -359,7 +359,7 @@ def _copy_elements(tensor: Tensor) -> Tensor:
 
 
 def copy_count(counter: itertools.count[Any]) -> itertools.count[Any]:
-    """From Python 3.14 on, only its `repr` tells where it stands."""
+    """Copy a counter. From Python 3.14 on, only its `repr` tells where it stands."""
     return itertools.count(*ast.literal_eval(f"[{repr(counter).partition('(')[2][:-1]}]"))
 
 

@@ -15,16 +15,11 @@ from torchstab.isolation.walk import SCALARS, attributes_of, enclosed_by
 from torchstab.isolation.weights import same_memory, stored_values
 
 
-def are_equal(first: object, second: object, ignore: tuple[type, ...] = ()) -> bool:
+def are_equal(first: object, second: object) -> bool:
     """Whether two objects have the same types and values all the way down.
 
     NaN equals NaN, and a tensor's device does not count. An object that cannot be looked into
     must say itself that it is equal.
-
-    Args:
-        first: Anything.
-        second: Anything.
-        ignore: Two objects of one of these types count as equal.
 
     Example:
         >>> are_equal({"x": [torch.tensor(torch.nan)]}, {"x": [torch.tensor(torch.nan)]})
@@ -39,8 +34,6 @@ def are_equal(first: object, second: object, ignore: tuple[type, ...] = ()) -> b
         if ours is theirs or (id(ours), id(theirs)) in compared:
             continue
         compared[id(ours), id(theirs)] = pair
-        if issubclass(type(ours), ignore) and type(ours) is type(theirs):
-            continue
         if (parts := _parts(ours, theirs)) is None:
             return False
         pending += parts

@@ -49,7 +49,7 @@ BOOKKEEPING = MODULE_BOOKKEEPING | {
 
 
 class _Norms(NamedTuple):
-    """They stay on their device until two fingerprints are compared."""
+    """The norms of named tensors. They stay on their device until fingerprints are compared."""
 
     names: list[str]
     values: Tensor

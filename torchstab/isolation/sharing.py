@@ -124,7 +124,7 @@ class SharedWeights:
                 if (key := _key(tensor)) in excluded:
                     continue
                 if key not in self._memories:
-                    self._memories[key] = self._backed_up(bytes_of(tensor))
+                    self._memories[key] = self._backed_up(storage_bytes(tensor))
                 self._memories[key].views.append(_View(tensor, None))
         if self._memories and self not in _open:
             if not _open:
@@ -275,7 +275,7 @@ def _watched_data(tensor: Tensor) -> Any:
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    """A fused optimizer changes no version either, and its weights may be frozen again at once."""
+    """Note the shared weights that are about to be trained: a fused step changes no version."""
     for group in () if torch.compiler.is_compiling() else optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.grad is not None and (view := _view_of(parameter)) is not None:
@@ -294,7 +294,7 @@ def _key(tensor: Tensor) -> int | None:
     return storage_identity(tensor.untyped_storage()) if has_values else None
 
 
-def bytes_of(tensor: Tensor) -> Tensor:
+def storage_bytes(tensor: Tensor) -> Tensor:
     """The whole storage of `tensor`, as a view with a version of its own."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 

@@ -157,9 +157,8 @@ class Surroundings:
             forker: What made the shadow. A global variable that holds the model, an optimizer or
                 another owner then holds the shadow's own in its turn. Else using one is refused.
         """
-        self._search_again(
-            afresh=forker is None
-        )  # A forker was given `shared`, which has just looked.
+        # A forker was given `shared`, which has just searched afresh.
+        self._search_again(afresh=forker is None)
         inside = self._outside.inside
         copies = {} if forker is None else forker.copies_of(inside.trained | inside.objects)
         sandbox = Sandbox(self._outside, self.streams, self._writers, copies, self._forget)
@@ -169,11 +168,10 @@ class Surroundings:
         return sandbox
 
     @contextmanager
-    def scratch(self, seed: int | None = None, like: Sandbox | None = None) -> Iterator[None]:
+    def scratch(self, like: Sandbox | None = None) -> Iterator[None]:
         """Run a throw-away copy, muted, and undo all that it does.
 
         Args:
-            seed: With it, the body always gets the same draws.
             like: The shadow whose surroundings the body sees. By default, the model's.
         """
         outside = self._outside
@@ -184,7 +182,7 @@ class Surroundings:
             if outside.is_stale:
                 self._search_again()
             search = outside.search
-            stack.enter_context(self.streams.preserved(seed))
+            stack.enter_context(self.streams.preserved())
             stack.callback(outside.weights.check, after_a_copy=True)
             if like is not None and (own := like.contents()):
                 outside.open_view(own)

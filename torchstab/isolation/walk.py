@@ -223,7 +223,7 @@ def _named_by(function: FunctionType) -> Parts:
 
 
 def _is_imported_from_a_library(value: Any, scope: dict[str, Any]) -> bool:
-    """Following such code would lead through whole libraries."""
+    """Whether `value` is a library's function or class. The walk must not enter libraries."""
     is_code = type(value) is FunctionType or issubclass(type(value), type)
     home = value.__module__ if is_code else None
     return is_code and home != scope.get("__name__") and is_library(package_of(home))

@@ -152,7 +152,7 @@ def _singles(
 ) -> tuple[int, dict[int, StepResult | None]]:
     """The least size of a batch that the step takes, and its results on single examples in it."""
     size, wanted = len(batch), min(len(batch), TRIAL_EXAMPLES)
-    rows = dict.fromkeys([*batch[:wanted], *_spread(len(step.sample), wanted)])
+    rows = dict.fromkeys([*batch[:wanted], *_interleaved(len(step.sample), wanted)])
     for copies in sorted({1, min(2, size), size}):
         tried: dict[int, StepResult | None] = {}
         try:
@@ -218,7 +218,7 @@ def _relate(method: LossMethod, trial: _Trial, rounding: float) -> LossMethod:
 
 
 def _written(trial: _Trial, alone: Tensor) -> WrittenMean | None:
-    """The one of the step's own sums whose terms are the examples' losses, `alone`."""
+    """Among the sums that the step takes, the one whose terms match the losses `alone`."""
     together, places = trial.together, range(len(trial.together.totals))
     divisor = float(together.divisor or math.nan)
     weights = [p for p in places if math.isclose(together.totals[p].sum(), divisor, rel_tol=1e-4)]
@@ -272,7 +272,7 @@ def _is_close(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second, atol=1e-5)
 
 
-def _spread(count: int, size: int) -> list[int]:
+def _interleaved(count: int, size: int) -> list[int]:
     """All rows, in an order in which each `size` of them come from all over the sample."""
     return sorted(range(count), key=lambda row: row % max(count // size, 1))
 

@@ -183,7 +183,7 @@ class LossMeter:
             parameter.data = value  # The session's end has freed the copy.
 
     def _discover(self, step: Step) -> None:
-        """Try the step with shuffles undone, and keep it so unless they serve another purpose."""
+        """Find the method and the readout. Shuffles of rows stay undone only if they are mixup."""
         unmixing, is_mixup = Unmixing(), False
         with suppress(StepError):
             self.method, rows = discover(replace(step, unmixing=unmixing))

@@ -1,4 +1,4 @@
-"""How a step's loss is taken: the one value that says so, and what it makes of a batch."""
+"""`LossMethod`: how a step's loss is taken, and how a batch's loss is split among examples."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Reduction(Enum):
     MEAN = auto()
     SUM = auto()
     POOLED = auto()
-    """It is no mean of them, but they are of its kind: a root mean square error."""
+    """Not an average of per-example losses, but on their scale, as an RMSE is."""
     BATCH = auto()
     """An example has no loss of its own: contrastive losses, Cox's."""
 
@@ -77,8 +77,8 @@ class LossMethod:
         copies: How often an example is repeated in the batch that gives its own loss.
         watch: How much of its inside is read.
         main: Which of its calls of loss functions is the main one, if any.
-        splits: Whether their terms come example by example, so that one pass tells them apart.
-        written: The step's own last sum, if that is what tells them apart.
+        splits: Whether its terms come example by example, so one pass gives each one's loss.
+        written: The step's hand-written mean, if each example's loss is read from that instead.
         batch_size: The most examples that are scored at once, if more than in training.
         least_batches: Where only batches' means may be known, an error needs this many.
         is_random: Whether the same examples give another loss under other random draws.

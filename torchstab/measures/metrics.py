@@ -9,15 +9,12 @@ from torchstab.answers.metrics import jackknife
 from torchstab.answers.predictions import Predictions
 from torchstab.answers.signatures import Score
 from torchstab.answers.task import Task
-from torchstab.measures.table import OUTPUT_LIMIT, LossTable
+from torchstab.measures.table import MAX_TAGS, MAX_TARGETS, OUTPUT_LIMIT, TOKEN_LIMIT, LossTable
 
-MAX_TAGS = 64
-MAX_TARGETS = 512
 KEPT_PREDICTIONS = (
     f"They are kept for classifiers, only up to {OUTPUT_LIMIT:,} examples times classes; for "
     f"tokens or pixels of up to {MAX_TAGS} classes; and for up to {MAX_TARGETS} target values."
 )
-_TOKEN_NUMBERS = 2**24
 
 
 def predictions_in(table: LossTable) -> Predictions | None:
@@ -55,8 +52,8 @@ def storable(predictions: Predictions | None) -> Predictions | None:
         return predictions if is_narrow else None
     if predictions.task is Task.TOKENS and predictions.classes > MAX_TAGS:
         return None
-    if predictions.task is Task.TOKENS and predictions.outputs.numel() > _TOKEN_NUMBERS:
-        return predictions.flat().thinned(_TOKEN_NUMBERS)
+    if predictions.task is Task.TOKENS and predictions.outputs.numel() > TOKEN_LIMIT:
+        return predictions.flat().thinned(TOKEN_LIMIT)
     return predictions
 
 

@@ -13,13 +13,17 @@ from torchstab.answers.task import Task
 from torchstab.measures.classes import are_correct, counted_means, losses_at_temperatures
 from torchstab.measures.loss_capture import LossCall
 from torchstab.measures.readout import BatchPredictions, Readout, Scale
-from torchstab.measures.table import OUTPUT_LIMIT, TEMPERATURES, ClassLoss, Detail, flatten_outputs
+from torchstab.measures.table import (
+    MAX_TAGS,
+    MAX_TARGETS,
+    OUTPUT_LIMIT,
+    TEMPERATURES,
+    TOKEN_LIMIT,
+    ClassLoss,
+    Detail,
+    flatten_outputs,
+)
 
-TOKEN_LIMIT = 2**24
-"""Unless a metric needs them, outputs for tokens or pixels are sampled past this many numbers."""
-_MOST_TAGS = 64
-"""More classes for a token are a vocabulary, and its labels are text, which is never stored."""
-_MOST_TARGETS = 512
 _ON_DEVICE = 2**24
 """Outputs move to the CPU, which waits for the device, once there are this many numbers."""
 _CHUNK_ON_CPU, _CHUNK = 2**18, 2**25
@@ -70,10 +74,10 @@ class OutputCollector:
             if self._task is Task.TOKENS or not fits:
                 self._summaries[batch] = rows, _summary(read, loss, groups).expand(len(rows), -1)
             if self._task is Task.TOKENS:
-                fits = loss.is_binary or read.outputs.shape[1] <= _MOST_TAGS
+                fits = loss.is_binary or read.outputs.shape[1] <= MAX_TAGS
                 share = TOKEN_LIMIT * len(rows) / max(self._among * read.outputs.numel(), 1)
         elif self._task is Task.REGRESSION:
-            fits &= width <= _MOST_TARGETS
+            fits &= width <= MAX_TARGETS
         if fits or self._for_metric:
             owners = torch.tensor(rows[:groups]).repeat_interleave(len(read.outputs) // groups)
             columns = {"output_rows": owners, **read._asdict()}

@@ -94,7 +94,7 @@ class Pass:
 
         Args:
             advance: Is told how many more examples are done.
-            recheck: Whether to follow the data of the first batch, since a margin can begin late.
+            recheck: Whether to test on the first batch that the prediction does not use the label.
         """
         self._rechecks = recheck
         method, size, readout = self._method, self._size, self._readout

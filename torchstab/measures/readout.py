@@ -14,7 +14,7 @@ from torch import Tensor
 from torchstab.answers.task import Task
 from torchstab.measures.flow import DataFlow, PythonValues
 from torchstab.measures.loss_capture import LossCall
-from torchstab.measures.recording import Origin, Place, Recording
+from torchstab.measures.recording import Origin, Recording, TensorPlace
 
 _NUDGE = 0.01
 
@@ -53,7 +53,7 @@ class Source:
         scale: What its numbers are.
     """
 
-    place: Place
+    place: TensorPlace
     class_axis: int | None = None
     scale: Scale = Scale.RAW
 
@@ -110,10 +110,10 @@ class Readout:
     probed: Source | None = None
     splits: bool = True
     ignores_label: bool = False
-    label_fields: tuple[Place, ...] = ()
+    label_fields: tuple[TensorPlace, ...] = ()
 
     @property
-    def places(self) -> set[Place]:
+    def places(self) -> set[TensorPlace]:
         """What must be recorded."""
         return {source.place for source in (self.prediction, self.label, self.probed) if source}
 
@@ -213,9 +213,11 @@ class Readout:
         return targets if targets.is_floating_point() else targets.float()
 
 
-def batch_sources(flow: DataFlow, tensor: Tensor) -> set[Place]:
+def batch_sources(flow: DataFlow, tensor: Tensor) -> set[TensorPlace]:
     """The tensors of the batch that `tensor` was computed from."""
-    return {s for s in flow.sources(tensor) if isinstance(s, Place) and s.origin is Origin.BATCH}
+    return {
+        s for s in flow.sources(tensor) if isinstance(s, TensorPlace) and s.origin is Origin.BATCH
+    }
 
 
 def is_whole(labels: Tensor) -> bool:

@@ -22,7 +22,7 @@ from torchstab.measures.flow import PythonValues
 from torchstab.measures.loss_capture import REGRESSION, LossCall
 from torchstab.measures.method import Reduction
 from torchstab.measures.readout import OutdatedReadoutError, Readout, Scale, Source, is_whole
-from torchstab.measures.recording import INPUT, TARGET, Origin, Place, module_at
+from torchstab.measures.recording import INPUT, TARGET, Origin, TensorPlace, module_at
 from torchstab.measures.step import StepError
 from torchstab.measures.traced import TracedBatch
 
@@ -62,7 +62,7 @@ def find_readout(batch: TracedBatch) -> Readout | None:
 
 
 def _trained_pair(batch: TracedBatch) -> Readout | None:
-    """The output and the label that the step trains on. The one may be computed from the other."""
+    """The output and the label that the step trains on. The output may depend on the label."""
     call, labels = batch.call, batch.places(Origin.BATCH)
     given, target = INPUT, TARGET
     if call is not None:
@@ -93,19 +93,21 @@ def _trained_pair(batch: TracedBatch) -> Readout | None:
     return next((pair for pair in honest or pulls if pulls[pair] >= 0.9 * strongest), None)
 
 
-def _outputs(batch: TracedBatch) -> list[Place]:
+def _outputs(batch: TracedBatch) -> list[TensorPlace]:
     """The model's own output; then its parts', those with weights first, from the last on."""
     places = [place for place in batch.places(Origin.MODULE) if batch.is_trained(place)]
     finished = {(place.name, place.call): number for number, place in enumerate(places)}
 
-    def rank(place: Place) -> tuple[bool, bool, int]:
+    def rank(place: TensorPlace) -> tuple[bool, bool, int]:
         weights = next(module_at(batch.step.scorer.model, place.name).parameters(), None)
         return place.name != "", weights is None, -finished[place.name, place.call]
 
     return sorted(places, key=rank)
 
 
-def _confirmed(batch: TracedBatch, pair: Readout, given: Place) -> tuple[Readout, float] | None:
+def _confirmed(
+    batch: TracedBatch, pair: Readout, given: TensorPlace
+) -> tuple[Readout, float] | None:
     """If the step trains the output of `pair` on its label: the readout, and how hard it pulls.
 
     `given` is the argument in which the main loss function, if any, gets the prediction.
@@ -164,7 +166,7 @@ def _is_whole_model(
     return label in joined and not (features - {label}) & joined and not batch.is_trained(gradient)
 
 
-def _is_only_label(batch: TracedBatch, main: LossCall, target: Place) -> bool:
+def _is_only_label(batch: TracedBatch, main: LossCall, target: TensorPlace) -> bool:
     """Whether the main loss function's target is a label, and no other call has one to rival it."""
     labels, result = batch.tensors[target], batch.recording.result
     is_made = any(isinstance(source, PythonValues) for source in batch.flow.sources(labels))
@@ -227,10 +229,10 @@ def _has_blended_labels(batch: TracedBatch, pair: Readout) -> bool:
 
 
 def _with_forward(batch: TracedBatch, pair: Readout) -> Readout:
-    """`pair` with the model's output for its one input alone, if that is much like the step's."""
+    """`pair` with `model(input)` as its prediction, if that is much like the step's output."""
     with suppress(Exception):  # The model may need the label, or have no `forward`.
         (only,) = batch.inputs(pair.prediction.place) - batch.inputs(pair.label.place)
-        batch.call_directly(place := Place(Origin.FORWARD, only.name))
+        batch.call_outside_step(place := TensorPlace(Origin.FORWARD, only.name))
         plain = _with_output(batch, pair, place)
         both = torch.stack([batch.read(each).outputs.flatten() for each in (pair, plain)])
         if both.float().corrcoef()[0, 1] > 0.5:
@@ -242,10 +244,10 @@ def _with_forward(batch: TracedBatch, pair: Readout) -> Readout:
 
 
 def _with_predict(batch: TracedBatch, pair: Readout | None) -> Readout:
-    """The user's `predict=`, set against the label of `pair`, or else the batch's one that fits."""
-    place, found = Place(Origin.PREDICT), None
+    """Pair what `predict=` returns with the label of `pair`, or else with the one that fits."""
+    place, found = TensorPlace(Origin.PREDICT), None
     try:
-        output = batch.call_directly(place)
+        output = batch.call_outside_step(place)
     except Exception as error:
         raise PredictError(
             f"predict= fails on a training batch ({describe(error)}). It is given the model and "
@@ -276,7 +278,7 @@ def _with_predict(batch: TracedBatch, pair: Readout | None) -> Readout:
     return found
 
 
-def _with_output(batch: TracedBatch, pair: Readout, place: Place) -> Readout:
+def _with_output(batch: TracedBatch, pair: Readout, place: TensorPlace) -> Readout:
     """`pair` with another output of the same size, whose classes may be on another axis."""
     shape, axis = batch.tensors[place].shape, pair.prediction.class_axis
     if axis is not None:
@@ -290,12 +292,12 @@ def _with_output(batch: TracedBatch, pair: Readout, place: Place) -> Readout:
 
 
 def _for_metric(batch: TracedBatch) -> Readout | None:
-    """Whatever outputs and targets there are: a lone loss function's, or a pair's."""
-    result, second = batch.recording.result, Place(Origin.BATCH, (1,))
+    """Outputs and targets for a metric: the only loss function's, or model(x) and y of (x, y)."""
+    result, second = batch.recording.result, TensorPlace(Origin.BATCH, (1,))
     if result is not None and batch.call is not None and len(result.calls) == 1:
         found = Readout(Task.OTHER, Source(INPUT), Source(TARGET))
         return None if _is_given_away(batch, found) else found
-    found = Readout(Task.OTHER, Source(Place(Origin.FORWARD, (0,))), Source(second))
+    found = Readout(Task.OTHER, Source(TensorPlace(Origin.FORWARD, (0,))), Source(second))
     return found if second in batch.tensors else None
 
 

@@ -26,7 +26,7 @@ _LATEST_OUTPUTS = 32
 
 
 class Origin(Enum):
-    """Where a tensor comes from, and so what the `name` of its `Place` is."""
+    """Where a tensor comes from, and so what the `name` of its `TensorPlace` is."""
 
     BATCH = auto()
     """The prepared batch. The name is the path of keys to it."""
@@ -40,7 +40,7 @@ class Origin(Enum):
     """The model, called outside the step on the tensor of the batch that has this path."""
 
 
-class Place(NamedTuple):
+class TensorPlace(NamedTuple):
     """Where to find a tensor. `call` counts a module's runs, and `output` its outputs."""
 
     origin: Origin
@@ -50,7 +50,7 @@ class Place(NamedTuple):
 
     @property
     def is_outside_step(self) -> bool:
-        """Whether it takes a call of its own: see `call_directly`."""
+        """Whether it takes a call of its own: see `call_outside_step`."""
         return self.origin in (Origin.PREDICT, Origin.FORWARD)
 
     def __str__(self) -> str:
@@ -64,7 +64,7 @@ class Place(NamedTuple):
         return field if self.origin is Origin.BATCH else f"model({field})"
 
 
-INPUT, TARGET = Place(Origin.LOSS, "input"), Place(Origin.LOSS, "target")
+INPUT, TARGET = TensorPlace(Origin.LOSS, "input"), TensorPlace(Origin.LOSS, "target")
 
 
 @dataclass
@@ -73,13 +73,15 @@ class Recording:
 
     result: StepResult | None
     call: LossCall | None
-    tensors: dict[Place, Tensor]
+    tensors: dict[TensorPlace, Tensor]
 
 
-def fields_of(batch: Any) -> dict[Place, Tensor]:
+def fields_of(batch: Any) -> dict[TensorPlace, Tensor]:
     """The tensors of a prepared batch."""
     leaves = BatchContents(batch).leaves.items()
-    return {Place(Origin.BATCH, path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+    return {
+        TensorPlace(Origin.BATCH, path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)
+    }
 
 
 def module_at(model: nn.Module, name: str) -> nn.Module:
@@ -91,7 +93,7 @@ def record(
     step: Step,
     rows: Sequence[int],
     method: LossMethod | None,
-    places: Collection[Place] = (),
+    places: Collection[TensorPlace] = (),
     seed: int | None = None,
     flow: DataFlow | None = None,
 ) -> Recording:
@@ -105,16 +107,16 @@ def record(
         seed: As for `Step.batch`.
         flow: If given, it follows the step, with each recorded tensor marked by its place.
     """
-    batch, outputs = step.batch(rows, seed), dict[Place, Tensor]()
+    batch, outputs = step.batch(rows, seed), dict[TensorPlace, Tensor]()
     tensors = fields_of(batch) if places else {}
     for place in places:
         if place.is_outside_step:
-            tensors[place] = call_directly(step, step.batch(rows, seed), place, flow)
+            tensors[place] = call_outside_step(step, step.batch(rows, seed), place, flow)
     following = _following(flow, batch)
     if method is None:
         return Recording(None, None, tensors)
 
-    def note(place: Place, output: Tensor) -> Tensor:
+    def note(place: TensorPlace, output: Tensor) -> Tensor:
         if flow is not None:
             flow.mark(output, place)
         outputs[place] = output.detach().clone()  # The step may go on to change it in place.
@@ -130,7 +132,9 @@ def record(
     return Recording(result, call, tensors | outputs)
 
 
-def call_directly(step: Step, batch: Any, place: Place, flow: DataFlow | None = None) -> Tensor:
+def call_outside_step(
+    step: Step, batch: Any, place: TensorPlace, flow: DataFlow | None = None
+) -> Tensor:
     """The first tensor that `predict=`, or the model itself, returns for a prepared batch."""
     model, predict = step.scorer.model, step.sample.data.description.predict
     with torch.no_grad(), _following(flow, batch):
@@ -149,7 +153,7 @@ def call_directly(step: Step, batch: Any, place: Place, flow: DataFlow | None = 
 def gradient_at(
     step: Step,
     batch: Any,
-    place: Place,
+    place: TensorPlace,
     values: Tensor,
     capture: LossCapture | None = None,
     flow: DataFlow | None = None,
@@ -157,7 +161,7 @@ def gradient_at(
     """The gradient of the step's loss with respect to a module's output, if that were `values`."""
     leaf = values.detach().clone().requires_grad_()
 
-    def replace(found: Place, output: Tensor) -> Tensor:
+    def replace(found: TensorPlace, output: Tensor) -> Tensor:
         if found != place:
             return output
         torch.set_grad_enabled(True)
@@ -182,7 +186,7 @@ def _following(flow: DataFlow | None, batch: Any) -> AbstractContextManager[obje
 
 @contextmanager
 def _intercepting(
-    model: nn.Module, names: Collection[str], change: Callable[[Place, Tensor], Tensor]
+    model: nn.Module, names: Collection[str], change: Callable[[TensorPlace, Tensor], Tensor]
 ) -> Iterator[None]:
     """Pass the modules' outputs through `change`. A hook would miss a direct call of `forward`."""
 
@@ -194,7 +198,7 @@ def _intercepting(
             output, number = forward(*args, **kwargs), next(calls)
             leaves, structure = tree_flatten(output)
             changed = [
-                change(Place(Origin.MODULE, name, number, index), leaf)
+                change(TensorPlace(Origin.MODULE, name, number, index), leaf)
                 if isinstance(leaf, Tensor) and leaf.is_floating_point()
                 else leaf
                 for index, leaf in enumerate(leaves)

@@ -1,4 +1,4 @@
-"""The keyed table of losses and outputs that every study reads."""
+"""The table of each example's loss and outputs, which every study reads."""
 
 from __future__ import annotations
 
@@ -11,18 +11,28 @@ import torch
 from torch import Tensor
 
 from torchstab.answers.estimates import Scores
+from torchstab.answers.predictions import places_in_runs
 from torchstab.answers.task import Task
 from torchstab.swaps import Key
 
 OUTPUT_LIMIT = 2**28
 """A table keeps outputs of at most this many numbers (1 GiB): examples times classes."""
+TOKEN_LIMIT = 2**24
+"""Unless a metric needs them, outputs for tokens or pixels are sampled past this many numbers."""
+
+MAX_TAGS = 64
+"""More classes for a token are a vocabulary, and its labels are text, which is never stored."""
+
+MAX_TARGETS = 512
+"""More values for one example are a picture or a signal, which is never stored."""
+
 TEMPERATURES = tuple(2 ** (half / 2) for half in range(7, -5, -1))
 """Where outputs are not kept, losses are taken at these temperatures: 11.3 down to 0.25."""
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Detail(Flag):
-    """What a table must hold besides the mean loss. Each has its price."""
+    """What a table must hold besides the mean loss. Each costs time or memory."""
 
     NONE = 0
     OWN_LOSSES = auto()
@@ -171,8 +181,7 @@ def flatten_outputs(columns: Mapping[str, Tensor], share: float = 1.0) -> dict[s
         return dict(columns)
     counted = columns["counted"].cpu()
     rows = columns["output_rows"].repeat_interleave(counted.shape[1:].numel())
-    lengths = rows.unique_consecutive(return_counts=True)[1]
-    places = torch.arange(len(rows)) - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+    places = places_in_runs(rows)
     taken = counted.flatten() & (places.double() * _GOLDEN_RATIO % 1 < share)
     flat = {"output_rows": rows[taken], "output_places": places[taken]}
     for name in ("outputs", "targets", "counted"):

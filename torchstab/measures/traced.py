@@ -23,7 +23,14 @@ from torchstab.measures.readout import (
     is_one_hot,
     is_whole,
 )
-from torchstab.measures.recording import INPUT, Origin, Place, call_directly, gradient_at, record
+from torchstab.measures.recording import (
+    INPUT,
+    Origin,
+    TensorPlace,
+    call_outside_step,
+    gradient_at,
+    record,
+)
 from torchstab.measures.step import Step, StepError
 
 _TRAINED = "trained weights"
@@ -48,28 +55,30 @@ class TracedBatch:
         for parameter in step.scorer.model.parameters():
             if parameter.requires_grad:
                 self.flow.mark(parameter, _TRAINED)
-        modules = [Place(Origin.MODULE, name) for name, _ in step.scorer.model.named_modules()]
+        modules = [
+            TensorPlace(Origin.MODULE, name) for name, _ in step.scorer.model.named_modules()
+        ]
         with step.streams.preserved(seed=0):
             self.recording = record(step, rows, method, modules, 0, self.flow)
         self.tensors, self.call = self.recording.tensors, self.recording.call
 
-    def places(self, origin: Origin) -> list[Place]:
+    def places(self, origin: Origin) -> list[TensorPlace]:
         """The recorded tensors of one origin, in the order in which they were computed."""
         return [place for place in self.tensors if place.origin is origin]
 
-    def inputs(self, of: Place | Tensor) -> set[Place]:
+    def inputs(self, of: TensorPlace | Tensor) -> set[TensorPlace]:
         """The tensors of the batch that one was computed from."""
         return batch_sources(self.flow, of if isinstance(of, Tensor) else self.tensors[of])
 
-    def is_trained(self, of: Place | Tensor) -> bool:
+    def is_trained(self, of: TensorPlace | Tensor) -> bool:
         """Whether a tensor was computed from weights that are trained."""
         return _TRAINED in self.flow.sources(of if isinstance(of, Tensor) else self.tensors[of])
 
-    def leads_to(self, first: Place, second: Place) -> bool:
+    def leads_to(self, first: TensorPlace, second: TensorPlace) -> bool:
         """Whether `second` was computed from `first`."""
         return first in self.flow.sources(self.tensors[second])
 
-    def source(self, place: Place, class_axis: int | None) -> Source:
+    def source(self, place: TensorPlace, class_axis: int | None) -> Source:
         """The output at `place`, with what its numbers are seen to be."""
         output, call = self.tensors[place], self.call
         is_given = place == INPUT and call is not None and call.function is F.binary_cross_entropy
@@ -79,7 +88,7 @@ class TracedBatch:
         is_logs = totals is not None and totals.abs().nan_to_num().max() < 0.05
         return Source(place, class_axis, Scale.LOG_PROBABILITY if is_logs else Scale.RAW)
 
-    def pairs(self, place: Place, labels: Sequence[Place]) -> Iterator[Readout]:
+    def pairs(self, place: TensorPlace, labels: Sequence[TensorPlace]) -> Iterator[Readout]:
         """Each way in which the output at `place` fits one of `labels` and the loss function."""
         call, output = self.call, self.tensors[place]
         is_softmax = call is not None and call.function in MULTI_CLASS
@@ -122,11 +131,11 @@ class TracedBatch:
             return readout.read(record(self.step, rows, self.method, readout.places, seed))
         return None
 
-    def call_directly(self, place: Place) -> Tensor:
+    def call_outside_step(self, place: TensorPlace) -> Tensor:
         """Add the output of `predict=`, or of the model itself, to `tensors`."""
         with self.step.streams.preserved(seed=0):
             batch = self.step.batch(self.rows, seed=0)
-            self.tensors[place] = call_directly(self.step, batch, place, self.flow)
+            self.tensors[place] = call_outside_step(self.step, batch, place, self.flow)
         return self.tensors[place]
 
     def probe(self, readout: Readout, sign: int) -> tuple[Tensor, list[LossCall]]:

@@ -20,7 +20,7 @@ class Checksum(NamedTuple):
 
     @classmethod
     def of(cls, model: nn.Module) -> Checksum:
-        """Over the trainable parameters. They are named, since a resume may freeze others."""
+        """The checksum of the trainable parameters, with names, as a resume may freeze others."""
         names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         return cls(_total(model, names), names)
 

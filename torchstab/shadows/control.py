@@ -33,15 +33,15 @@ class Control(Shadow):
 
     @property
     def is_readable(self) -> bool:
-        """It has no readings."""
+        """Never: no study reads a control."""
         return False
 
     def end(self) -> None:
-        """Keep nothing."""
+        """Drop the copy. Unlike a shadow, it keeps no model and can be woken again."""
         self.sleep()
 
     def fail(self, cause: str) -> None:
-        """The shadows that the user asked for report their own failures."""
+        """Drop the copy without a warning: the user's shadows report their own failures."""
         self.sleep()
 
 

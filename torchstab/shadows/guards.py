@@ -26,7 +26,7 @@ from torchstab.shadows.state import TrainingState
 from torchstab.swaps import Swap
 
 RANDOM_STATE = "the random state"
-# Places that every run comes by. Stopping at the first keeps the optimizer's step apart.
+# Points that every turn passes. The optimizer steps just after the first, so that is not compared.
 _BACKWARD, _END = "backward", "end"
 
 

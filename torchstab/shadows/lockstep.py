@@ -27,7 +27,7 @@ from torchstab.shadows.guards import RANDOM_STATE, GuardWatch
 from torchstab.shadows.leaks import HookSpan, Leaks, hold_same_numbers
 from torchstab.shadows.original import Original
 from torchstab.shadows.shadow import Shadow
-from torchstab.shadows.sizing import Sizing, Step, Trial
+from torchstab.shadows.sizing import SizeTrial, Sizing, TrainOnBatch
 from torchstab.shadows.versions import Versions
 from torchstab.swaps import DataChange, LeaveOut, Swap
 
@@ -48,7 +48,7 @@ class Lockstep:
         sizing: Whether a batch that lacks rows is filled up.
         leaks: What keeps the folds from their shadows outside the batches.
         checks_next_batch: Whether a control is to repeat the batches that `meet` is given.
-        has_lost_track: Whether a control has found that the shadows went astray, it knows not when.
+        has_lost_track: Whether a control found that shadows stopped following, at an unknown step.
     """
 
     leaks: Leaks
@@ -65,7 +65,7 @@ class Lockstep:
         self._data: TrainingData | None = None
         self.controls = Controls(original)
         self.guards = GuardWatch(original)
-        self._drifter = Control(original)  # Is never compared, and shows how far noise leads.
+        self._drifter = Control(original)  # Lives on, to show how far kernel noise leads.
         self._has_hooks = False
         self._span: HookSpan | None = None
         self._measures_noise = False
@@ -88,7 +88,7 @@ class Lockstep:
 
     @property
     def is_on_trial(self) -> bool:
-        """Whether the run is so young that a fault refuses it."""
+        """Whether the run is in its first steps, where a fault raises and does not only warn."""
         return self.steps < TRIAL_STEPS
 
     @property
@@ -164,8 +164,8 @@ class Lockstep:
             self._span = HookSpan(lambda: self.original.state, self.original.surroundings.streams)
         self._fork_controls(has_hooks and not is_frequent)
 
-    def meet(self, batch: Any, variants: Mapping[int, Variant], step: Step) -> Versions:
-        """The model is about to get `batch`. Wake each shadow whose own batch first differs here.
+    def meet(self, batch: Any, variants: Mapping[int, Variant], step: TrainOnBatch) -> Versions:
+        """The model is about to get `batch`. Copy it for each shadow whose data first differs.
 
         Args:
             batch: The model's batch.
@@ -173,7 +173,7 @@ class Lockstep:
             step: Trains a throw-away shadow on a batch, to find out if it may be a short one.
         """
         sizing, processes = self.sizing, self.original.processes
-        sizing.decide(batch, variants, Trial(self._rehearse, step), processes)
+        sizing.decide(batch, variants, SizeTrial(self._rehearse, step), processes)
         swapped = {}
         for position, variant in variants.items():
             if position < 0:  # It is for the trial.
@@ -370,7 +370,7 @@ class Lockstep:
         self._has_hooks, self._span = False, None
 
     def _let_shadows_sleep(self) -> None:
-        """Until its swap is met a shadow equals the model, so it can be copied again by then."""
+        """Free the shadows that have not met their swap: they equal the model until they do."""
         if self.controls.try_fork() and not (self.leaks.loaders_read or self.controls.suspects):
             for shadow in self.shadows:
                 if isinstance(shadow.swap, Swap) and not (shadow.swap.is_null or shadow.hits):

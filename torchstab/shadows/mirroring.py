@@ -41,7 +41,7 @@ _Call = tuple[int, str | None]
 
 @dataclass
 class _Effect:
-    """What a call that shadows do not make did, and they need all the same."""
+    """The side effects of one call of an unmirrored callback, which shadows must replay."""
 
     outside: SideEffects
     emptied: list[str] = field(default_factory=list)

@@ -19,7 +19,9 @@ from torchstab.swaps import DataChange
 
 
 class Shadow:
-    """Until its swap is met a shadow equals the model, so it may sleep, and fork only then.
+    """A copy of the model that trains beside it, on data with a swap or without some examples.
+
+    Until its swap is met it equals the model, so it may *sleep*: hold no copy, and make one later.
 
     Args:
         swap: What its data lacks. None is the chaos floor's shadow, which has the same data.
@@ -30,7 +32,7 @@ class Shadow:
         failure: Why it has no more readings, if so.
         has_stacked: Whether it has taken a step in a stack.
         has_shared_frozen: Whether it has reused what the model's frozen modules computed.
-        stack_obstacle: Why it has taken a step outside one, as a clause.
+        stack_obstacle: Why it has taken a step outside the stack, as a clause.
         filling: Why its batches are filled up to the size of the model's, as a clause, if so.
     """
 

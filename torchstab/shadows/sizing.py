@@ -20,7 +20,7 @@ from torchstab.isolation.torch_internals import ExchangeRecorder, version_of
 from torchstab.shadows.processes import Processes
 from torchstab.shadows.shadow import Shadow
 
-Step = Callable[[Shadow, Any], object]
+TrainOnBatch = Callable[[Shadow, Any], object]
 """Trains one shadow on one batch."""
 Rehearse = Callable[[Callable[[Shadow], object]], None]
 """Calls a function on a throw-away shadow, in a turn of its own."""
@@ -42,7 +42,7 @@ class Sizing:
         self._missed_updates = 0
 
     def decide(
-        self, batch: Any, variants: Mapping[int, Variant], trial: Trial, processes: Processes
+        self, batch: Any, variants: Mapping[int, Variant], trial: SizeTrial, processes: Processes
     ) -> None:
         """Try the step on a few rows of `batch`, if that is still to do. All processes call it."""
         if self.demand.keeps_size is not None or not all(processes.gather(SHORT_TRIAL in variants)):
@@ -111,11 +111,11 @@ class _Outcome:
 
 
 @dataclass
-class Trial:
-    """Trains throw-away copies of the run."""
+class SizeTrial:
+    """Trains throw-away copies of the run, to see how the step takes batches of other sizes."""
 
     rehearse: Rehearse
-    step: Step
+    step: TrainOnBatch
 
     def run(self, batches: Sequence[Any], records_exchanges: bool = False) -> list[_Outcome]:
         """Train one copy on each batch in turn, until a step raises."""
@@ -151,7 +151,7 @@ def _updates_of(model: nn.Module) -> int:
     return next(map(version_of, trained), 0)
 
 
-def _step_obstacle(trial: Trial, batch: Any, short: Any) -> str | None:
+def _step_obstacle(trial: SizeTrial, batch: Any, short: Any) -> str | None:
     try:
         # Compiling for other sizes would be slow, and could change the code that the model runs.
         with torch.compiler.set_stance("fail_on_recompile"):

@@ -56,13 +56,15 @@ class TrainingState:
         for number, optimizer in enumerate(self.optimizers):
             for place, group in enumerate(optimizer.param_groups):
                 prefix = f"optimizers[{number}].param_groups[{place}]."
-                settings |= {prefix + k: _plain(v) for k, v in group.items() if k != "params"}
+                settings |= {
+                    prefix + k: _plain_values(v) for k, v in group.items() if k != "params"
+                }
         return settings
 
     def optimizer_states(self) -> list[object]:
         """What the optimizers remember of each parameter."""
         return [
-            _plain(optimizer.state.get(parameter))
+            _plain_values(optimizer.state.get(parameter))
             for optimizer in self.optimizers
             for group in optimizer.param_groups
             for parameter in group["params"]
@@ -84,7 +86,7 @@ class TrainingState:
             n: vars(owner).get(k) for n, (owner, k) in self.attributes().items() if n in names
         }
         return {
-            name: [leaf for leaf in _plain(value) if isinstance(leaf, Tensor | np.ndarray)]
+            name: [leaf for leaf in _plain_values(value) if isinstance(leaf, Tensor | np.ndarray)]
             for name, value in found.items()
         }
 
@@ -115,12 +117,12 @@ class TrainingState:
         values = {}
         for name, (owner, key) in self.attributes().items():
             if id(value := vars(owner).get(key)) not in known:
-                known[id(value)] = _plain(value)
+                known[id(value)] = _plain_values(value)
             values[name] = known[id(value)]
         return values
 
 
-def _plain(value: Any) -> list[object]:
+def _plain_values(value: Any) -> list[object]:
     """The numbers, strings and tensors in `value`: what a copy of it must have too."""
     if type(value) in SCALARS:
         return [] if value is None else [value]

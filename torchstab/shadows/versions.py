@@ -1,6 +1,6 @@
 """One batch, as each shadow should get it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torchstab.shadows.sizing import scaled_gradients
 
 
 class Versions:
-    """Make it before the model's turn, which may change the batch in place.
+    """Each shadow's version of one batch. Make it before the model can change it in place.
 
     Args:
         batch: The model's batch.
@@ -33,22 +33,9 @@ class Versions:
 
     def take(self, shadow: Shadow) -> Any:
         """`shadow`'s batch, which is then its own to change. Each shadow takes it once."""
-        return self.peek(shadow) if shadow in self._variants else copy_batch(self._batch)
+        variant = self._variants.get(shadow)
+        return copy_batch(self._batch) if variant is None else variant.of(self._batch)
 
     def weighted(self, shadow: Shadow) -> AbstractContextManager[None]:
         """`shadow` must train on its batch inside this."""
         return scaled_gradients(shadow.model, self._weights.get(shadow, 1))
-
-    def peek(self, shadow: Shadow) -> Any:
-        """`shadow`'s batch, to read only, before it is taken."""
-        variant = self._variants.get(shadow)
-        return self._batch if variant is None else variant.of(self._batch)
-
-    def rows(self, shadow: Shadow) -> Sequence[int] | None:
-        """The places in the model's batch of `shadow`'s examples. One may be there twice.
-
-        None if it gets the model's whole batch, or examples that are not in it. A collate function
-        may have padded or mixed the examples since.
-        """
-        variant = self._variants.get(shadow)
-        return None if variant is None else variant.rows

@@ -133,7 +133,7 @@ class Diversion:
 
 
 class Diverted:
-    """Passes for a module's function or class: it binds to no instance, and has the same ones."""
+    """Stands in for a module's function or class, also in `isinstance` and as a base class."""
 
     __slots__ = ("__call__", "__wrapped__")
 
@@ -163,7 +163,7 @@ class Diverted:
 
 
 _diverted: dict[int, Diverted] = {}
-"""By the id of each original, and by its own."""
+"""Each `Diverted`, by the id of its original and by its own id."""
 _aliases: dict[str, tuple[int, list[str]]] = {}
 """For each module, its size and its names for such functions. It is searched again if it grows."""
 

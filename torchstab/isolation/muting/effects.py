@@ -44,7 +44,7 @@ def _start_thread(muting: Muting, start: Function, thread: threading.Thread) -> 
 
 
 def _submit(muting: Muting, _: Function, pool: object, task: Function, /, *a: Any, **k: Any) -> Any:
-    """The task runs at once, since it must see the shadow's own globals and files."""
+    """Run a pool's task at once, since it must see the shadow's own globals and files."""
     future: Future[Any] = Future()
     try:
         future.set_result(muting.resumed(task)(*a, **k))

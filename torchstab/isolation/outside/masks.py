@@ -56,7 +56,7 @@ def mask_for(found: Found, is_trained: bool, is_written: bool) -> object:
 
 
 def _sparing(cached: Any, name: str) -> Callable[..., Any]:
-    """A copy that runs before the model must not fill its cache, say with a muted writer."""
+    """Wrap a cached function, so that a copy that runs first does not fill the model's cache."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         is_early = state.muting is not None and not cached.cache_info().currsize

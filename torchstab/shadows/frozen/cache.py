@@ -27,15 +27,15 @@ from torchstab.shadows.frozen.calls import (
     recomputation,
     row_digests,
 )
-from torchstab.shadows.frozen.independence import Trial, are_close
-from torchstab.shadows.frozen.lazy import Layout, LazyTensor, Source
+from torchstab.shadows.frozen.independence import RowTrial, are_close
+from torchstab.shadows.frozen.lazy import LazyTensor, TensorLayout, ValueSource
 
 MEMORY_LIMIT = 2**30
 """Bytes of outputs, in the host's memory. The batches that come after are computed each time."""
 
 
 @dataclass(eq=False)
-class _Entry:
+class _CachedCall:
     result: Result
     kept: dict[int, Tensor] = field(default_factory=dict)
 
@@ -61,7 +61,7 @@ class OutputCache:
 
     def __init__(self, streams: RandomStreams) -> None:
         self._streams = streams
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, _CachedCall] = {}
         self._functions: dict[str, _Function] = {}
         self._bytes = 0
 
@@ -92,7 +92,7 @@ class OutputCache:
     ) -> ModuleState | None:
         if is_trained(module) or (state := ModuleState.of(module)) is None:
             return None
-        trial = Trial(module, self._streams, has_dropout=False)
+        trial = RowTrial(module, self._streams, has_dropout=False)
         summary = state.settings, [*map(_fingerprint, state.tensors)], autocast_state(arguments)
         if (known := self._functions.get(path)) is not None:
             row, output = known.row, known.row_output
@@ -117,9 +117,13 @@ class OutputCache:
         output, values, result = Result.observe(module, arguments.mapped(_values))
         if result is None or not (result.can_replay(arguments) and self._streams.is_at(random)):
             return output
-        return self._replay(self._entries.setdefault(key, _Entry(result)), arguments, values.copy)
+        return self._replay(
+            self._entries.setdefault(key, _CachedCall(result)), arguments, values.copy
+        )
 
-    def _replay(self, entry: _Entry, arguments: Arguments, compute: Callable[[], list[Any]]) -> Any:
+    def _replay(
+        self, entry: _CachedCall, arguments: Arguments, compute: Callable[[], list[Any]]
+    ) -> Any:
         def fetch(place: int) -> Any:
             if (kept := entry.kept.get(place)) is None:
                 return compute()[place]
@@ -131,8 +135,8 @@ class OutputCache:
                 entry.kept[place] = value.to("cpu", copy=True)
                 self._bytes += value.nbytes
 
-        def source(place: int) -> Source:
-            return Source((entry, place), partial(fetch, place), partial(keep, place))
+        def source(place: int) -> ValueSource:
+            return ValueSource((entry, place), partial(fetch, place), partial(keep, place))
 
         return entry.result.replay(arguments, source)
 
@@ -144,7 +148,7 @@ def _values(tensor: Tensor) -> Tensor:
 def _identity(tensor: Tensor) -> Hashable:
     if type(tensor) is LazyTensor:
         return tensor.source.origin
-    return Layout.of(tensor), tuple(row_digests(tensor))
+    return TensorLayout.of(tensor), tuple(row_digests(tensor))
 
 
 def _fingerprint(weight: Tensor) -> Hashable:

@@ -23,7 +23,7 @@ from torchstab.isolation.torch_internals import (
     version_of,
 )
 from torchstab.shadows.frozen.interception import not_intercepted
-from torchstab.shadows.frozen.lazy import Layout, LazyObject, LazyTensor, Source
+from torchstab.shadows.frozen.lazy import LazyObject, LazyTensor, TensorLayout, ValueSource
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 
@@ -61,7 +61,7 @@ class Arguments:
 
     def rows(self, places: Sequence[int], count: int) -> Arguments:
         """A copy with only some of its `count` rows."""
-        return self.mapped(lambda t: t[list(places)] if has_rows(t.shape, count) else t.clone())
+        return self.mapped(lambda t: t[list(places)] if is_by_row(t.shape, count) else t.clone())
 
     def pass_to(self, module: nn.Module) -> Any:
         """Call `module`, which really computes."""
@@ -74,7 +74,7 @@ class Argument(NamedTuple):
     """A result that is the very tensor at this place among the arguments."""
 
     place: int
-    layout: Layout
+    layout: TensorLayout
 
 
 @dataclass
@@ -82,7 +82,7 @@ class Result:
     """The form of what a call returned.
 
     Attributes:
-        leaves: For each tensor its `Layout`, or an `Argument`. Plain values stand for themselves.
+        leaves: For each tensor its `TensorLayout`, or an `Argument`. Other values are kept.
     """
 
     leaves: list[Any]
@@ -102,10 +102,10 @@ class Result:
         leaves: list[Any] = []
         for value in values:
             if id(value) in places:
-                leaves.append(Argument(places[id(value)], Layout.of(value)))
+                leaves.append(Argument(places[id(value)], TensorLayout.of(value)))
                 versions.pop(places[id(value)], None)
             elif _is_constant(value) and storage_identity(value.untyped_storage()) not in storages:
-                leaves.append(Layout.of(value))
+                leaves.append(TensorLayout.of(value))
             elif type(value) in _PLAIN:
                 leaves.append(value)
             elif LazyObject.can_replace(value):
@@ -123,13 +123,13 @@ class Result:
     def replay(
         self,
         arguments: Arguments,
-        source: Callable[[int], Source],
+        source: Callable[[int], ValueSource],
         shape: Callable[[int, tuple[int, ...]], tuple[int, ...]] = lambda _, shape: shape,
     ) -> Any:
         """An output of this form, whose tensor at each place has that `source` and `shape`."""
         values = []
         for place, leaf in enumerate(self.leaves):
-            if type(leaf) is Layout:
+            if type(leaf) is TensorLayout:
                 leaf = LazyTensor.of(leaf._replace(shape=shape(place, leaf.shape)), source(place))
             elif type(leaf) is Argument:
                 leaf = arguments.leaves[leaf.place]
@@ -220,7 +220,7 @@ def is_trained(module: nn.Module) -> bool:
     return torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
 
 
-def has_rows(shape: Sequence[int], count: int) -> bool:
+def is_by_row(shape: Sequence[int], count: int) -> bool:
     """Whether a tensor of `shape` has one row for each of `count` examples."""
     return len(shape) > 0 and shape[0] == count
 

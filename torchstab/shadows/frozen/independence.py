@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torchstab.isolation.equality import are_equal
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.isolation.torch_internals import tree_flatten
-from torchstab.shadows.frozen.calls import Arguments, autocast_state, has_rows
+from torchstab.shadows.frozen.calls import Arguments, autocast_state, is_by_row
 from torchstab.shadows.frozen.lazy import LazyObject
 
 # Shares of a row's norm by which kernels for batches of different sizes may disagree.
@@ -22,7 +22,7 @@ _COARSE_ROUNDING = 2e-2
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.multi_head_attention_forward}
 
 
-class Trial:
+class RowTrial:
     """Runs a module on a row or two, and leaves the random streams as they were.
 
     Args:
@@ -41,7 +41,7 @@ class Trial:
         try:
             with torch.no_grad():
                 if self._has_dropout:
-                    with _WithoutDropout():
+                    with _KeepEverything():
                         output = arguments.pass_to(self._module)
                 else:
                     output = arguments.pass_to(self._module)
@@ -100,10 +100,10 @@ def _shapes(values: Sequence[Any] | None) -> list[object] | None:
 def _second_row(values: list[Any] | None) -> list[Any] | None:
     if values is None:
         return None
-    return [v[1:] if isinstance(v, Tensor) and has_rows(v.shape, 2) else v for v in values]
+    return [v[1:] if isinstance(v, Tensor) and is_by_row(v.shape, 2) else v for v in values]
 
 
-class _WithoutDropout(TorchFunctionMode):
+class _KeepEverything(TorchFunctionMode):
     """Dropout and stochastic depth keep everything, and draw nothing."""
 
     def __torch_function__(

@@ -26,7 +26,7 @@ _DESCRIPTIONS = {
 }
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """All of a tensor but its values."""
 
     shape: tuple[int, ...]
@@ -34,11 +34,11 @@ class Layout(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Layout:
+    def of(cls, tensor: Tensor) -> TensorLayout:
         return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
 
 
-class Source(NamedTuple):
+class ValueSource(NamedTuple):
     """Where a `LazyTensor` gets its values."""
 
     origin: Hashable
@@ -51,12 +51,12 @@ class Source(NamedTuple):
 class LazyTensor(Tensor):
     """Acts as the tensor that its `source` fetches, on the first operation that needs values."""
 
-    source: Source
+    source: ValueSource
     _value: Tensor | None
     _version_read: int
 
     @classmethod
-    def of(cls, layout: Layout, source: Source) -> LazyTensor:
+    def of(cls, layout: TensorLayout, source: ValueSource) -> LazyTensor:
         lazy: LazyTensor = tensor_without_data(cls, *layout)
         lazy.become(source)
         return lazy
@@ -72,7 +72,7 @@ class LazyTensor(Tensor):
         value = self._value
         return value is None or not (value.requires_grad or version_of(value) != self._version_read)
 
-    def become(self, source: Source) -> None:
+    def become(self, source: ValueSource) -> None:
         """Take other values, as from an operation in place."""
         self.source, self._value = source, None
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from torchstab.shadows.frozen.cache import OutputCache
 from torchstab.shadows.frozen.interception import Interceptor
-from torchstab.shadows.frozen.recording import Call, Recording
+from torchstab.shadows.frozen.recording import Call, CallRecorder
 from torchstab.shadows.frozen.serving import Serving
 from torchstab.shadows.original import Original
 from torchstab.shadows.shadow import Shadow
@@ -41,7 +41,7 @@ class FrozenPart:
         self._original = original
         self._interceptor = Interceptor()
         self._cache: OutputCache | None = None
-        self._recording: Recording | None = None
+        self._recording: CallRecorder | None = None
         self._calls: list[Call] = []
         self._batches = self._turns = 0
         self._needed: dict[str, set[int]] = {}
@@ -63,7 +63,7 @@ class FrozenPart:
         may_be_frozen = self._batches <= _FIRST_BATCHES or self._last_shared
         if may_be_frozen or not all(p.requires_grad for p in model.parameters()):
             surroundings = self._original.surroundings
-            self._recording = Recording(surroundings, self._is_paused, self._needed, self._turns)
+            self._recording = CallRecorder(surroundings, self._is_paused, self._needed, self._turns)
             self._interceptor.start(model, self._recording)
         else:
             self._interceptor.close()

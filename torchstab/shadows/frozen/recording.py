@@ -16,7 +16,7 @@ from torchstab.shadows.frozen.calls import (
     ModuleState,
     Result,
     autocast_state,
-    has_rows,
+    is_by_row,
     is_trained,
 )
 from torchstab.shadows.frozen.lazy import LazyObject
@@ -24,7 +24,7 @@ from torchstab.shadows.frozen.lazy import LazyObject
 _STRICT_EVERY = 16
 
 
-class Output(NamedTuple):
+class CallOutput(NamedTuple):
     """A tensor that an earlier call returned, and that has not changed since."""
 
     call: int
@@ -38,7 +38,7 @@ class Call:
     Attributes:
         number: Its place among the calls of the turn.
         path: Of the module in the model.
-        arguments: A copy, with an `Output` for each tensor that another call made.
+        arguments: A copy, with an `CallOutput` for each tensor that another call made.
         row_count: The size of the batch.
         autocast: The precision that was in force.
         result: The form of the output.
@@ -73,7 +73,7 @@ class Call:
         return tensor if tensor is not None and version_of(tensor) == version else None
 
 
-class Recording:
+class CallRecorder:
     """A handler of module calls that lets the model compute, and notes what is frozen.
 
     A call is frozen if no gradient can flow through it. Only the outermost such calls are noted.
@@ -95,7 +95,7 @@ class Recording:
         self._surroundings, self._skips = surroundings, skips
         self._needed, self._turn = needed, turn
         self._calls: list[Call] = []
-        self._outputs: dict[int, tuple[weakref.ref[Tensor], int, Output]] = {}
+        self._outputs: dict[int, tuple[weakref.ref[Tensor], int, CallOutput]] = {}
         self.tried: set[str] = set()
 
     @property
@@ -147,14 +147,14 @@ class Recording:
         kept, needed = {}, self._needed.get(path)
         for place, value in enumerate(values):
             if isinstance(value, Tensor):
-                origin = Output(len(self._calls), place)
+                origin = CallOutput(len(self._calls), place)
                 self._outputs[id(value)] = weakref.ref(value), version_of(value), origin
                 if needed is None or place in needed:
                     tensor = value.detach() if needed is None else value.clone()
                     kept[place] = tensor, version_of(tensor)
         return kept
 
-    def _origin(self, tensor: Tensor) -> Output | None:
+    def _origin(self, tensor: Tensor) -> CallOutput | None:
         reference, version, origin = self._outputs.get(id(tensor), (None, 0, None))
         is_known = reference is not None and reference() is tensor
         return origin if is_known and version_of(tensor) == version else None
@@ -165,5 +165,5 @@ class Recording:
 
 def _row_of(value: Any, row: int, count: int) -> Any:
     if isinstance(value, Tensor):
-        return (value[row : row + 1] if has_rows(value.shape, count) else value).clone()
+        return (value[row : row + 1] if is_by_row(value.shape, count) else value).clone()
     return None if LazyObject.can_replace(value) else value

@@ -17,14 +17,14 @@ from torchstab.shadows.frozen.calls import (
     Arguments,
     ModuleState,
     autocast_state,
-    has_rows,
+    is_by_row,
     is_trained,
     recomputation,
     row_digests,
 )
-from torchstab.shadows.frozen.independence import Trial, are_close
-from torchstab.shadows.frozen.lazy import LazyTensor, Source
-from torchstab.shadows.frozen.recording import Call, Output
+from torchstab.shadows.frozen.independence import RowTrial, are_close
+from torchstab.shadows.frozen.lazy import LazyTensor, ValueSource
+from torchstab.shadows.frozen.recording import Call, CallOutput
 
 _SAMPLE = 256
 
@@ -32,7 +32,7 @@ _SAMPLE = 256
 class _Rows(NamedTuple):
     """The origin of a fold's lazy tensor: some rows of one of the model's."""
 
-    output: Output | None
+    output: CallOutput | None
     """None if the fold's is also cut shorter."""
     rows: tuple[int, ...]
 
@@ -82,7 +82,7 @@ class Serving:
         self._latest_rows = rows
         if (state := ModuleState.of(module)) is None or not state.matches(call.state):
             return None
-        trial, shapes = Trial(module, self._streams, call.is_random), None
+        trial, shapes = RowTrial(module, self._streams, call.is_random), None
         pairs = zip(call.arguments.leaves, arguments.leaves, strict=True)
         is_cut = any(isinstance(a, Tensor) and a.shape[1:] != b.shape[1:] for a, b in pairs)
         if is_cut and not (shapes := _shapes_with_less_padding(trial, call, arguments, rows[0])):
@@ -94,17 +94,17 @@ class Serving:
 
         def shape(place: int, whole: tuple[int, ...]) -> tuple[int, ...]:
             own = whole if shapes is None else shapes[place]
-            return (len(rows), *own[1:]) if has_rows(whole, call.row_count) else own
+            return (len(rows), *own[1:]) if is_by_row(whole, call.row_count) else own
 
         def fetch(place: int) -> Any:
             if (whole := call.output(place)) is None:
                 return compute()[place]
-            own = _select(whole, rows) if has_rows(whole.shape, call.row_count) else whole.clone()
-            return own if shapes is None else _cut(own, shape(place, whole.shape)).contiguous()
+            own = _select(whole, rows) if is_by_row(whole.shape, call.row_count) else whole.clone()
+            return own if shapes is None else _corner(own, shape(place, whole.shape)).contiguous()
 
-        def source(place: int) -> Source:
-            origin = _Rows(Output(call.number, place) if shapes is None else None, rows)
-            return Source(origin, partial(fetch, place), lambda _: needed.add(place))
+        def source(place: int) -> ValueSource:
+            origin = _Rows(CallOutput(call.number, place) if shapes is None else None, rows)
+            return ValueSource(origin, partial(fetch, place), lambda _: needed.add(place))
 
         return call.result.replay(arguments, source, shape)
 
@@ -115,7 +115,7 @@ def _rows_in(call: Call, arguments: Arguments, latest: tuple[int, ...]) -> tuple
         return None
     rows, batched = None, []
     for models, own in zip(call.arguments.leaves, arguments.leaves, strict=True):
-        if type(models) is Output:
+        if type(models) is CallOutput:
             origin = own.source.origin if type(own) is LazyTensor else None
             if type(origin) is not _Rows or origin.output != models:
                 return None
@@ -128,9 +128,9 @@ def _rows_in(call: Call, arguments: Arguments, latest: tuple[int, ...]) -> tuple
             continue
         elif (own.dtype, own.device, own.ndim) != (models.dtype, models.device, models.ndim):
             return None
-        elif has_rows(models.shape, call.row_count):
+        elif is_by_row(models.shape, call.row_count):
             batched.append((models, own))
-        elif not torch.equal(_cut(models, own.shape), own):
+        elif not torch.equal(_corner(models, own.shape), own):
             return None
     guesses = [rows] if rows else chain([latest if batched else ()], _guesses(call, batched))
     return next((guess for guess in guesses if guess and _are_rows(guess, batched)), None)
@@ -140,7 +140,7 @@ def _are_rows(rows: Sequence[int], batched: Sequence[tuple[Tensor, Tensor]]) -> 
     return all(
         len(own) == len(rows)
         and max(rows) < len(models)
-        and torch.equal(_cut(_select(models, rows), own.shape), own)
+        and torch.equal(_corner(_select(models, rows), own.shape), own)
         for models, own in batched
     )
 
@@ -166,7 +166,7 @@ def _rows_by_digest(
 
     key = most, *(own.shape[1:] for _, own in batched)
     if key not in call.digests:
-        call.digests[key] = digests(_cut(m, (len(m), *own.shape[1:])) for m, own in batched)
+        call.digests[key] = digests(_corner(m, (len(m), *own.shape[1:])) for m, own in batched)
     places: dict[object, deque[int]] = defaultdict(deque)
     for place, digest in enumerate(call.digests[key]):
         places[digest].append(place)
@@ -184,7 +184,9 @@ def _is_count(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and not leaf.ndim and leaf.item() % 1 == 0
 
 
-def _is_independent(trial: Trial, call: Call, arguments: Arguments, rows: tuple[int, ...]) -> bool:
+def _is_independent(
+    trial: RowTrial, call: Call, arguments: Arguments, rows: tuple[int, ...]
+) -> bool:
     """Whether a row's output depends neither on the other rows, nor on a count that differs."""
     pairs = enumerate(zip(call.arguments.leaves, arguments.leaves, strict=True))
     counts = {at: own for at, (models, own) in pairs if _is_count(models) and models != own}
@@ -198,20 +200,22 @@ def _is_independent(trial: Trial, call: Call, arguments: Arguments, rows: tuple[
 
 
 def _shapes_with_less_padding(
-    trial: Trial, call: Call, arguments: Arguments, row: int
+    trial: RowTrial, call: Call, arguments: Arguments, row: int
 ) -> list[tuple[int, ...]] | None:
     """The shapes of one row's outputs, if the model's extra padding does not change their values.
 
     A fold that leaves out the longest text of a batch gets a batch with less padding.
     """
-    if any(type(leaf) is Output for leaf in call.arguments.leaves):
+    if any(type(leaf) is CallOutput for leaf in call.arguments.leaves):
         return None
     own = trial.run(arguments.rows([0], arguments.row_count))
     padded = trial.run(call.arguments.rows([row], call.row_count))
     if own is None or padded is None or len(own) != len(padded):
         return None
     shapes = [tuple(getattr(value, "shape", ())) for value in own]
-    cut = [_cut(v, s) if isinstance(v, Tensor) else v for v, s in zip(padded, shapes, strict=True)]
+    cut = [
+        _corner(v, s) if isinstance(v, Tensor) else v for v, s in zip(padded, shapes, strict=True)
+    ]
     return shapes if are_close(own, cut, arguments) else None
 
 
@@ -221,7 +225,7 @@ def _select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
     return tensor.index_select(0, index) if tensor.is_contiguous() else tensor[index]
 
 
-def _cut(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+def _corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """The corner of `tensor` that has `shape`."""
     if tensor.shape == shape:
         return tensor
