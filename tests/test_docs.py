@@ -2,40 +2,105 @@
 
 import doctest
 import importlib
+import io
 import re
+import shlex
+from contextlib import redirect_stdout
+from decimal import Decimal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from torchstab.recipes import cli
+
 ROOT = Path(__file__).parent.parent
-PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text()]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+EVERY_PAGE = [ROOT / "README.md", *MANUAL]
+PAGES = [page for page in MANUAL if "```python" in page.read_text()]
+LANGUAGES = {"python", "console", "text", "bash", "sh"}
 WITH_DOCTESTS = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for path in sorted((ROOT / "torchstab").rglob("*.py"))
     if ">>> " in path.read_text()
 ]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\s*```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
-NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+EXAMPLE = re.compile(
+    r"^```(python|console)\n(.*?)^```\n(?:\s*```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE
+)
+COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?%?"
+SLOW = [pytest.mark.slow, pytest.mark.timeout(1200)]
+MARKS = {"huggingface.md": SLOW, "train.md": SLOW, "libraries.md": [*SLOW, pytest.mark.libraries]}
 
 
-def assert_printed(printed, shown):
-    """The same words, and numbers as close as another processor's rounding leaves them."""
-    assert NUMBER.sub("#", printed).split() == NUMBER.sub("#", shown).split()
-    found, expected = ([float(n) for n in NUMBER.findall(text)] for text in (printed, shown))
-    assert found == pytest.approx(expected, rel=0.05, abs=0.02)
+def agrees(printed, shown):
+    """The same words, and numbers within one unit of their last digit, but counts exactly.
+
+    In what is shown, `...` stands for any text, and lines may be wrapped.
+    """
+    parts = re.split(rf"({NUMBER}|\.\.\.|\s+)", shown.strip())
+    patterns, numbers = [], []
+    for part in parts:
+        if re.fullmatch(NUMBER, part):
+            numbers.append(part)
+            patterns.append(f"({NUMBER})")
+        else:
+            patterns.append(
+                ".*?" if part == "..." else r"\s+" if part.isspace() else re.escape(part)
+            )
+    found = re.fullmatch("".join(patterns), printed.strip(), re.DOTALL)
+    return bool(found) and all(map(is_close, found.groups(), numbers))
+
+
+def is_close(printed, shown):
+    if re.fullmatch(r"-?\d+", shown) or printed.endswith("%") != shown.endswith("%"):
+        return printed == shown
+    found, expected = (Decimal(number.removesuffix("%")) for number in (printed, shown))
+    return abs(found - expected) <= Decimal(10) ** expected.as_tuple().exponent
+
+
+def run_python(code, namespace):
+    """What the code itself prints, without Lightning's progress."""
+    printed = []
+    namespace["print"] = lambda *parts: printed.append(" ".join(map(str, parts)))
+    exec(code, namespace)
+    return "\n".join(printed)
+
+
+def run_command(command):
+    words = shlex.split(command.replace("\\\n", ""))
+    assert words[0] == "torchstab"
+    with (
+        mock.patch("sys.argv", words),
+        redirect_stdout(io.StringIO()) as printed,
+        pytest.raises(SystemExit) as exit_,
+    ):
+        cli.main()
+    assert not exit_.value.code
+    return printed.getvalue()
 
 
 def run_examples(page, namespace):
     """Return how many of the page's examples have a result that was checked."""
     checked = 0
-    for code, shown in EXAMPLE.findall(page.read_text()):
-        printed = []
-        namespace["print"] = lambda *parts, to=printed: to.append(" ".join(map(str, parts)))
-        exec(compile(code, page.name, "exec"), namespace)
-        if shown:
-            assert_printed("\n".join(printed), shown)
-        checked += bool(shown) or "assert " in code
+    for language, code, shown in EXAMPLE.findall(page.read_text()):
+        if language == "python":
+            results = [(run_python(compile(code, page.name, "exec"), namespace), shown)]
+        else:
+            results = [(run_command(command), shown) for command, shown in COMMAND.findall(code)]
+        for printed, shown in results:
+            assert not shown or agrees(printed, shown), f"It printed:\n{printed}\nand not:\n{shown}"
+            checked += bool(shown) or "assert " in code
     return checked
+
+
+def require_the_question_set():
+    remedy = "Run `pip install nltk && python -m nltk.downloader qc`."
+    nltk = pytest.importorskip("nltk", reason=f"nltk is not installed. {remedy}")
+    try:
+        nltk.corpus.qc.ensure_loaded()
+    except LookupError:
+        pytest.skip(f"nltk lacks the question set. {remedy}")
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +110,39 @@ def in_a_clean_place(tmp_path, monkeypatch):
         monkeypatch.setenv(name, "0")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    ("printed", "shown", "expected"),
+    [
+        ("accuracy 0.73", "accuracy 0.74", True),
+        ("accuracy 0.72", "accuracy 0.74", False),
+        ("loss 0.74", "accuracy 0.74", False),
+        ("epoch 17", "epoch 18", False),
+        ("84%", "83%", True),
+        ("85%", "83%", False),
+        ("88.2%", "88.0%", False),
+        ("one\ntwo 2\nthree", "...\ntwo\n  2\n...", True),
+        ("one\ntwo 3\nthree", "...\ntwo 2\n...", False),
+        ("one two", "one", False),
+    ],
+)
+def test_outputs_are_compared_to_their_last_digit(printed, shown, expected):
+    assert agrees(printed, shown) == expected
+
+
+@pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda page: page.name)
+def test_a_page_has_only_code_that_runs_and_fits(page):
+    text = page.read_text()
+    assert set(re.findall(r"^```(\w+)", text, re.MULTILINE)) <= LANGUAGES
+    for language, code, _ in EXAMPLE.findall(text):
+        assert language != "python" or [line for line in code.split("\n") if len(line) > 88] == []
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=MARKS.get(page.name, ())) for page in PAGES]
+)
 def test_a_pages_examples_give_what_it_shows(page):
+    if page.name == "huggingface.md":
+        require_the_question_set()
     assert run_examples(page, {"__name__": "__main__"}) > 0
 
 
@@ -58,6 +154,7 @@ def test_the_readmes_example_stops_a_run_and_audits_it():
     run_examples(ROOT / "README.md", namespace)
     assert namespace["trainer"].current_epoch < 100
     assert len(namespace["audit"].examples()) == 120
+    assert namespace["monitor"].history["stability/parameter_distance"][-1][1] > 0
 
 
 @pytest.mark.parametrize("module", WITH_DOCTESTS)
