@@ -152,7 +152,7 @@ def test_the_readmes_example_stops_a_run_and_audits_it():
     seed_all()
     namespace = {"model": Net(), "loader": shuffled(Points(range(120)), batch_size=30)}
     run_examples(ROOT / "README.md", namespace)
-    assert namespace["trainer"].current_epoch < 100
+    assert namespace["trainer"].current_epoch < 100, namespace["stopping"].reason
     assert len(namespace["audit"].examples()) == 120
     assert namespace["monitor"].history["stability/parameter_distance"][-1][1] > 0
 
