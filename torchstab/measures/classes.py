@@ -79,7 +79,7 @@ def class_losses(outputs: Tensor, targets: Tensor, loss: ClassLoss, temperature:
     return F.cross_entropy(
         logits,
         targets.to(logits) if targets.is_floating_point() else targets,
-        loss.weight,
+        None if loss.weight is None else loss.weight.to(logits),
         label_smoothing=loss.label_smoothing,
         reduction="none",
     )

@@ -122,8 +122,9 @@ class OutputCollector:
         if is_ragged or is_flat:
             batches = list(map(flatten_outputs, batches))
         columns = {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
-        if (outputs := columns["outputs"]).is_floating_point():
-            columns["outputs"] = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        for name in ("outputs", "targets"):  # NumPy, and so many a metric, has no bfloat16.
+            if (column := columns[name]).is_floating_point():
+                columns[name] = column.to(torch.promote_types(column.dtype, torch.float32))
         rows = columns["output_rows"]
         if is_ragged or self._task is Task.TOKENS or len(rows.unique()) < len(rows):
             order = rows.argsort(stable=True)
