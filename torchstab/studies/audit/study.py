@@ -365,8 +365,9 @@ class Audit(Study):
 
     def _flags(self, snapshot: Snapshot) -> Flags:
         if self._judged is None or self._judged[0] is not snapshot:
-            evidence = self._record.evidence.means()
-            self._judged = snapshot, find_flags(snapshot, evidence, self._record.class_names)
+            may_name = all(study.show_data for study in self.companions)
+            names = self._record.class_names if may_name else None
+            self._judged = snapshot, find_flags(snapshot, self._record.evidence.means(), names)
         return self._judged[1]
 
     def _findings(self, snapshot: Snapshot) -> AuditFindings:
