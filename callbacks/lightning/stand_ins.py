@@ -139,18 +139,19 @@ def off_rank_zero() -> Iterator[None]:
 @contextmanager
 def questions_reported(trainer: Trainer, saw_metrics: Callable[[], None]) -> Iterator[None]:
     """During the block, report code that asks the user's trainer for its rank or its metrics."""
-    cls, marker = type(trainer), vars(rank_zero_only)
+    cls: Any = type(trainer)
+    marker = vars(rank_zero_only)
     is_first, metrics, rank = cls.is_global_zero, cls.callback_metrics, marker["rank"]
 
     def is_global_zero(self: Trainer) -> Any:
         if self is trainer:
             note_rank_question()
-        return is_first.__get__(self)  # type: ignore[attr-defined]
+        return is_first.__get__(self)
 
     def callback_metrics(self: Trainer) -> Any:
         if self is trainer and not torch.compiler.is_compiling():
             saw_metrics()
-        return metrics.__get__(self)  # type: ignore[attr-defined]
+        return metrics.__get__(self)
 
     marker["rank"] = _Rank(rank)
     try:

@@ -14,9 +14,9 @@ from torchstab.answers.task import Task
 _CHECKED_NUMBERS = 2**22
 
 
-def class_shares(labels: Tensor, classes: int, weights: Tensor | None = None) -> Tensor:
+def class_shares(labels: Tensor, classes: int) -> Tensor:
     """Questions x classes, from labels that are rows x questions. Negative ones do not count."""
-    counts = class_totals(labels, classes, weights)
+    counts = class_totals(labels, classes)
     return counts / counts.sum(1, keepdim=True)
 
 

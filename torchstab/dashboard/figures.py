@@ -68,12 +68,11 @@ def _series(report: Report, tag: str, steps: np.ndarray | None = None) -> np.nda
     return np.where(np.isfinite(points), points, math.nan).T
 
 
-def _curve(axes: Axes, report: Report, tag: str, label: str, color: str, style: str = "-") -> None:
+def _curve(axes: Axes, report: Report, tag: str, label: str, color: str) -> None:
     """Draw a reading, with its interval if it has one."""
     steps, values = _series(report, tag)
     if len(steps):
-        marker = "." * (len(steps) <= 40 and style == "-")
-        axes.plot(steps, values, marker + style, color=color, label=label)
+        axes.plot(steps, values, ".-" if len(steps) <= 40 else "-", color=color, label=label)
     if tags.interval(tag)[0] in report.history:
         low, high = (_series(report, end, steps)[1] for end in tags.interval(tag))
         axes.fill_between(steps, low, high, color=color, alpha=0.2, lw=0)

@@ -30,14 +30,13 @@ class Attributes:
 
     Args:
         owners: The datasets and the collate function.
-        skip: Types to leave out.
     """
 
-    def __init__(self, *owners: object, skip: tuple[type, ...] = ()) -> None:
+    def __init__(self, *owners: object) -> None:
         # Not everything that they reach: rewinding a connection or a file would break it.
         self.dictionaries = [
             vars(found)
-            for found in reachable(*owners, skip=skip)
+            for found in reachable(*owners)
             if (isinstance(found, Dataset) or callable(found) or any(found is o for o in owners))
             and not isinstance(found, FunctionType | MethodType)
             and type(getattr(found, "__dict__", None)) is dict
