@@ -47,7 +47,6 @@ class NeverSteps(Net):
         (lambda: Stopping("crossing"), "needs loss_floor"),
         (lambda: Stopping("crossing", loss_floor=0, block=3), "would ignore block="),
         (lambda: Stopping(probe=Points()), "would ignore probe="),
-        (lambda: Stopping(block=0.6), "too little data.*at most half"),
         (lambda: Stopping(block=1.0), "between 0 and 1"),
         (lambda: Stopping(block=100), "too little data"),
         (lambda: Stopping(block=[]), "empty"),

@@ -128,7 +128,7 @@ def test_an_augmented_probe_still_takes_one_batched_pass():
     monitor = StabilityMonitor(probe=Augmented(range(200, 208)))
     with shared_by_all([]) as sizes:
         Project(Records, Augmented).fit(monitor, max_epochs=1)
-    assert sizes[:3] == [4, 4, 1]  # The probe, and the swapped example.
+    assert sizes[:4] == [8, 1, 8, 1]  # The probe and the swapped example, for each model.
     assert sizes.count(1) == 2
 
 

@@ -93,6 +93,7 @@ def test_the_model_is_scored_on_only_a_part_of_a_large_block():
 
     with shared_by_all([]) as scored:
         train(Stopping(block=600), mlp(), points(1200), loss, epochs=1)
+    scored = scored[scored.index(0) :]  # The loss is tried out before the first step.
     assert 8 * 600 < sum(scored) < 8 * 600 * 1.25
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
 from inspect import isfunction
+from itertools import chain, repeat
 from typing import Any, Self
 
 import numpy as np
@@ -270,11 +271,13 @@ def _unpacked(value: Any, like: Any = None) -> Any:
     if isinstance(value, dict) and _ARRAY in value:
         return value[_ARRAY].cpu().numpy().copy()
     if isinstance(value, dict):
-        restored = copy.copy(like) if isinstance(like, dict) else {}
+        like = like if isinstance(like, dict) else {}
+        restored = copy.copy(like)
         restored.clear()
-        restored.update({key: _unpacked(item) for key, item in value.items()})
+        restored.update({key: _unpacked(item, like.get(key)) for key, item in value.items()})
         return restored
     if isinstance(value, list | tuple | set):
-        items = map(_unpacked, value)
+        present = like if isinstance(like, list | tuple | deque) else ()
+        items = map(_unpacked, value, chain(present, repeat(None)))
         return deque(items, like.maxlen) if isinstance(like, deque) else type(value)(items)
     return value
