@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,6 +181,13 @@ def test_a_saved_calibration_loads_as_it_was(found, tmp_path):
     for path in (tmp_path / "new" / "calibration.json", f"memory://{tmp_path.name}/c.json"):
         found.save(path)
         assert Calibration.load(path) == found
+
+
+def test_a_stored_file_of_format_1_answers_as_it_did():
+    found = Calibration.load(Path(__file__).with_name("calibration_format_1.json"))
+    logits = [[2.0, 0.0, -1.0]]
+    np.testing.assert_allclose(found.probabilities(logits), [[0.83744, 0.13159, 0.03098]], 1e-3)
+    assert found.sets(logits, 0.8).tolist() == [[True, False, False]]
 
 
 @pytest.mark.parametrize(

@@ -139,8 +139,8 @@ def stored_callbacks(version):
     return [StabilityMonitor(SWAP), stopping, *[StabilityAudit(2, stack=False)] * (version > 1)]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_checkpoint_of_each_format_resumes_with_its_shadows(tmp_path, version):
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_checkpoint_of_each_format_resumes_with_its_shadows(tmp_path, version, steady_dropout):
     """Each file is of step 12 of `Project()`, by the release of its format. Never make it again."""
     path = Path(__file__).with_name(f"format_{version}.ckpt")
     saved = torch.load(path, weights_only=True)["callbacks"]
@@ -154,6 +154,7 @@ def test_a_stored_checkpoint_of_each_format_resumes_with_its_shadows(tmp_path, v
             assert callback.history[tag][: len(points)] == points
         # A shadow's state is a checkpoint too, which plain Lightning can go on from.
         torch.save(state["shadows"][0]["replica"], tmp_path / "shadow.ckpt")
-        rows = swapped_rows(callback.swaps[0])
-        separate = Project().fit(ckpt_path=tmp_path / "shadow.ckpt", rows=rows)
+        change = callback.swaps[0]
+        data = {"rows": swapped_rows(change)} if isinstance(change, Swap) else {"without": change}
+        separate = Project().fit(ckpt_path=tmp_path / "shadow.ckpt", **data)
         assert_same_weights(callback.shadows[0], separate.lightning_module)

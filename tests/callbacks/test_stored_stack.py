@@ -16,7 +16,7 @@ from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping
 pytestmark = pytest.mark.filterwarnings("error::torchstab.StabilityWarning")
 
 
-@pytest.fixture(params=[2])
+@pytest.fixture(params=[2, 3])
 def path(request):
     return Path(__file__).with_name(f"stacked_format_{request.param}.ckpt")
 

@@ -22,6 +22,7 @@ from tests.callbacks.projects import (
     swapped_rows,
 )
 from tests.callbacks.training_setups import optimized, sgd
+from tests.own_batches import own_batches
 from torchstab import (
     Monitor,
     StabilityLoop,
@@ -128,8 +129,8 @@ def test_a_saved_loop_resumes():
     assert_same_weights(others[0], objects[0])
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_loop_of_each_format_resumes_with_its_shadows(version):
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_loop_of_each_format_resumes_with_its_shadows(version, steady_dropout):
     """Each file holds two epochs, by the release of its format. Never make it again."""
     *own, state = torch.load(Path(__file__).with_name(f"format_{version}.pt"), weights_only=True)
     studies = [Monitor(Swap(17, 5)), Stopping(block=[0, 1, 2], patience=9, restore_best=False)]
@@ -143,7 +144,11 @@ def test_a_stored_loop_of_each_format_resumes_with_its_shadows(version):
     assert state["format_version"] == version
     for study, saved in zip(studies, state["studies"], strict=True):
         replica = saved["shadows"][0]["replica"]
-        objects, loader = build(swapped_rows(study.swaps[0]))
+        if isinstance(change := study.swaps[0], Swap):
+            objects, loader = build(swapped_rows(change))
+        else:
+            objects, loader = build()
+            loader = own_batches(loader, change, objects[0])
         for item, part in zip(objects, (replica["state_dict"], *replica["others"]), strict=True):
             item.load_state_dict(part)
         seed_all(1)

@@ -15,7 +15,6 @@ pytestmark = [
 ]
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "num_train_epochs": 3}
-STORED = Path(__file__).parent / "format_2"
 
 
 def studies():
@@ -93,15 +92,23 @@ def test_a_checkpoint_on_sigterm_holds_shadows_that_are_in_step(event):
     assert_same_weights(monitor.shadows[0], expected.model)
 
 
-def test_a_stored_checkpoint_of_format_2_resumes():
-    """Release 0.2.0 made it, by `Project().train(*all_studies(), **SAVING)`, and these figures."""
+@pytest.mark.parametrize(
+    ("version", "heldout_losses", "gaps"),
+    [
+        (2, [1.0069, 1.0044, 1.0478], [0.004345, 0.1761, 0.3204]),
+        (3, [1.0517, 0.9857, 0.9747], [0.04915, 0.1573, 0.2473]),
+    ],
+)
+def test_a_stored_checkpoint_of_each_format_resumes(version, heldout_losses, gaps):
+    """Its release made it, by `Project().train(*all_studies(), **SAVING)`, and these figures."""
     monitor, stopping, audit = all_studies()
-    Project().train(monitor, stopping, audit, resume=STORED, **SAVING | {"save_strategy": "no"})
+    stored = Path(__file__).parent / f"format_{version}"
+    Project().train(monitor, stopping, audit, resume=stored, **SAVING | {"save_strategy": "no"})
     assert (monitor.hits, audit.hits, stopping.best_step) == ([3], [33, 33], 18)
     expected = {
         "stability/parameter_distance": [0.9704, 1.372, 1.475],
-        "early_stopping/heldout_loss": [1.0069, 1.0044, 1.0478],
-        "audit/gap": [0.004345, 0.1761, 0.3204],
+        "early_stopping/heldout_loss": heldout_losses,
+        "audit/gap": gaps,
     }
     for tag, values in expected.items():
         found = dict(monitor.report().history[tag])

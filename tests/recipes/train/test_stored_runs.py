@@ -14,7 +14,7 @@ from torchstab.recipes.datasets.fashion_mnist import load_fashion_mnist
 from torchstab.recipes.train import ImageClassifier, train
 
 
-@pytest.fixture(params=[1, 2])
+@pytest.fixture(params=[1, 2, 3])
 def stored(request):
     return Path(__file__).parent / f"format_{request.param}"
 
