@@ -212,6 +212,20 @@ def test_the_head_and_then_everything_are_audited_by_one_audit_in_two_fits():
     assert_at_chance(audited(module.requires_grad_(), audit=audit), module)
 
 
+def test_weights_that_were_unfrozen_but_never_trained_can_start_a_new_audit():
+    class Unfreezes(L.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            module.requires_grad_()
+
+    first = Memorizer()
+    first.net[0].requires_grad_(False)
+    pretrained = copy.deepcopy(first.net[0].state_dict())
+    audited(first, Unfreezes(), epochs=1)
+    second = Memorizer()
+    second.net[0].load_state_dict(pretrained)
+    assert audited(second, epochs=1).estimates()
+
+
 def test_weights_of_unknown_origin_that_fit_already_are_named_beside_the_estimate():
     module = Memorizer()
     module.net[0].reset_parameters()  # Else it would train to weights that another test has seen.

@@ -39,7 +39,8 @@ class TrainedWeights:
     def start(self, model: nn.Module, data: TrainingData) -> None:
         """`model` is about to train on `data`."""
         self.examples = next(iter(_example_digests(data)), self.examples)
-        self._untrained = {name: _numbers(tensor) for name, tensor in _spread(model).items()}
+        # Of every weight, since a frozen one may begin to train later.
+        self._untrained = {name: _numbers(tensor) for name, tensor in model.named_parameters()}
         _fits.append(self)
 
     def forget(self) -> None:
@@ -55,7 +56,7 @@ class TrainedWeights:
         in_fold = {} if fold is None else dict(fold.named_parameters())
         for name, tensor in _spread(model).items():
             numbers = _numbers(tensor)
-            others = self._untrained.get(name, []), _numbers(in_fold.get(name))
+            others = self._untrained.setdefault(name, numbers), _numbers(in_fold.get(name))
             if _hash(numbers) and not any(_are_close(numbers, other) for other in others):
                 self._hashes.setdefault(tuple(tensor.shape), set()).add(_hash(numbers))
 
