@@ -24,7 +24,7 @@ def callbacks():
 def results(project, folder):
     monitor, stopping = callbacks()
     saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
-    trainer = project.fit(monitor, stopping, saver, max_epochs=12, enable_checkpointing=True)
+    trainer = project.fit(monitor, stopping, saver, max_epochs=20, enable_checkpointing=True)
     epochs = trainer.current_epoch
     kept = torch.load(saver.best_model_path)["state_dict"]
 

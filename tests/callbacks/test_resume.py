@@ -140,7 +140,9 @@ def stored_callbacks(version):
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
-def test_a_stored_checkpoint_of_each_format_resumes_with_its_shadows(tmp_path, version, steady_dropout):
+def test_a_stored_checkpoint_of_each_format_resumes_with_its_shadows(
+    tmp_path, version, steady_dropout
+):
     """Each file is of step 12 of `Project()`, by the release of its format. Never make it again."""
     path = Path(__file__).with_name(f"format_{version}.ckpt")
     saved = torch.load(path, weights_only=True)["callbacks"]

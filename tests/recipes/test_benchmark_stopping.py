@@ -30,7 +30,7 @@ from torchstab.recipes.benchmarks.stopping.report import mean_and_interval
 from torchstab.recipes.benchmarks.tasks import Task
 from torchstab.recipes.benchmarks.training import fit, predict
 
-TINY = Task("tiny", Table("vehicle"), 90, 45, 26, "Adam", 0.04)
+TINY = Task("tiny", Table("dna"), 90, 45, 26, "Adam", 0.01)
 
 
 @pytest.fixture(scope="module")

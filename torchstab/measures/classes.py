@@ -39,11 +39,10 @@ def best_temperature(table: LossTable) -> float:
     curve = _mean_curve(table)
     if not math.isfinite(loss(0.0)):
         return 1.0
-    ends = TEMPERATURE_RANGE if table.tempered is None else (TEMPERATURES[-1], TEMPERATURES[0])
     floor = 1 / (float(table.counts.sum()) + 2)
     if loss(0.0) <= floor:
         return 1.0
-    best = minimize_scalar(loss, bounds=np.log(ends), options={"xatol": 1e-3})
+    best = minimize_scalar(loss, bounds=np.log(_temperature_range(table)), options={"xatol": 1e-3})
     if best.fun < floor:
         return math.exp(brentq(lambda x: loss(x) - floor, best.x, 0.0, xtol=1e-4))
     return math.exp(best.x) if best.fun < loss(0.0) else 1.0
@@ -59,6 +58,11 @@ def tempered(table: LossTable, temperature: float) -> Scores:
     else:
         losses = table.tempered.double() @ _interpolation(temperature)
     return Scores(losses * _counts(table) / table.weights, table.weights, _units(table))
+
+
+def guessing_loss(table: LossTable) -> float:
+    """The cross-entropy at the highest temperature, which flattens any model into even guesses."""
+    return _mean_curve(table)(_temperature_range(table)[1])
 
 
 def accuracy(table: LossTable) -> Scores:
@@ -109,6 +113,10 @@ def counted_means(terms: Tensor, counted: Tensor, groups: int) -> Tensor:
     """The mean of the counted terms in each of `groups` equal runs."""
     counted = counted.reshape(groups, counted.numel() // groups)
     return (terms.reshape(counted.shape) * 1.0).where(counted, 0.0).sum(1) / counted.sum(1)
+
+
+def _temperature_range(table: LossTable) -> tuple[float, float]:
+    return TEMPERATURE_RANGE if table.tempered is None else (TEMPERATURES[-1], TEMPERATURES[0])
 
 
 def _counts(table: LossTable) -> Tensor:

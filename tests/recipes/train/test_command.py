@@ -75,7 +75,7 @@ def test_the_saved_model_is_the_best_one_and_the_report_names_files(
     monitor, stopping, _ = fits[0]
     assert stopping.best_epoch < stopping.stopped_epoch
     assert_same(saved()["state_dict"], by_epoch[stopping.best_epoch])
-    assert saved()["temperature"] == stopping.temperature != 1
+    assert saved()["temperature"] == stopping.calibration(bias=False).temperature != 1
 
     report = (FIRST / "report.txt").read_text(encoding="utf-8")
     names = sorted(path.relative_to(clothes).as_posix() for path in clothes.glob("*/*"))

@@ -31,7 +31,7 @@ from tests.callbacks.projects import (
     with_validation,
 )
 from tests.callbacks.training_setups import Gan, optimized, plateau, sgd
-from torchstab import StabilityWarning, Swap
+from torchstab import StabilityWarning, Swap, tags
 from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
 from torchstab.rules import WithinNoiseRule
 
@@ -177,6 +177,20 @@ def test_a_run_that_goes_nan_stops_with_the_best_weights():
     assert stopping.stopped_epoch == 3
     assert "NaN" in stopping.reason
     assert_same_weights(trainer.lightning_module, plain_weights(3)[stopping.best_epoch])
+
+
+def test_a_ruined_classifier_is_not_within_noise_of_the_best_on_a_small_block():
+    class Unlearns(Linear):
+        def on_train_batch_end(self, *args):
+            if self.current_epoch >= 3:
+                self.net.weight.data.zero_()
+                self.net.bias.data.zero_()
+
+    stopping = StabilityEarlyStopping(block=range(6), patience=50)
+    fit(stopping, module=Unlearns, max_epochs=6)
+    gain = math.log(3) - min(values(stopping, tags.SCORE))
+    assert values(stopping, tags.SCORE_MARGIN)[-1] == pytest.approx(gain / 2, abs=0.01)
+    assert stopping.best_epoch < 3
 
 
 def test_losing_the_shadow_keeps_the_last_weights():

@@ -96,6 +96,15 @@ class Criterion:
             scores = table.scores()
         return replace(scores, values=self.sign * scores.values), temperature
 
+    def widest_margin(self, table: LossTable, lowest: float) -> float:
+        """The most by which a score may exceed the `lowest`, and still count as its equal.
+
+        After its best temperature, even a ruined classifier scores no worse than guessing. On a
+        small block that can be within noise, so at most half of the gain over guessing is excused.
+        """
+        is_calibrated = self.metric is None and table.task.is_classifier
+        return (classes.guessing_loss(table) - lowest) / 2 if is_calibrated else math.inf
+
     def require_scorable(self, name: str, run: Run) -> None:
         """Raise unless training examples give the loss, or the metric, to judge by."""
         sample = Sample(run.data, run.data.scored, run.data.spread(_TRIAL_EXAMPLES))
@@ -190,7 +199,7 @@ class BlockScorer:
                 has_score and has_learnt(table, self.heldout, shadows)
             )
         if self.best.scores is not None and has_score and not check.is_altered:
-            self._pair_with_lowest(check, shadows)
+            self._pair_with_lowest(check, table, shadows)
         check.readings[tags.SCORE_MARGIN] = check.margin
         if self.owns_blocks:
             self.best.predictions["latest"] = BlockPredictions.of(table, check.temperature)
@@ -218,17 +227,21 @@ class BlockScorer:
             tags.HELDOUT_ERROR: loss.error,
         }
 
-    def _pair_with_lowest(self, check: Check, shadows: Sequence[nn.Module]) -> None:
+    def _pair_with_lowest(
+        self, check: Check, table: LossTable, shadows: Sequence[nn.Module]
+    ) -> None:
         """Compare the two example by example, and both under the present objective."""
         best, sentinel = self.best, self._sentinel_loss(shadows)
         if not np.isclose(sentinel, best.sentinel, rtol=SAME_OBJECTIVE, atol=0, equal_nan=True):
-            table = self.heldout.score(shadows, lambda i, copy: best.shadows[i].load_into(copy))
-            best.scores = self.criterion.apply(table.reweighted(self._draws))[0]
+            again = self.heldout.score(shadows, lambda i, copy: best.shadows[i].load_into(copy))
+            best.scores = self.criterion.apply(again.reweighted(self._draws))[0]
             best.sentinel, check.objective_changed = sentinel, True
         assert best.scores is not None
         rise = self._scores.minus(best.scores)
         if self.has_margin and math.isfinite(rise.error):
-            check.margin = NOISE_ERRORS * max(rise.error, 10**-DIGITS * (abs(check.score) or 1))
+            widest = self.criterion.widest_margin(table, check.score - rise.value)
+            tie = NOISE_ERRORS * 10**-DIGITS * (abs(check.score) or 1)
+            check.margin = max(min(NOISE_ERRORS * rise.error, widest), tie)
         # With no example in common, the objective has left the old check behind.
         is_paired = math.isfinite(rise.value)
         check.lowest_score = _rounded(check.score - rise.value) if is_paired else math.inf
