@@ -107,7 +107,7 @@ def _shape_hashes(stretches: np.ndarray) -> np.ndarray:
     """A hash of each stretch that ignores its level and scale. 0 if it is flat or has a NaN."""
     with np.errstate(all="ignore"):
         centred = stretches - stretches[..., :1]
-        levels = np.rint(1000 * centred / abs(centred).max(-1, keepdims=True))
+        levels = np.rint(centred / abs(centred).max(-1, keepdims=True) * 1000)
     return np.asarray(np.nan_to_num(levels).astype(np.int64) @ _MIXERS[: levels.shape[-1]])
 
 
