@@ -12,6 +12,7 @@ from torchstab.callbacks.lightning.engine import Engine
 from torchstab.callbacks.lightning.internals import callbacks_of
 from torchstab.callbacks.lightning.namespaces import DualCallback
 from torchstab.errors import UnsupportedSetupError, require_count
+from torchstab.isolation.walk import Sealed
 from torchstab.shadows.original import State
 from torchstab.studies.study import Study
 
@@ -25,7 +26,7 @@ _OWN_ARGUMENTS = """
 """
 
 
-class StudyCallback(DualCallback):
+class StudyCallback(DualCallback, Sealed):
     """Holds a study, takes its arguments, and shows its attributes as its own.
 
     All of a trainer's stability callbacks share one engine, which the first of them runs.

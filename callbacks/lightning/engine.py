@@ -33,6 +33,7 @@ from torchstab.callbacks.lightning.validation import ValidationMirror
 from torchstab.errors import Problems
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.randomness import RandomStreams
+from torchstab.isolation.walk import Sealed
 from torchstab.shadows.leaks import HookSpan
 from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.versions import Versions
@@ -63,7 +64,7 @@ class _Fit(Enum):
     ENDED = auto()
 
 
-class Engine:
+class Engine(Sealed):
     """Trains the shadows of all of a trainer's stability callbacks, for one `fit`."""
 
     def __init__(self, trainer: Trainer, callbacks: Sequence[StudyCallback]) -> None:
@@ -80,8 +81,7 @@ class Engine:
         self._internals = Internals(trainer)
         self._patches, self._listening = Patches(), ExitStack()
         studies = [callback.study for callback in callbacks]
-        ours = [self, *callbacks, *studies]
-        self._run = run = LightningRun(self._internals, self._patches, mirrored, ours)
+        self._run = run = LightningRun(self._internals, self._patches, mirrored)
         self._output, scoring = LightningOutput(run, self._patches), LightningScoring(run)
         self._session = Session(studies, run, run, scoring, self._output)
         self._lockstep = scoring.lockstep = self._session.lockstep

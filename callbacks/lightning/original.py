@@ -41,20 +41,13 @@ class LightningRun:
     surroundings: Surroundings
     watched: WatchedCallbacks
 
-    def __init__(
-        self,
-        internals: Internals,
-        patches: Patches,
-        named: Sequence[Callback],
-        never_copied: Sequence[object],
-    ) -> None:
+    def __init__(self, internals: Internals, patches: Patches, named: Sequence[Callback]) -> None:
         self.internals = internals
         self.trainer = trainer = internals.trainer
         self.model = trainer.lightning_module
         self._named = named
         self.processes = Processes(trainer.world_size, trainer.global_rank)
         self._patches = patches
-        self._never_copied = never_copied
 
     def start(self, lockstep: Lockstep) -> None:
         """Look for what training can touch. The model must be on its device by now."""
@@ -87,12 +80,12 @@ class LightningRun:
         return forker(self.model)
 
     def leave_out(self, forker: Forker) -> None:
-        """Keep `forker` from copying the data sets, torchstab's objects and its patches."""
+        """Keep `forker` from copying the data sets and torchstab's patches."""
         for patched in self._patches.owners:
             forker.use_attributes(patched, self._patches.originals(patched))
         loaders = self.internals.loaders
         assert loaders is not None
-        for item in (*self._never_copied, *map(dataset_of, loaders.flattened)):
+        for item in map(dataset_of, loaders.flattened):
             forker.substitute(item, item)
 
     @property

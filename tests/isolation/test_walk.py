@@ -4,9 +4,11 @@ import types
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
+from torchstab import Audit
 from torchstab.isolation.code import functions_of, names_of
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.fingerprint import outline
@@ -66,6 +68,18 @@ def test_data_and_trainers_are_not_entered_and_cycles_end():
     cycle = types.SimpleNamespace(trainer=NAMED, rows=[NAMED] * (BULK + 1))
     cycle.again = cycle
     assert list(reachable(cycle)) == [cycle, cycle.rows]
+
+
+def test_a_study_that_user_code_holds_is_neither_entered_nor_copied():
+    holder = types.SimpleNamespace(study=Audit())
+    assert list(reachable(holder))[1:] == [holder.study]
+    assert Forker()(holder).study is holder.study
+
+
+def test_a_walk_can_keep_out_of_the_code_of_installed_packages():
+    frame = pd.DataFrame({"a": [1]})
+    assert pd.DataFrame.to_dict in [each for each in reachable(frame) if callable(each)]
+    assert len(list(reachable(frame, into_libraries=False))) < 100
 
 
 def test_the_nearest_come_first_with_the_names_that_code_would_use():

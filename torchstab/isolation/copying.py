@@ -59,7 +59,7 @@ from torchstab.isolation.torch_internals import (
     storage_identity,
     tensor_hooks,
 )
-from torchstab.isolation.walk import SCALARS, is_empty_table
+from torchstab.isolation.walk import SCALARS, Sealed, is_empty_table
 from torchstab.isolation.weights import copy_on_write
 
 T = TypeVar("T")
@@ -79,6 +79,7 @@ _SHARED = (
     Dataset,
     DataLoader,
     Sampler,
+    Sealed,
     StandIn,
     # A copy would have nobody at its other end.
     Executor,

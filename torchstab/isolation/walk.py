@@ -34,6 +34,13 @@ Parts = Iterable[tuple[Any, object]]
 """What an object holds, each after its name, key or index."""
 
 
+class Sealed:
+    """A base for the objects of torchstab's that user code may hold, such as a study.
+
+    Each leads to the whole run and all its shadows, so no walk enters it and no shadow copies it.
+    """
+
+
 class Found(NamedTuple):
     """An object, and the way by which the walk came to it."""
 
@@ -91,22 +98,28 @@ def walk(
         elif id(found.value) not in seen:
             seen[id(found.value)] = found.value
             yield found
-            depth = found.depth + 1
-            pending.extend([Found(value, key, found, depth) for key, value in parts(found)])
+            depth, inner = found.depth + 1, () if found.is_a(Sealed) else parts(found)
+            pending.extend([Found(value, key, found, depth) for key, value in inner])
 
 
-def reachable(*roots: object, skip: tuple[type, ...] = ()) -> Iterator[Any]:
+def reachable(
+    *roots: object, skip: tuple[type, ...] = (), into_libraries: bool = True
+) -> Iterator[Any]:
     """Yield the roots, their attributes and items, and the variables that their code names.
 
     Args:
         roots: Where to start.
         skip: Objects of these types are neither yielded nor entered.
+        into_libraries: With False, installed packages' classes and globals are not entered.
     """
     closed = (ModuleType, Logger, Thread, *skip)  # Each of these leads to the whole process.
 
     def parts(found: Found) -> Parts:
         if found.is_a(*closed):
             return ()
+        is_code = not into_libraries and found.is_a(type, FunctionType)
+        if is_code and is_library(package_of(found.value.__module__)):
+            return enclosed_by(found.value) if found.is_a(FunctionType) else ()
         return [part for part in parts_of(found.value) if not is_link(part[0])]
 
     for found in walk(roots, parts):

@@ -15,6 +15,7 @@ from torchstab.data.variants import Variant
 from torchstab.errors import Problems, require_count
 from torchstab.isolation.fingerprint import Fingerprint, changes
 from torchstab.isolation.surroundings import Surroundings
+from torchstab.isolation.walk import Sealed
 from torchstab.loop.adapter import LogDir, LoopOutput, LoopRun, LoopScoring, Objects
 from torchstab.loop.placement import Placement
 from torchstab.shadows.original import State
@@ -36,7 +37,7 @@ class _Counts:
     updates: int = 0
 
 
-class StabilityLoop:
+class StabilityLoop(Sealed):
     """Runs your own training step on the model and on each shadow.
 
     Use it as a context manager around the whole loop. Anything that changes training must go

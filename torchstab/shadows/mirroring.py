@@ -212,7 +212,7 @@ class CallbackCopies:
 
 def memory_of(code: object, opaque: tuple[type, ...]) -> str:
     """Something that changes with the attributes and variables of a callback or a function."""
-    parts = reachable(code, skip=(nn.Module, Optimizer, *opaque))
+    parts = reachable(code, skip=(nn.Module, Optimizer, *opaque), into_libraries=False)
     return repr([outline(_own_values(part), depth=1) for part in parts if not is_shared(part)])
 
 

@@ -16,6 +16,7 @@ from torchstab.dashboard.summary import as_dict, summary_text
 from torchstab.data.description import DataDescription
 from torchstab.data.training import TrainingData
 from torchstab.errors import require_count, warn
+from torchstab.isolation.walk import Sealed
 from torchstab.shadows.group import STORED, ShadowGroup
 from torchstab.shadows.original import State
 from torchstab.shadows.shadow import Shadow
@@ -39,7 +40,7 @@ _RESULT = (
 )
 
 
-class Study:
+class Study(Sealed):
     """A question that shadows answer about one training run.
 
     Attributes:
