@@ -64,8 +64,8 @@ def test_guarantees_hold(name):
 
 
 def assert_guarantees_of_folds(project, has_separate_run=True):
-    def audited(project):
-        audit = Audit(**two_folds(project.size), **project.options)
+    def audited(project, stack=True):
+        audit = Audit(**two_folds(project.size), stack=stack, **project.options)
         return audit, project.train(audit)
 
     def other_example(number):
@@ -78,7 +78,10 @@ def assert_guarantees_of_folds(project, has_separate_run=True):
     assert_same_weights(trainer.model, plain.model)
     assert own_rows(trainer) == own_rows(plain)
     if has_separate_run and not any(shadow.filling for shadow in audit.group):
-        assert_same_weights(audit.shadows[0], project.train(swap=audit.swaps[0]).model)
+        # A fold that shares a frozen part gets the model's draws of dropout in it.
+        is_frozen = not all(each.requires_grad for each in plain.model.parameters())
+        alone = audited(project, stack=False)[0] if is_frozen else audit
+        assert_same_weights(alone.shadows[0], project.train(swap=audit.swaps[0]).model)
 
     changed, _ = audited(dataclasses.replace(project, example=other_example))
     assert_same_weights(changed.shadows[0], audit.shadows[0])
