@@ -97,3 +97,20 @@ def test_chance_in_training_is_not_taken_for_a_difference_and_a_real_one_is_foun
     assert by_pairing > 0.4
     assert false <= 0.07
     assert true > 0.95
+
+
+def test_intervals_hold_where_each_training_run_ends_at_another_accuracy():
+    rng, fold_of, held = np.random.default_rng(0), torch.arange(2000) % 5, []
+    for _ in range(600):
+        *shadows, model = rng.normal(0.8, 0.05, 6)
+        found = Measurement.of_share(scores(rng.random(2000) < np.array(shadows)[fold_of]))
+        both = found.estimate(STABLE), found.estimate(STABLE, fold_of)
+        held.append([each.low <= model <= each.high for each in both])
+    by_examples, by_folds = np.mean(held, 0)
+    assert by_examples < 0.4 < 0.8 < by_folds
+
+
+def test_a_model_that_is_behind_its_shadows_on_its_own_examples_is_in_the_interval():
+    right = scores((torch.arange(1000) % 10 > 0).double())
+    found = Measurement.of_share(right, trained=0.7).estimate(Widening(1.0, 1 / 9))
+    assert found.low < 0.7 < 0.9 < found.high < 0.93

@@ -20,6 +20,8 @@ from torchstab.answers.estimates import Estimate, Scores
 
 _TAIL = 0.025
 _NORMAL = float(ndtri(1 - _TAIL))
+_CHANCE_BETWEEN_FOLDS = 2
+"""The examples alone give five folds this many times their expected variance once in ten runs."""
 
 
 @dataclass(frozen=True)
@@ -95,24 +97,30 @@ class Measurement:
                 return self.best > other
         return None
 
-    def estimate(self, widening: Widening) -> Estimate:
+    def estimate(self, widening: Widening, fold_of: Tensor | None = None) -> Estimate:
         """The figure with its interval.
 
         The worse end allows for one more mistake than was seen, and no end passes a limit. Between
         two limits this follows Clopper and Pearson's interval, with one Fay and Feuer's, and with
-        none Student's.
+        none Student's. Given each example's fold, it also allows for chance in training.
         """
         value, (shares, parts) = self.heldout.mean, self.heldout.by_unit
         if len(shares) < 2 or not math.isfinite(value):
             return Estimate(value, math.nan, math.nan, baseline=self.baseline)
         # A large group pulls the mean towards itself, and so hides some of its own deviation.
-        error = widening.factor * math.sqrt(float((parts.square() / (1 - shares)).sum()))
+        own = math.sqrt(float((parts.square() / (1 - shares)).sum()))
+        chance = _chance_in_training(self.heldout, fold_of, own) if self.is_by_example else 0.0
+        error = max(widening.factor * own, math.hypot(own, chance))
         draws = max(1 / float(shares.square().sum()), 2)
         spread = error * float(stdtrit(draws - 1, 1 - _TAIL)) / _NORMAL
         low, high = sorted(self._ends(value, spread))
-        if math.isfinite(lead := widening.gap_share * (self.trained - value)):
+        is_rising = self.is_rising
+        if math.isfinite(lead := self.trained - value):
+            # A model that does worse on its own examples than its shadows on theirs is worse.
+            is_behind = is_rising is not None and is_rising == (lead < 0)
+            lead *= 1 if is_behind else widening.gap_share
             low, high = low + min(lead, 0), high + max(lead, 0)
-        if (is_rising := self.is_rising) is not None:
+        if is_rising is not None:
             low, high = (low, min(high, self.best)) if is_rising else (max(low, self.best), high)
         return Estimate(value, min(low, value), max(high, value), error, self.baseline)
 
@@ -177,6 +185,23 @@ def of_difference(first: Scores, second: Scores, fold_of: Tensor | None, folds: 
     error = math.hypot(paired.error, between)
     reach = float(stdtrit(max(folds - 1, 1), 1 - _TAIL)) * error
     return Estimate(paired.value, paired.value - reach, paired.value + reach, error)
+
+
+def _chance_in_training(heldout: Scores, fold_of: Tensor | None, error: float) -> float:
+    """The standard deviation between the model's figure and its shadows' mean that chance adds.
+
+    Each fold is a training run of its own. Where their figures differ by more than their examples'
+    `error` explains, as when a decision threshold wanders from step to step, so will the model's.
+    The result has Student's allowance for being judged from a few folds.
+    """
+    if fold_of is None:
+        return 0.0
+    folds = replace(heldout, units=fold_of)
+    excess = folds.estimate().error ** 2 - _CHANCE_BETWEEN_FOLDS * error**2
+    if not excess > 0:
+        return 0.0
+    count = len(folds.by_unit[0])
+    return math.sqrt((count + 1) * excess) * float(stdtrit(count - 1, 1 - _TAIL)) / _NORMAL
 
 
 def _gamma(mean: float, spread: float, level: float) -> float:

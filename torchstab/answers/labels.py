@@ -29,6 +29,8 @@ PRIOR_RELIEF = 0.4
 """The power would also make rare classes rarer. This share of that is taken back."""
 UNLEARNT = 0.75
 """A class counts as not learnt if more than this share of its labels is doubted."""
+PARTLY_LEARNT = 0.05
+"""If the shadows are this far from guessing a rare class, its worst labels are always flagged."""
 RARE = 1 / 3
 """A class is rare if it has less than this share of the commonest one's examples."""
 CLEAR = 1 / 3
@@ -97,15 +99,15 @@ def class_scores(heldout: Tensor, trained: Tensor, labels: Tensor) -> tuple[Tens
         scores[rows] = of_label(_posterior(sharpened(both), labels[rows], noise), labels[rows])
         chances[rows] = of_label(shadows, labels[rows])
         sureness[rows], predicted[rows] = shadows.max(-1)
-    is_rare = counts < RARE * counts.amax(1, True)
+    # The less a model has learnt of a rare class, the fewer of its labels it may doubt.
+    is_rare, shares = counts < RARE * counts.amax(1, True), counts / counts.sum(1, True)
+    learnt = (class_totals(labels, counts.shape[1], chances) / counts - shares) / (1 - shares)
+    allowed = counts * (0.1 + 3 * learnt).clamp(max=UNLEARNT).where(is_rare, UNLEARNT)
     if is_rare.any():
         most = _plainly_wrong(labels, predicted, sureness, counts.shape[1])
+        most = most.where(learnt < PARTLY_LEARNT, most.minimum(allowed))
         scores = _limited(scores, labels, most.where(is_rare, math.inf))
-    # The less a model has learnt of a rare class, the fewer of its labels it may doubt.
-    shares = counts / counts.sum(1, True)
-    learnt = (class_totals(labels, counts.shape[1], chances) / counts - shares) / (1 - shares)
-    allowed = (0.1 + 3 * learnt).clamp(max=UNLEARNT).where(is_rare, UNLEARNT)
-    return scores, class_totals(labels, counts.shape[1], scores < FLAGGED) > allowed * counts
+    return scores, class_totals(labels, counts.shape[1], scores < FLAGGED) > allowed
 
 
 def worst_parts(scores: Tensor, rows: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Guarantees A, B, C and F, bit for bit, against separate runs of a plain Trainer."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from tests.callbacks.huggingface.projects import (
     Project,
     assert_same_weights,
+    bert,
     next_draws,
     own_rows,
     sentence,
@@ -117,7 +119,9 @@ def test_random_labels_give_chance():
 def test_guarantees_hold_for_a_compiled_model():
     project = Project(arguments={"torch_compile_backend": "aot_eager"})
     assert_guarantees(project)
-    assert_guarantees_of_folds(project)
+    # With dropout, a fold draws fewer numbers than the model, and so equals no separate run.
+    steady = partial(bert, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    assert_guarantees_of_folds(dataclasses.replace(project, model=steady))
 
 
 def test_a_probe_and_replacements_may_have_the_unused_columns_too():

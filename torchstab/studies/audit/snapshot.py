@@ -162,11 +162,9 @@ class Snapshot:
         if not self.is_complete:
             move = self.heldout.mean - self.train_loss - gap.value
             gap = replace(gap, value=gap.value + move, low=gap.low + move, high=gap.high + move)
-        return {
-            "loss": Measurement.of_loss(self.heldout, self.trained).estimate(self.widening),
-            "gap": gap,
-            **{key: each.estimate(self.widening) for key, each in self.measurements.items()},
-        }
+        measured = {"loss": Measurement.of_loss(self.heldout, self.trained), **self.measurements}
+        found = {key: each.estimate(self.widening, self.fold_of) for key, each in measured.items()}
+        return {"loss": found["loss"], "gap": gap} | found
 
     def estimates(self) -> dict[str, Estimate]:
         """The estimates, by their keys."""
