@@ -31,6 +31,13 @@ def test_a_librarys_functions_keep_their_identity():
     assert Forker()(functions) == functions
 
 
+def test_a_compiled_function_is_shared_and_a_compiled_method_follows_its_object():
+    items = []
+    function, append = Forker()([torch._C._is_tracing, items.append])
+    append(1)
+    assert (function, items) == (torch._C._is_tracing, [])
+
+
 def test_a_scheduled_optimizer_steps_its_own_copy_with_its_gradients():
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)

@@ -38,7 +38,7 @@ class Copies:
                     action(model)
 
     def addresses(self):
-        return {model.weight.const_data_ptr() for model in self.models}
+        return {torch._C._data_address(model.weight) for model in self.models}
 
     def close(self):
         self.surroundings.close()

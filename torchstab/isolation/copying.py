@@ -167,6 +167,8 @@ class Forker:
             return self._function(item)
         if cls is types.MethodType:
             return cls(self(item.__func__), self(item.__self__))
+        if cls is types.BuiltinFunctionType and not hasattr(type(item.__self__), item.__name__):
+            return item  # A compiled function, and no method of its `__self__`.
         if cls is weakref.ref:
             return item if item() is None else weakref.ref(self._weak_target(item()))
         if isinstance(item, torch.jit.ScriptModule):

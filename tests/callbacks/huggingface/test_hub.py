@@ -1,6 +1,7 @@
 """What `push_to_hub` would upload, by the Hub client's own filter. Nothing is sent."""
 
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,8 +31,12 @@ def uploads(monkeypatch):
     def create_repo(_, name, **options):
         return SimpleNamespace(repo_id=name)
 
-    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
-    monkeypatch.setattr(HfApi, "create_repo", create_repo)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for fake in (upload_folder, create_repo):
+        monkeypatch.setattr(HfApi, fake.__name__, fake)
+        # Older versions of transformers import these two by name.
+        name = f"transformers.trainer.{fake.__name__}"
+        monkeypatch.setattr(name, partial(fake, None), raising=False)
     monkeypatch.setattr("transformers.Trainer.create_model_card", lambda *_, **__: None)
     return found
 
