@@ -214,7 +214,8 @@ def test_what_is_judged_and_kept_is_what_a_run_ending_there_leaves(tmp_path, pro
     heldout = F.cross_entropy(shadow.eval()(X[:8]), Y[:8]).item()
     assert dict(stopping.history[HELDOUT])[stopping.best_step] == pytest.approx(heldout, rel=1e-5)
     assert_same_weights(trainer.lightning_module, shorter)
-    assert_same_weights(torch.load(stopping.best_model_path)["state_dict"], shorter)
+    saved = torch.load(stopping.best_model_path, weights_only=torch.__version__ >= "2.9")
+    assert_same_weights(saved["state_dict"], shorter)
 
 
 def test_a_stochastic_average_gets_batch_norm_statistics_of_its_own():

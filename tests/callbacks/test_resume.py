@@ -57,12 +57,14 @@ def test_readings_go_on_as_in_a_resumed_pair_of_plain_runs(tmp_path, name, step,
     def killed_and_resumed(folder, callbacks=list, **options):
         at = {"step": step, "by_step": by_step}
         path = checkpoint(project, tmp_path / folder, *callbacks(), **at, **options)
-        torch.load(path, weights_only=True)
+        # Up to torch 2.8, SWA's own scheduler stores a method.
+        torch.load(path, weights_only=not name.startswith("swa") or torch.__version__ >= "2.9")
         added = callbacks()
         return project.fit(*added, ckpt_path=path, seed=1, **options).lightning_module, added
 
     def both():
-        stopping = StabilityEarlyStopping(block=Swap(range(8), range(8, 16)), restore_best=False)
+        block = Swap(range(8), range(8, 16))
+        stopping = StabilityEarlyStopping(block=block, restore_best=False, train_to_end=True)
         return [StabilityMonitor([SWAP, Swap(3, 3)]), stopping]
 
     main, (monitor, stopping) = killed_and_resumed("monitored", both)
