@@ -244,8 +244,9 @@ def test_a_default_stop_lets_a_schedule_finish():
     def cosine(module, optimizer):
         return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40)
 
+    options = EXACT | {"block": range(12)}
     waiting, impatient = (
-        StabilityEarlyStopping(smooth=False, train_to_end=end) for end in (None, False)
+        StabilityEarlyStopping(**options, train_to_end=end) for end in (None, False)
     )
     for stopping in (waiting, impatient):
         fit(stopping, module=optimized(sgd, cosine), max_epochs=30)
@@ -253,7 +254,7 @@ def test_a_default_stop_lets_a_schedule_finish():
     assert waiting.stopped_epoch is None
     assert "schedule" in waiting.reason
     # The rate of epoch 38 is the first below 1% of the peak.
-    longer = StabilityEarlyStopping(smooth=False)
+    longer = StabilityEarlyStopping(**options)
     fit(longer, module=optimized(sgd, cosine), max_epochs=40)
     assert longer.stopped_epoch == 38
 

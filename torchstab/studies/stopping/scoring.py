@@ -103,7 +103,8 @@ class Criterion:
         small block that can be within noise, so at most half of the gain over guessing is excused.
         """
         is_calibrated = self.metric is None and table.task.is_classifier
-        return (classes.guessing_loss(table) - lowest) / 2 if is_calibrated else math.inf
+        gain = classes.guessing_loss(table) - lowest if is_calibrated else 0.0
+        return gain / 2 if gain > 0 else math.inf
 
     def require_scorable(self, name: str, run: Run) -> None:
         """Raise unless training examples give the loss, or the metric, to judge by."""
