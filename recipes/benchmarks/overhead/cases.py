@@ -109,25 +109,25 @@ CASES = {
     "frozen": Case(
         partial(transformer, trained_layers=0),
         partial(images, channels=3),
-        (Size(96, 160), Size(256, 192)),
+        (Size(96, 320), Size(224, 480)),
         ("audit", "stopping"),
         gpu_factor=3,
     ),
     "top-third": Case(
         partial(transformer, trained_layers=1),
         partial(images, channels=3),
-        (Size(64, 128), Size(160, 128)),
+        (Size(64, 320), Size(160, 480)),
         gpu_factor=3,
     ),
-    "loading": Case(mlp, Photographs, (Size(128, 128), Size(128, 320)), side=7),
+    "loading": Case(mlp, Photographs, (Size(128, 320), Size(128, 960)), side=7),
     "arithmetic": Case(
         cnn,
         images,
-        (Size(32, 128), Size(64, 224)),
+        (Size(32, 480), Size(64, 960)),
         ("audit", "both", "stopping", "monitor"),
         gpu_factor=5,
     ),
     "mlp": Case(
-        mlp, images, (Size(128, 480), Size(128, 1600)), ("audit", "monitor"), side=7, epochs=20
+        mlp, images, (Size(128, 800), Size(128, 3200)), ("audit", "monitor"), side=7, epochs=20
     ),
 }

@@ -35,7 +35,7 @@ def overhead(
     size: Annotated[list[str] | None, _only(SIZES)] = None,
     trainer: Annotated[list[str] | None, _only(TRAINERS)] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Fits of each kind.")] = 2,
-    scale: Annotated[float, typer.Option(min=0, max=5, help="Multiplies the examples.")] = 1.0,
+    scale: Annotated[float, typer.Option(min=0, max=2.5, help="Multiplies the examples.")] = 1.0,
     cpu: Annotated[bool, typer.Option(help="Use the CPU even if there is a GPU.")] = False,
     quick: Annotated[bool, typer.Option(help="Tiny fits, to try the command.")] = False,
     jobs: Jobs = 1,
