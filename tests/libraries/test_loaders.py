@@ -202,7 +202,10 @@ def test_litdata_resumes_a_fit_inside_an_epoch(tmp_path):
 
     written = functools.cache(lambda rows: litdata_dataset(rows).input_dir.path)
     project = Project(
-        Linear, lambda rows: StreamingDataset(written(tuple(rows)), shuffle=True), litdata_loader
+        Linear,
+        lambda rows: StreamingDataset(written(tuple(rows)), shuffle=True),
+        litdata_loader,
+        options=BY_POSITION,
     )
 
     def resumed(without=None, callbacks=list):
