@@ -45,6 +45,13 @@ def test_a_loss_with_a_heavy_tail_is_covered_far_more_often_than_by_student():
     assert np.mean([e.low <= mean <= e.high for e in ours]) > 0.87 > 0.8 > student.mean()
 
 
+def test_a_squared_error_on_log_normal_targets_is_covered():
+    targets = stats.lognorm(1.1)
+    samples = (targets.rvs((400, SIZE), random_state=0) - targets.mean()) ** 2
+    found = [Measurement.of_loss(scores(each)).estimate(STABLE) for each in samples]
+    assert np.mean([each.low <= targets.var() <= each.high for each in found]) > 0.85
+
+
 def test_a_constant_in_the_loss_only_shifts_its_interval():
     losses = np.random.default_rng(0).exponential(size=SIZE)
     first, second = (Measurement.of_loss(scores(losses + c)).estimate(STABLE) for c in (0, -7))

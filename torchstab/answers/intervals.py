@@ -20,6 +20,7 @@ from torchstab.answers.estimates import Estimate, Scores
 
 _TAIL = 0.025
 _NORMAL = float(ndtri(1 - _TAIL))
+_TAIL_ERRORS = 8
 _CHANCE_BETWEEN_FOLDS = 2
 """The examples alone give five folds this many times their expected variance once in ten runs."""
 
@@ -80,8 +81,9 @@ class Measurement:
         both = [each.values[each.weights > 0] for each in (heldout, trained or heldout)]
         if not (len(both[0]) and len(both[1])):
             return cls(heldout)
-        floor, step = float(torch.cat(both).min()), float(heldout.by_unit[1].max())
-        return cls(heldout, trained.mean if trained else math.nan, floor, step=max(step, 0.0))
+        floor, parts = float(torch.cat(both).min()), heldout.by_unit[1]
+        step = max(float(parts.max()), 0.0) * tail_allowance(parts)
+        return cls(heldout, trained.mean if trained else math.nan, floor, step=step)
 
     @classmethod
     def of_share(cls, heldout: Scores, trained: float = math.nan) -> Measurement:
@@ -156,6 +158,18 @@ class Measurement:
         least = _beta(share - down, math.hypot(spread, below), _TAIL)
         most = _beta(share + up, math.hypot(spread, above), 1 - _TAIL)
         return best + span * least, best + span * most
+
+
+def tail_allowance(errors: Tensor) -> float:
+    """How many times the largest of `errors` one more may be: from 1, up to 3 for a heavy tail.
+
+    It grows as Hill's estimate of the tail index passes 1/2, past which there is no variance.
+    """
+    top = errors.topk(min(_TAIL_ERRORS + 1, len(errors))).values
+    if len(top) < 2 or not top[-1] > 0:
+        return 1.0
+    index = float((top[:-1] / top[-1]).log().mean())
+    return math.pow(3, min(max(index - 0.5, 0), 1))
 
 
 def of_gap(heldout: Scores, trained: Scores, widening: Widening) -> Estimate:

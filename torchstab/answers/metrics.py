@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torchstab.answers.baselines import constant_outputs
 from torchstab.answers.estimates import Scores
-from torchstab.answers.intervals import Measurement
+from torchstab.answers.intervals import Measurement, tail_allowance
 from torchstab.answers.predictions import Predictions, class_name
 from torchstab.answers.signatures import Call, Metrics, Score, choose_call, members, name_of
 from torchstab.answers.task import Task
@@ -143,8 +143,10 @@ class _Runner:
         p = self._p
         right = p.targets.to(p.outputs).where(p.counted, p.outputs)
         errors = (right - p.outputs).square().reshape(len(right), -1).sum(1).nan_to_num()
-        worst = (p.row_units == p.row_units.bincount(errors).argmax()).nonzero()[:, 0]
+        errors = p.row_units.bincount(errors)
+        worst = (p.row_units == errors.argmax()).nonzero()[:, 0]
         step = self._run(p.take(torch.cat([torch.arange(len(right)), worst]))) - self._values
+        step *= tail_allowance(errors)
         best = _round(self._with(right))
         # A signed error, such as a bias, passes through its best value.
         above, below = (self._with(right + sign * (p.outputs - right)) - best for sign in (1, -1))
