@@ -236,8 +236,9 @@ def test_memory_stays_flat_over_ten_times_the_steps():
 
     stopping = StabilityEarlyStopping(train_to_end=True)
     fit(StabilityMonitor(2), stopping, Counts(), module=Collects, max_epochs=40)
-    # The kept check has three tensors of its own once it is no longer the latest.
-    assert counts[1] <= counts[0] + 3
+    # The kept and the lowest check have tensors of their own once they are no longer the latest.
+    # One more for each check would be 36.
+    assert counts[1] <= counts[0] + 10
 
 
 def test_datasets_and_frozen_weights_are_not_copied(tmp_path):

@@ -206,7 +206,8 @@ def _chance_in_training(heldout: Scores, fold_of: Tensor | None, error: float) -
 
     Each fold is a training run of its own. Where their figures differ by more than their examples'
     `error` explains, as when a decision threshold wanders from step to step, so will the model's.
-    The result has Student's allowance for being judged from a few folds.
+    The result has Student's allowance for being judged from a few folds, but no more than for five:
+    that for two would make one interval in six useless by chance.
     """
     if fold_of is None:
         return 0.0
@@ -215,7 +216,7 @@ def _chance_in_training(heldout: Scores, fold_of: Tensor | None, error: float) -
     if not excess > 0:
         return 0.0
     count = len(folds.by_unit[0])
-    return math.sqrt((count + 1) * excess) * float(stdtrit(count - 1, 1 - _TAIL)) / _NORMAL
+    return math.sqrt((count + 1) * excess) * float(stdtrit(max(count - 1, 4), 1 - _TAIL)) / _NORMAL
 
 
 def _gamma(mean: float, spread: float, level: float) -> float:

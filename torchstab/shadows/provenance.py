@@ -108,5 +108,5 @@ def _are_close(first: list[float], second: list[float]) -> bool:
 
 
 def _hash(numbers: list[float]) -> int:
-    """0 if they are all the same, which says nothing of their past."""
-    return hash(tuple(numbers)) if len(set(numbers)) > 1 else 0
+    """0 if they are all the same, or not finite, which says nothing of their past."""
+    return hash(tuple(numbers)) if len(set(numbers)) > 1 and np.isfinite(numbers).all() else 0

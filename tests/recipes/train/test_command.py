@@ -177,6 +177,7 @@ def test_each_optimizer_trains(clothes, tiny, fits, monkeypatch, name, kind):
 
 
 @pytest.mark.filterwarnings("ignore:.*NaN")
+@pytest.mark.filterwarnings("error:.*A hook loaded weights")
 def test_a_run_that_goes_nan_saves_no_model(clothes, tiny):
     with pytest.raises(ValueError, match="--lr below"):
         train(clothes, optimizer="sgd", lr=1e30, batch_size=8, epochs=1, patience=1)
