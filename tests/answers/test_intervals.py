@@ -6,7 +6,13 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tests.answers.tables import scores
-from torchstab.answers.intervals import Measurement, Widening, of_difference, of_gap
+from torchstab.answers.intervals import (
+    Measurement,
+    Widening,
+    dominant_units,
+    of_difference,
+    of_gap,
+)
 
 SIZE = 200
 FOLD_OF = torch.arange(SIZE) % 5
@@ -50,6 +56,31 @@ def test_a_squared_error_on_log_normal_targets_is_covered():
     samples = (targets.rvs((400, SIZE), random_state=0) - targets.mean()) ** 2
     found = [Measurement.of_loss(scores(each)).estimate(STABLE) for each in samples]
     assert np.mean([each.low <= targets.var() <= each.high for each in found]) > 0.85
+
+
+def test_a_tail_so_heavy_that_few_losses_pass_their_mean_is_allowed_for():
+    targets = stats.lognorm(1.1)
+    samples = (targets.rvs((400, 60), random_state=0) - targets.mean()) ** 2
+    found = [Measurement.of_loss(scores(each)).estimate(STABLE) for each in samples]
+    assert np.mean([each.low <= targets.var() <= each.high for each in found]) > 0.82
+
+
+@pytest.mark.parametrize(
+    ("residuals", "least", "most"),
+    [(stats.norm, 0, 0), (stats.laplace, 0, 0.1), (stats.lognorm(1.1), 0.9, 1)],
+    ids=["normal", "Laplace", "log-normal"],
+)
+def test_only_a_heavy_tail_has_dominant_examples(residuals, least, most):
+    samples = (residuals.rvs(size=(200, SIZE), random_state=0) - residuals.mean()) ** 2
+    assert least <= np.mean([dominant_units(scores(each)) > 0 for each in samples]) <= most
+
+
+@pytest.mark.parametrize("constant", [0, -7, 100])
+def test_dominant_examples_are_counted_by_group_whatever_the_floor(constant):
+    losses = np.r_[[30.0] * 4, [1.0] * 95, [0.0] * 101] + constant  # 120 of 215 is over half.
+    assert dominant_units(scores(losses)) == 4
+    assert dominant_units(scores(losses, torch.arange(SIZE) // 2)) == 2
+    assert dominant_units(scores(np.full(SIZE, constant))) == 0
 
 
 def test_a_constant_in_the_loss_only_shifts_its_interval():

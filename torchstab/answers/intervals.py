@@ -20,7 +20,9 @@ from torchstab.answers.estimates import Estimate, Scores
 
 _TAIL = 0.025
 _NORMAL = float(ndtri(1 - _TAIL))
-_TAIL_ERRORS = 8
+_TAIL_ERRORS, _MOST_ALLOWANCE = 8, 3.0
+_FEW_UNITS, _FEW_SHARE = 25, 0.05
+"""Half of a squared error comes from 12% of normal residuals, and from 7% of Laplace's."""
 _CHANCE_BETWEEN_FOLDS = 2
 """The examples alone give five folds this many times their expected variance once in ten runs."""
 
@@ -167,9 +169,24 @@ def tail_allowance(errors: Tensor) -> float:
     """
     top = errors.topk(min(_TAIL_ERRORS + 1, len(errors))).values
     if len(top) < 2 or not top[-1] > 0:
-        return 1.0
+        # Where under a fifth of many errors are positive, the tail is too heavy to estimate.
+        return _MOST_ALLOWANCE if len(errors) > 5 * _TAIL_ERRORS else 1.0
     index = float((top[:-1] / top[-1]).log().mean())
-    return math.pow(3, min(max(index - 0.5, 0), 1))
+    return math.pow(_MOST_ALLOWANCE, min(max(index - 0.5, 0), 1))
+
+
+def dominant_units(losses: Scores) -> int:
+    """How many examples, or groups of them, make up half of the loss if they are very few; else 0.
+
+    A sample of so heavy a tail tends to lack its worst errors, which no interval can make up for.
+    """
+    shares, parts = losses.by_unit
+    if not (len(shares) and math.isfinite(losses.mean)):
+        return 0
+    floor = float(losses.values[losses.weights > 0].min())  # A constant must change nothing.
+    totals = (parts + shares * (losses.mean - floor)).sort(descending=True).values.cumsum(0)
+    count = int((totals < totals[-1] / 2).sum()) + 1
+    return count if totals[-1] > 0 and count <= min(_FEW_UNITS, _FEW_SHARE * len(shares)) else 0
 
 
 def of_gap(heldout: Scores, trained: Scores, widening: Widening) -> Estimate:

@@ -15,7 +15,7 @@ from torchmetrics import Recall
 
 from tests.studies.audit.runs import KINDS, MULTI_CLASS, SIZE, Kind, X
 from tests.studies.audit.test_study import audited, run_on, stored
-from torchstab import Audit, Calibration, Stopping
+from torchstab import Audit, Calibration, StabilityWarning, Stopping
 
 
 def patients(size, seed, shift=2.0):
@@ -112,6 +112,16 @@ def test_a_regression_has_predictions_and_any_metric_after_the_fit():
     found = audit.estimates(metrics.r2_score)
     assert found["r2_score"].value == pytest.approx(metrics.r2_score(targets, predictions))
     assert found["loss"].baseline == pytest.approx(float(targets.var(correction=0)), rel=1e-4)
+
+
+def test_a_loss_that_rests_on_a_few_huge_errors_says_so_beside_its_estimate():
+    targets = X[:, :1].clone()
+    targets[[4, 30]] += 50
+    replace(KINDS["regression"], targets=targets).train(audit := Audit(3))
+    said = "Half of the held-out loss comes from 2 of the 90 examples"
+    with pytest.warns(StabilityWarning, match=said):
+        audit.estimates()
+    assert said in " ".join(str(audit.summary()).split())
 
 
 def test_classes_go_by_the_names_in_the_models_config():

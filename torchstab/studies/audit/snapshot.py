@@ -14,7 +14,7 @@ from torch import Tensor
 from torchstab.answers.baselines import baseline_accuracy, baseline_loss
 from torchstab.answers.calibration import Calibration
 from torchstab.answers.estimates import Estimate, Scores
-from torchstab.answers.intervals import Measurement, Widening, of_gap
+from torchstab.answers.intervals import Measurement, Widening, dominant_units, of_gap
 from torchstab.answers.metrics import measure
 from torchstab.answers.predictions import Predictions
 from torchstab.answers.signatures import Metrics
@@ -176,6 +176,20 @@ class Snapshot:
                 accuracy = baseline_accuracy(self.predictions)
                 found["accuracy"] = replace(found["accuracy"], baseline=accuracy)
         return found
+
+    def caveats(self) -> list[str]:
+        """What the intervals cannot allow for, in whole sentences."""
+        # A log loss grows only as fast as the logits do, so its tail is not heavy.
+        is_exposed = self.task is Task.REGRESSION and self.has_own_losses
+        if not (count := is_exposed and dominant_units(self.heldout)):
+            return []
+        units = len(self.heldout.by_unit[0])
+        kind = "groups" if units < self.heldout.weights.count_nonzero() else "examples"
+        return [
+            f"Half of the held-out loss comes from {count} of the {units:,} {kind}. New data may "
+            f"have still larger errors, so its loss may lie above the interval. If their targets "
+            f"are right, an absolute error, or the targets' logarithm, gives a surer figure."
+        ]
 
     def whole_predictions(self, purpose: str) -> Predictions:
         """Every out-of-fold prediction, or else an error that says that `purpose` needs them."""

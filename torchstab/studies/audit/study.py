@@ -134,6 +134,8 @@ class Audit(Study):
                 Trainer, or a dict of these. A value for each class gets a key like "recall/benign".
         """
         snapshot = self.snapshot()
+        for caveat in snapshot.caveats():
+            warn(caveat)
         more = {} if metrics is None else snapshot.measure(metrics, self._record.class_names)
         return snapshot.estimates() | {k: v.estimate(snapshot.widening) for k, v in more.items()}
 
@@ -385,7 +387,7 @@ class Audit(Study):
             snapshot.task,
             snapshot.skill,
             by_class(classes, snapshot.widening, record.class_names) if classes else None,
-            self._caveats(snapshot),
+            self._caveats(snapshot) + snapshot.caveats(),
             record.conflicts,
         )
 
