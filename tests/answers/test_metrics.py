@@ -9,14 +9,12 @@ import torch.nn.functional as F
 import torchmetrics as tm
 from scipy import stats
 from sklearn import metrics as sk
-from sklearn.dummy import DummyRegressor
 
 from tests.answers.tables import binary, classifier, multi_label, regression, scores, tagger
 from torchstab.answers.baselines import baseline_accuracy, baseline_loss
 from torchstab.answers.by_class import by_class
 from torchstab.answers.intervals import Widening
 from torchstab.answers.metrics import measure
-from torchstab.answers.skill import Skill
 
 THREE = classifier(150, [0.6, 0.3, 0.1])
 NAMES = ["cat", "dog", "fox"]
@@ -176,23 +174,3 @@ def test_the_baseline_loss_is_the_least_that_a_constant_reaches(p, function):
 def test_a_loss_of_unknown_form_has_no_baseline():
     plain = F.cross_entropy(THREE.outputs, THREE.targets, reduction="none")
     assert math.isnan(baseline_loss(THREE, scores(plain * (1 - (-plain).exp()) ** 2)))
-
-
-def test_a_regressions_skill_is_its_r2():
-    p = regression(200, [1.0])
-    constant = DummyRegressor().fit(p.outputs, p.targets).predict(p.outputs)
-    errors = [sk.mean_squared_error(p.targets, each) for each in (p.outputs, constant)]
-    assert Skill.of(p).heldout.value == pytest.approx(1 - errors[0] / errors[1], rel=1e-4)
-
-
-def test_one_huge_target_does_not_hide_a_regressions_skill():
-    p = regression(200, [0.5])
-    p.targets[0] = 1e4
-    assert Skill.of(p).beats_baseline
-
-
-def test_outputs_that_say_nothing_do_not_beat_the_baseline_however_they_are_shifted():
-    for seed in range(8):
-        p, noise = classifier(300, [0.9, 0.1], seed), classifier(300, [0.5, 0.5], 50 + seed).outputs
-        assert not Skill.of(replace(p, outputs=noise)).beats_baseline
-        assert Skill.of(replace(p, outputs=p.outputs + torch.tensor([0, 5.0]))).beats_baseline

@@ -15,6 +15,9 @@ from torchstab.answers.estimates import Estimate, Scores
 from torchstab.answers.predictions import Predictions
 from torchstab.answers.scaling import Scaling, fit_scaling
 
+_OVERLAP = 1.25
+"""The folds share training examples, which makes a gain by chance this much more variable."""
+
 
 @dataclass(frozen=True)
 class Skill:
@@ -47,7 +50,8 @@ class Skill:
         """
         if heldout.task.is_classifier:
             errors = partial(_log_losses, scaling=fit_scaling(*heldout.questions()))
-            return cls._by("log loss", errors, heldout, trained)
+            found = cls._by("log loss", errors, heldout, trained)
+            return replace(found, heldout=replace(found.heldout, low=_least_gain(found.heldout)))
         squared = cls._by("squared error", partial(_errors, power=2), heldout, trained)
         absolute = cls._by("absolute error", partial(_errors, power=1), heldout, trained)
         return absolute if absolute.beats_baseline and not squared.beats_baseline else squared
@@ -75,6 +79,18 @@ class Skill:
         found = gains(heldout).estimate()
         found = replace(found, high=min(found.high, 1.0), baseline=0.0)
         return cls(measure, found, math.nan if trained is None else gains(trained).mean)
+
+
+def _least_gain(gain: Estimate) -> float:
+    """The lower end of the interval of a gain in calibrated log loss.
+
+    Calibration makes a small gain the square of a normal variable, so Student's interval would ask
+    for twice the evidence that it should. Near zero, the interval is taken on the gain's root.
+    """
+    if not gain.value > 0:
+        return gain.low
+    root = 1 - _OVERLAP * (gain.value - gain.low) / (2 * gain.value)
+    return max(gain.low, gain.value * root**2) if root > 0 else gain.low
 
 
 def _log_losses(p: Predictions, scaling: Scaling) -> tuple[Tensor, Tensor]:
