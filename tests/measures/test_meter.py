@@ -292,6 +292,16 @@ def test_a_loss_over_a_batch_is_the_mean_over_fixed_mixed_batches(step):
     assert (metered.meter.per_example_problem is None) == (step is root_mean_square)
 
 
+@pytest.mark.parametrize("batch_size", [20, 40, 44])
+@pytest.mark.parametrize("step", [cox, contrastive])
+def test_a_loss_that_grows_with_its_batch_is_taken_at_the_size_of_training(step, batch_size):
+    metered = Metered(step, batch_size=batch_size)
+    table = metered.table()
+    assert {len(batch[0].unique(dim=0)) for batch in metered.batches} == {batch_size}
+    # Batches that share examples are no second opinion.
+    assert len(table.batches.unique()) == len(X) // batch_size
+
+
 def test_a_cross_entropy_beside_a_loss_over_the_batch_is_still_a_classifiers():
     metered = Metered(lambda m, b: cross_entropy(m, b) + cox(m, b))
     table = metered.table(Detail.CLASSES)

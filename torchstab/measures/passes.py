@@ -9,6 +9,7 @@ from itertools import chain, cycle, islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchstab.answers.task import Task
@@ -32,15 +33,20 @@ _ROUNDING = 1e-5
 def fixed_batches(sample: Sample, method: LossMethod) -> list[list[int]]:
     """Batches that are the same every time, and as even as the step allows."""
     size, limit = len(sample), max(sample.batch_size, method.batch_size)
-    order = np.arange(size)
-    # Data sets are often sorted by class, and a loss over a batch must meet the mix of training.
-    if sample.data.draws.is_shuffled:
-        np.random.default_rng(0).shuffle(order)
-    if method.copies == limit:
+    order = _mixed_rows(sample)
+    if method.copies == limit or method.reduction is Reduction.BATCH:
         runs = np.split(order, range(limit, size, limit))
     else:
         runs = np.array_split(order, max(-(-size // limit), min(method.least_batches, size)))
     return [sorted(run.tolist()) for run in runs]
+
+
+def _mixed_rows(sample: Sample) -> NDArray[np.int64]:
+    """Data sets are often sorted by class, and a loss over a batch must meet training's mix."""
+    order = np.arange(len(sample))
+    if sample.data.draws.is_shuffled:
+        np.random.default_rng(0).shuffle(order)
+    return order
 
 
 @dataclass
@@ -85,6 +91,9 @@ class Pass:
         if self._readout is not None:
             self._outputs = OutputCollector(self._readout, detail, self._size, among)
         is_own = self._method.reduction is not Reduction.BATCH
+        self._least = self._method.copies
+        if self._has_loss and not is_own:  # Such a loss grows with the size of its batch.
+            self._least = max(self._least, min(self._size, step.sample.batch_size))
         self._needs_own = Detail.OWN_LOSSES in detail and is_own
         self._batches: dict[int, _Batch] = {}
         self._taken, self._rechecks = 0, False
@@ -114,6 +123,8 @@ class Pass:
                 for part in np.array_split(self._batches.pop(number).rows, count):
                     self._take(part.tolist())
             columns, numbers, is_own = self._gathered()
+        if method.reduction is Reduction.BATCH:  # The last batch was filled from the one before.
+            numbers = numbers.clamp(max=max(size // self._least - 1, 0))
         losses, weights, counts = columns
         counts_in = (weights > 0) & ~losses.isnan() if self._has_loss else weights > 0
         return LossTable(
@@ -215,11 +226,12 @@ class Pass:
 
     def _filled(self, rows: Sequence[int]) -> list[int]:
         """`rows`, made up to the least size that the step takes."""
-        least, others = self._method.copies, range(self._size)
+        least = self._least
         if len(rows) >= least:
             return list(rows)
         if len(rows) == 1 and self._method.reduction is not Reduction.BATCH:
             return list(rows) * least
+        others = _mixed_rows(self._step.sample)[::-1].tolist()
         filler = (row for row in others if row not in rows)
         return list(islice(chain(rows, filler, cycle(others)), least))
 
