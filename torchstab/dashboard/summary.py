@@ -59,6 +59,8 @@ def headline(report: Report) -> str:
         return " ".join([*_against_baseline(report), training])
     if gap is not None or results.skill(report) is not None:
         sentences = [*_against_baseline(report), _STABILITY.get(verdict)]
+        if verdict is Verdict.UNCLEAR and gap and gap.train_loss < (report.least_loss or -math.inf):
+            sentences[-1] = "No clear verdict: this loss has no zero to measure the gap from."
         if gap and (verdict is Verdict.NO_SKILL or results.skill(report) is None):
             heldout, trained = number(gap.heldout_loss), number(gap.train_loss)
             sentences.append(f"Its loss is {heldout} held out and {trained} in training.")

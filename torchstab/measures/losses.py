@@ -21,7 +21,7 @@ from torchstab.measures.method import LossMethod, Reduction
 from torchstab.measures.passes import Masks, Pass
 from torchstab.measures.readout import OutdatedReadoutError, Readout
 from torchstab.measures.readout_search import NoPredictionError, PredictError, find_readout
-from torchstab.measures.recording import TARGET
+from torchstab.measures.recording import TARGET, Origin
 from torchstab.measures.step import Needs, Scorer, Step, StepError, enable_training_outputs, loss_in
 from torchstab.measures.table import Detail, LossTable
 from torchstab.measures.traced import TracedBatch
@@ -29,6 +29,10 @@ from torchstab.shadows.processes import Processes
 
 __all__ = ["LossMeter", "Scorer"]
 
+NOT_THE_MODELS_OUTPUT = (
+    "The step computes more on the model's output before the loss. So a calibration must be given "
+    "the loss function's input, and not that output. To choose what it takes, pass predict=."
+)
 _NOT_THE_LOSS = "your loss is not at fault: torchstab failed to copy the model or read the examples"
 _NOT_FOUND = "no one output of the model is trained towards a label. If one is, pass predict="
 _LARGE_BUFFER = 2**16
@@ -85,11 +89,14 @@ class LossMeter:
     @property
     def observations(self) -> list[str]:
         """Sentences for the summary: what is scored, and against what."""
-        if self.readout is not None and self.task is not Task.OTHER:
-            judged = self.readout.describe()
+        if self.readout is None or self.task is Task.OTHER:
+            found = [f"No accuracy or predictions are given, since {self._no_prediction}."]
         else:
-            judged = f"No accuracy or predictions are given, since {self._no_prediction}."
-        return [judged] if self._inputs_note is None else [judged, self._inputs_note]
+            found = [self.readout.describe()]
+            # A language model's logits are only shifted on their way to the loss.
+            if self.readout.prediction.place.origin is Origin.LOSS and self.task is not Task.TOKENS:
+                found.append(NOT_THE_MODELS_OUTPUT)
+        return found if self._inputs_note is None else [*found, self._inputs_note]
 
     @property
     def sums(self) -> bool:
@@ -155,7 +162,10 @@ class LossMeter:
         self.has_read_predictions |= bool(detail & (Detail.CLASSES | Detail.OUTPUTS))
         for table in tables:
             if table.batches is None and len(losses := table.losses[table.losses.isfinite()]):
-                self.least_loss = min(self.least_loss, float(losses.min()))
+                # Where each example has a floor of its own, as in Poisson's loss, a few lie far
+                # below the rest. So go no further below the median than the largest is above it.
+                least = losses.min().maximum(2 * losses.median() - losses.max())
+                self.least_loss = min(self.least_loss, float(least))
         return tables
 
     def buffers(self, model: nn.Module) -> dict[str, Tensor]:

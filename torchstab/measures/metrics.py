@@ -13,7 +13,8 @@ from torchstab.measures.table import MAX_TAGS, MAX_TARGETS, OUTPUT_LIMIT, TOKEN_
 
 KEPT_PREDICTIONS = (
     f"They are kept for classifiers, only up to {OUTPUT_LIMIT:,} examples times classes; for "
-    f"tokens or pixels of up to {MAX_TAGS} classes; and for up to {MAX_TARGETS} target values."
+    f"tokens or pixels of up to {MAX_TAGS} classes; and for up to {MAX_TARGETS} target values. "
+    f"Where the summary says that none were found, pass predict=."
 )
 
 

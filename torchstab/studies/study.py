@@ -17,6 +17,7 @@ from torchstab.data.description import DataDescription
 from torchstab.data.training import TrainingData
 from torchstab.errors import require_count, warn
 from torchstab.isolation.walk import Sealed
+from torchstab.measures.losses import NOT_THE_MODELS_OUTPUT
 from torchstab.shadows.group import STORED, ShadowGroup
 from torchstab.shadows.original import State
 from torchstab.shadows.shadow import Shadow
@@ -298,6 +299,12 @@ class Study(Sealed):
             self.scored_as = self._run.meter.observations
         if self._run is not None and math.isfinite(least := self._run.meter.least_loss):
             self.least_loss = least if self.least_loss is None else min(self.least_loss, least)
+
+    def _warn_of_calibration(self) -> None:
+        """Warn if a calibration would be wrong for what the user is likely to give it."""
+        self._note_meter()
+        if NOT_THE_MODELS_OUTPUT in (self.scored_as or ()):
+            warn(NOT_THE_MODELS_OUTPUT)
 
     def _stored_swaps(self, source: Any) -> list[Swap]:
         """The swaps of a loaded state, for `plan` to adopt. `source` holds fresh replacements."""

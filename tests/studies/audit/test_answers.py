@@ -1,5 +1,6 @@
 """What an audit and a stopping block say of rare classes, tokens and values, in real runs."""
 
+import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -122,6 +123,41 @@ def test_a_loss_that_rests_on_a_few_huge_errors_says_so_beside_its_estimate():
     with pytest.warns(StabilityWarning, match=said):
         audit.estimates()
     assert said in " ".join(str(audit.summary()).split())
+
+
+def in_batch_negatives(outputs, _):
+    return F.cross_entropy(outputs @ outputs.T / 1e6, torch.arange(len(outputs)))
+
+
+@pytest.mark.parametrize(("folds", "size"), [(2, 30), (5, 18)])
+def test_a_contrastive_loss_is_for_batches_of_training_or_says_of_which(folds, size, recwarn):
+    replace(MULTI_CLASS, terms=in_batch_negatives, lr=1e-3).train(audit := Audit(folds), epochs=1)
+    assert audit.estimates()["loss"].value == pytest.approx(np.log(size), abs=1e-3)
+    assert any(f"has only {size} examples" in str(w.message) for w in recwarn) == (size < 30)
+
+
+def test_a_poisson_model_that_learns_is_not_said_to_have_failed():
+    counts = torch.poisson((4 * X[:, :1] / 3).exp(), torch.Generator().manual_seed(0))
+    counts[7] = 1500
+    kind = Kind(counts, lambda: nn.Linear(6, 1), F.poisson_nll_loss, lr=0.1)
+    kind.train(audit := Audit(3), epochs=6)
+    assert audit.to_dict()["verdict"] not in ("did not learn", "exploded")
+
+
+@pytest.mark.parametrize("study", [Audit, Stopping])
+def test_a_calibration_says_so_if_it_does_not_take_the_models_output(study):
+    def in_dollars(outputs, targets):
+        return F.mse_loss(500 + 100 * outputs, targets)
+
+    kind = Kind(500 + 30 * X[:, :1], lambda: nn.Linear(6, 1), in_dollars, lr=0.1)
+    kind.train(unaided := study())
+    with pytest.warns(StabilityWarning, match="must be given the loss function's input"):
+        unaided.calibration()
+    kind.train(told := study(predict=lambda model, batch: 500 + 100 * model(batch[0])))
+    with warnings.catch_warnings(action="error"):
+        found = told.calibration()
+    with warnings.catch_warnings(action="ignore"):
+        assert found.separate == unaided.calibration().separate
 
 
 def test_classes_go_by_the_names_in_the_models_config():

@@ -49,6 +49,10 @@ if TYPE_CHECKING:
 _TRIAL_EXAMPLES = 256
 _SHORT_RUN_EPOCHS = 5
 _CHUNK = 2**20
+_SMALL_BATCHES = (
+    "This loss depends on the size of its batch, and a fold has only {} examples. Its figures are "
+    "for batches of that size, and not for training's {}. Fewer folds give larger batches."
+)
 _STARTED_LATE = (
     "the model's weights have already trained on these examples, and no fold can unlearn its own. "
     "There are no estimates. To get them, start from weights that have not, or give every fit the "
@@ -171,6 +175,7 @@ class Audit(Study):
         """
         if (found := self.snapshot().calibration(bias)) is None:
             raise ValueError(f"A calibration needs finite held-out predictions. {KEPT_PREDICTIONS}")
+        self._warn_of_calibration()
         return found
 
     def splits(self) -> list[tuple[NDArray[Any], NDArray[Any]]]:
@@ -223,6 +228,9 @@ class Audit(Study):
         assert self._split is not None
         self._order, self._gallery = self._record.note_split(self._split), Gallery(run.data)
         self._record.add_caveats(caveats)
+        fewest = min(len(block.scored) for block in self._split.blocks)
+        if run.meter.per_example_problem and fewest < run.data.batch_size:
+            self._record.add_caveats([_SMALL_BATCHES.format(fewest, run.data.batch_size)])
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
         """Score every example under its shadow, and now and then under the model too."""

@@ -206,6 +206,7 @@ class Stopping(Study):
                 f'{self.name} has no calibration. That takes rule="minimum", and finite '
                 f"predictions from a check of the model's present weights. {KEPT_PREDICTIONS}"
             )
+        self._warn_of_calibration()
         return found
 
     def restore(self, model: nn.Module) -> None:
