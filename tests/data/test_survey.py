@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from tests.data.splitting import folds_of, leaks, noise, pairs_of, seeds, table
-from torchstab.data import near_copies
+from torchstab.data import neighbours
 from torchstab.data.survey import survey
 from torchstab.data.training import TrainingData
 from torchstab.recipes.datasets.small_data import load_sequence
@@ -212,7 +212,7 @@ def test_copies_with_whole_numbers_as_targets_are_not_classes_that_shadows_lack(
 
 
 def test_past_the_limit_the_summary_says_what_was_not_searched(monkeypatch):
-    monkeypatch.setattr(near_copies, "MAX_SEARCHED", 49)
+    monkeypatch.setattr(neighbours, "MAX_SEARCHED", 49)
     split = folds_of(table([*range(49), 0]))
     assert split.related[0] == split.related[49]
     assert "Near copies were not looked for, as there are over 49" in split.observations[1]

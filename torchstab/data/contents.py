@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from torchstab.data.digests import as_array, as_numbers, digest, digest_bytes, fields
 from torchstab.data.fetching import DataState, progress
-from torchstab.data.near_copies import sketch_numbers, sketch_symbols
+from torchstab.data.sketches import sketch_numbers, sketch_symbols
 from torchstab.data.tensor_datasets import tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.data.windows import traces_of

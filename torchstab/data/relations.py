@@ -12,6 +12,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from torchstab.data.description import as_plain
+from torchstab.data.neighbours import Order
 from torchstab.data.survey import Survey, survey
 from torchstab.data.training import TrainingData
 from torchstab.data.windows import Timeline
@@ -32,7 +33,7 @@ class Relations:
         groups: Its entry in `groups=`, if that was given.
         copies: A number that it shares with its copies and near copies.
         units: A number that it shares with the examples that are held out together with it.
-        timeline: Where it stands in time, if examples overlap or `gap=` was given.
+        timeline: Where it stands in time, if order relates examples or `gap=` was given.
         conflicts: Sets of exact copies whose labels disagree.
         observations: Sentences on all that, for the summary.
         caveats: What could not be known.
@@ -51,6 +52,8 @@ class Relations:
         self.timeline = None if given.gap is None else Timeline.in_order(len(self.keys), given.gap)
         if found is not None and searches:
             self._tie(found)
+            if found.order is not None and given.groups is None:
+                self._follow(found.order)
         else:
             self.observations.append("Related examples were not looked for (deduplicate=False).")
         self.groups = None if given.groups is None else _aligned("groups", given.groups, data)
@@ -117,7 +120,29 @@ class Relations:
                 f"There are too few windows for the gap that they need, so gap={gap} was used. "
                 f"Held-out figures may be too good."
             )
+        if found.interpolated:
+            self.caveats.append(
+                f"At least {found.interpolated:,} examples lie exactly between others, as those "
+                f"that SMOTE makes do. They give held-out examples away, so held-out figures may "
+                f"be far too good. Balance classes by a sampler or by weights instead."
+            )
         self.observations += filter(None, [self._what_was_found(found, exact), found.unsearched])
+
+    def _follow(self, order: Order) -> None:
+        """Hold out stretches, unless that could hide whole kinds of example from a shadow."""
+        seen = f"Examples look alike up to {order.reach} places apart in the data set"
+        has_targets = self._kinds.any() or any(isinstance(v, float) for v in self.labels or ())
+        if has_targets and not order.has_few_runs:
+            self.timeline = Timeline.in_order(len(self.keys), order.reach)
+            self.observations.append(
+                f"{seen}, as frames or a patient's visits do, so stretches are held out with "
+                f"gap={order.reach}. If they are separate draws, pass deduplicate=False."
+            )
+        else:
+            self.caveats.append(
+                f"{seen}, and were divided at random. For new recordings, patients or sites, "
+                f"held-out figures may then be too good: pass groups=, or gap={order.reach}."
+            )
 
     def _what_was_found(self, found: Survey, exact: np.ndarray) -> str | None:
         sets, sentences = _sets(self.copies), []

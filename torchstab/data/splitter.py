@@ -132,8 +132,8 @@ class Splitter:
             caveats.append(f"{absent} hardly saw, so their scores are too low.")
         if leaking:
             caveats.append(
-                f"{leaking:,} of the {total:,} held-out examples have a copy, a group mate or an "
-                f"overlapping window that their shadow trained on, so held-out figures may be too "
+                f"{leaking:,} of the {total:,} held-out examples have a copy, a group mate or a "
+                f"neighbour in time that their shadow trained on, so held-out figures may be too "
                 f"good. Folds that are given, or resumed, are used as they are."
             )
         trained = 1 - np.mean([len(block.swap.indices) for block in blocks]) / self.size

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torchstab.data import near_copies
+from torchstab.data import neighbours
 from torchstab.data.contents import ContentsReader, ExampleContents, ExampleLayout
 from torchstab.data.digests import fields, repeats_by_chance
 from torchstab.data.training import TrainingData
@@ -31,6 +31,8 @@ class Survey:
         identities: A digest of those parts.
         copies: A number that examples share if their inputs are equal, and not by chance.
         near: The two ends of each pair of near copies.
+        order: How their order relates the examples, if they are no windows.
+        interpolated: How many examples lie exactly between others.
         windows: Where the examples stand in time, if they are overlapping windows.
         unsearched: A sentence on what was not looked for, if anything.
     """
@@ -40,7 +42,9 @@ class Survey:
     identifying: list[str]
     identities: np.ndarray
     copies: np.ndarray
-    near: tuple[np.ndarray, np.ndarray] = (np.zeros(0, int), np.zeros(0, int))
+    near: neighbours.Pairs = (np.zeros(0, int), np.zeros(0, int))
+    order: neighbours.Order | None = None
+    interpolated: int = 0
     windows: Timeline | None = None
     unsearched: str | None = None
 
@@ -71,7 +75,7 @@ def survey(data: TrainingData, dataset: Any, search: bool = False) -> Survey:
 
 def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
     size, has_gap = len(data.candidates), data.description.gap is not None
-    is_small = size <= near_copies.MAX_SEARCHED
+    is_small = size <= neighbours.MAX_SEARCHED
     steps = _TRACED_NUMBERS // size if search and not has_gap else 0
     try:
         layout = ExampleLayout.of(data.spread_examples(dataset, 4))
@@ -94,16 +98,29 @@ def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
     if found.windows or has_gap or not search:
         return found
     if not is_small or not contents.sketches:
-        why = f"there are over {near_copies.MAX_SEARCHED:,} examples"
+        why = f"there are over {neighbours.MAX_SEARCHED:,} examples"
         why = "the examples hold no arrays, pictures or texts" if is_small else why
         found.unsearched = (
             f"Near copies were not looked for, as {why}. If there are any, pass groups=."
         )
-    elif set(layout.sketched) & set(inputs):
-        first, second = near_copies.near_pairs(contents.sketches[None][firsts])
+    elif set(layout.sketched) & set(inputs) and len(firsts) >= neighbours.FEWEST:
+        firsts = np.sort(firsts)
+        nearest = neighbours.Neighbours(contents.sketches[None][firsts])
+        if order := nearest.order(_extents(targets[firsts])):  # It did not see exact copies.
+            order = order._replace(reach=order.reach * size // len(firsts))
+        near = firsts[nearest.near_copies[0]], firsts[nearest.near_copies[1]]
         # Processes must agree on their folds, whatever their rounding.
-        found.near = data.gather((firsts[first], firsts[second]))[0]
+        agreed = data.gather((near, order, nearest.interpolated()))[0]
+        found.near, found.order, found.interpolated = agreed
     return found
+
+
+def _extents(targets: np.ndarray) -> np.ndarray:
+    """Over how many places each example's class is spread. Targets that seldom repeat are one."""
+    size = len(targets)
+    _, first, classes = np.unique(targets, return_index=True, return_inverse=True)
+    last = size - 1 - np.unique(targets[::-1], return_index=True)[1]
+    return (last - first + 1)[classes] if 2 * len(first) <= size else np.full(size, size)
 
 
 def _inputs(

@@ -1,0 +1,67 @@
+"""A short row of numbers for each example, by which examples that look alike can be found."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+_GRID = 12
+_WIDTH = _GRID**2
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def sketch_numbers(batch: np.ndarray) -> np.ndarray:
+    """A short row for each example of `batch`. Similar examples get similar rows."""
+    sides = sorted(np.argsort(batch.shape[1:], kind="stable")[-2:] + 1)
+    if batch.size and len(sides) == 2 and min(batch.shape[side] for side in sides) >= 8:
+        return _thumbnails(np.moveaxis(batch, sides, (-2, -1)))
+    rows = _bounded(batch).reshape(len(batch), batch[0].size)
+    # Columns are added up with random signs, which keeps distances about as they were.
+    folds = max(math.ceil(rows.shape[1] / _WIDTH), 1)
+    padded = np.zeros((len(rows), folds * _WIDTH), np.float32)
+    padded[:, : rows.shape[1]] = rows
+    if folds == 1:
+        return padded
+    return np.asarray(np.einsum("nfw,fw->nw", padded.reshape(-1, folds, _WIDTH), _signs(folds)))
+
+
+def sketch_symbols(batch: np.ndarray) -> np.ndarray:
+    """The same for tokens or the bytes of a text, from the runs of three that occur in it."""
+    sketches = np.zeros((len(batch), _WIDTH), np.float32)
+    for sketch, row in zip(sketches, batch.astype(np.uint64), strict=True):
+        runs = np.unique(((row[:-2] * _MIXER + row[1:-1]) * _MIXER + row[2:]) * _MIXER)
+        hashes = (runs >> np.uint64(40)).astype(int)
+        sketch += np.bincount(hashes // 2 % _WIDTH, hashes % 2 * 2 - 1, _WIDTH)
+    return np.asarray(sketches / np.linalg.norm(sketches, axis=1, keepdims=True).clip(1e-9))
+
+
+def _bounded(values: np.ndarray) -> np.ndarray:
+    """As float32 with no NaN, and small enough to be squared and added up."""
+    return np.asarray(np.nan_to_num(values.astype(np.float32).clip(-1e15, 1e15), copy=False))
+
+
+def _thumbnails(pictures: np.ndarray) -> np.ndarray:
+    """Small grey versions, which ignore size, brightness, contrast and mirroring."""
+    height, width = pictures.shape[-2:]
+    planes = pictures.reshape(len(pictures), -1, height, width).astype(np.float32, copy=False)
+    planes = _bounded(_pooling(height) @ planes @ _pooling(width).T)
+    small = np.average(planes, 1, _LUMA if planes.shape[1] == len(_LUMA) else None)
+    small -= small.mean((1, 2), keepdims=True)
+    small /= small.std((1, 2), keepdims=True).clip(1e-12)
+    left, right = small[..., : _GRID // 2], small[..., : _GRID // 2 - 1 : -1]
+    return np.concatenate([left + right, abs(left - right)], -1).reshape(len(small), -1)
+
+
+@lru_cache(256)
+def _pooling(length: int) -> np.ndarray:
+    """How much of each of `length` pixels lies in each cell of the grid."""
+    edges = np.linspace(0, length, _GRID + 1, dtype=np.float32)[:, None]
+    return np.diff((edges - np.arange(length, dtype=np.float32)).clip(0, 1), axis=0)
+
+
+@lru_cache(16)
+def _signs(folds: int) -> np.ndarray:
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (folds, _WIDTH))
