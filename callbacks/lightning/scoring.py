@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,8 +20,10 @@ from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
 from torchstab.callbacks.lightning.stand_ins import off_rank_zero, share_bulk, silence
 from torchstab.callbacks.solution import UseSolution, hold_solutions
+from torchstab.data.batches import BatchContents
 from torchstab.errors import UnsupportedSetupError
-from torchstab.isolation.copying import ScoringForker
+from torchstab.isolation.copying import ScoringForker, copy_batch
+from torchstab.isolation.equality import are_equal
 from torchstab.measures.losses import Scorer
 from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.mirroring import keeps_weights
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 _MODULES = both("LightningModule")
 _LAST_HOOKS = ("on_train_end", "on_fit_end")
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 
 
 def last_hooks(holder: object, model: nn.Module) -> list[str]:
@@ -112,6 +115,30 @@ class ModuleCopy:
     join: Callable[[Sequence[Any]], Any] | None
 
     def prepare(self, batch: Any) -> Any:
+        """Take a batch from the loader to the step, without augmentation that is for training only.
+
+        Transfer hooks tell by `trainer.training` whether to augment. So random ones are run as for
+        validation too, and that result is taken if it has the form that the step gets in training.
+        """
+        trainer = self.module.trainer
+        holders = filter(None, (self.module, datamodule_of(trainer)))
+        if not any(overrides(holder, hook) for holder in holders for hook in _TRANSFER_HOOKS):
+            return self.transfer(batch)
+        state, trainer.state = trainer.state, replace(trainer.state)  # The user's trainer has it.
+        try:
+            trainer.training = True
+            augmented, again = (self.transfer(copy_batch(batch)) for _ in range(2))
+            if are_equal(augmented, again):
+                return augmented
+            trainer.validating = True
+            with suppress(Exception):  # Validation's batches may have other parts.
+                if _form(plain := self.transfer(batch)) == _form(augmented):
+                    return plain
+            return augmented
+        finally:
+            trainer.state = state
+
+    def transfer(self, batch: Any) -> Any:
         """Take a batch from the loader to where the step expects it."""
         trainer = self.module.trainer
         batch, device = trainer.precision_plugin.convert_input(batch), trainer.strategy.root_device
@@ -159,7 +186,7 @@ class _Stepping(nn.Module):
 
     def forward(self, batch: Any) -> None:
         vars(self.module).update(log=_ignore, log_dict=_ignore)
-        self.copy.step(self.copy.prepare(batch))
+        self.copy.step(self.copy.transfer(batch))
         del self.module.log, self.module.log_dict
 
 
@@ -168,6 +195,14 @@ def stop_logging(copy: nn.Module) -> None:
     for part in copy.modules():
         if isinstance(part, _MODULES):
             vars(part).update(log=_ignore, log_dict=_ignore)
+
+
+def _form(batch: Any) -> dict[Any, object]:
+    """The shape and the type of each part of a batch."""
+    return {
+        path: (leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else type(leaf)
+        for path, leaf in BatchContents(batch).leaves.items()
+    }
 
 
 def _ignore(*args: object, **kwargs: object) -> None:

@@ -59,8 +59,40 @@ class OwnLoss(Net):
         return F.cross_entropy(self(batch[0]), batch[1], reduction="none")
 
 
+class AugmentsOnTheDevice(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        if self.trainer.training:
+            batch[0].add_(torch.randn_like(batch[0]))
+        return batch
+
+
+class AddsAPartInTraining(Net):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return [*batch, torch.rand(len(batch[0]))] if self.trainer.training else batch
+
+    def loss(self, batch):
+        return super().loss(batch[:2]) + 0 * batch[2].sum()
+
+
+class RecodesLabelsInTraining(Net):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0], batch[1] + self.trainer.training]
+
+    def loss(self, batch):
+        return super().loss([batch[0], batch[1] - 1])
+
+
+class ValidatesOtherBatches(Net):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        jittered = [batch[0] + 1e-6 * torch.randn_like(batch[0]), batch[1]]
+        return jittered if self.trainer.training else batch["image"]
+
+
+HOOKED = [AugmentsOnTheDevice, AddsAPartInTraining, RecodesLabelsInTraining, ValidatesOtherBatches]
+
+
 @pytest.mark.parametrize(
-    "module", [Net, WrittenOut, Summed, SummedByHand, Squeezes, TakesGradients, OwnLoss]
+    "module", [Net, WrittenOut, Summed, SummedByHand, Squeezes, TakesGradients, OwnLoss, *HOOKED]
 )
 def test_loss_readings_are_each_examples_loss_in_eval_mode(module):
     monitor = StabilityMonitor(Swap(3, 7), probe=Points(PROBE))

@@ -223,7 +223,8 @@ class LossMeter:
         elif readout and readout.splits and self.method.is_random and not is_mixup:
             self._inputs_note = (
                 "The step or the collate function is random even in eval mode, so augmented or "
-                "masked examples were scored, the same each time."
+                "masked examples were scored, the same each time. To score plain ones, augment "
+                "only while the model is in train mode."
             )
 
     def _find_readout(self, step: Step, rows: Sequence[int]) -> None:
