@@ -138,6 +138,13 @@ def test_copies_whose_labels_disagree_are_listed():
     )
 
 
+def test_copies_that_raise_a_rare_classes_share_get_a_caveat_and_others_none():
+    rows = [*range(100), *list(range(20)) * 3]
+    (caveat,) = folds_of(table(rows, [int(row < 20) for row in rows])).caveats
+    assert "from 20% to 50%" in caveat
+    assert not folds_of(table(rows, [row % 2 for row in rows])).caveats
+
+
 def test_oversampled_rows_of_a_one_hot_table_are_copies():
     codes = torch.randint(40, (660, 3), generator=torch.Generator().manual_seed(0))
     sources = torch.cat([torch.arange(660), torch.arange(60).repeat(9)])

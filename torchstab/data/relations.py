@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -120,13 +120,28 @@ class Relations:
                 f"There are too few windows for the gap that they need, so gap={gap} was used. "
                 f"Held-out figures may be too good."
             )
+        self.caveats += self._signs_of_oversampling(found)
+        self.observations += filter(None, [self._what_was_found(found, exact), found.unsearched])
+
+    def _signs_of_oversampling(self, found: Survey) -> Iterator[str]:
+        remedy = "Balance classes by a sampler or by weights instead."
         if found.interpolated:
-            self.caveats.append(
+            yield (
                 f"At least {found.interpolated:,} examples lie exactly between others, as those "
                 f"that SMOTE makes do. They give held-out examples away, so held-out figures may "
-                f"be far too good. Balance classes by a sampler or by weights instead."
+                f"be far too good. {remedy}"
             )
-        self.observations += filter(None, [self._what_was_found(found, exact), found.unsearched])
+        once = 1 / np.bincount(self.copies)[self.copies]
+        shares = np.bincount(self._kinds) / len(once)
+        own = np.bincount(self._kinds, once) / once.sum()
+        is_raised = (shares > 1.5 * own) & (shares > own + 0.05) & (own < own.max() / 1.5)
+        if is_raised.any():
+            most = np.argmax((shares - own) * is_raised)
+            yield (
+                f"Copies raise one class's share of the examples from {own[most]:.0%} to "
+                f"{shares[most]:.0%}. Figures and calibration are for data with that share, so if "
+                f"the copies are oversampling, its precision and risks are too high. {remedy}"
+            )
 
     def _follow(self, order: Order) -> None:
         """Hold out stretches, unless that could hide whole kinds of example from a shadow."""
