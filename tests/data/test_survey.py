@@ -180,6 +180,7 @@ def recoded(picture):
         recoded,
         lambda picture: picture.resize((25, 31)),
         lambda picture: picture.convert("L").point(lambda level: 0.8 * level + 30),
+        lambda picture: recoded(Image.fromarray(np.roll(picture, (4, -6), (0, 1)))),
         lambda picture: picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
     ],
 )

@@ -78,13 +78,13 @@ class ExampleContents:
     Attributes:
         labels: The value of the label part, where that is one number, one-hot, or a string.
         digests: Of each part, by its path.
-        sketches: Rows that are close for near copies. Empty unless asked for.
+        sketches: Rows that are close for near copies, of one or two kinds. Empty unless asked for.
         traces: By path and axis, each example's first steps, with NaN after its end.
     """
 
     labels: list[Any]
     digests: dict[str, np.ndarray] = field(default_factory=dict)
-    sketches: dict[None, np.ndarray] = field(default_factory=dict)
+    sketches: dict[int, np.ndarray] = field(default_factory=dict)
     traces: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)
 
     @classmethod
@@ -182,13 +182,13 @@ class ContentsReader:
             found.labels = list(map(_label, columns[layout.label], numbers[layout.label]))
         batches = {path: _batches(numbers.get(path, [None])) for path in layout.shapes}
         if self.sketches and layout.sketched and all(map(batches.get, layout.sketched)):
-            found.sketches[None] = self._sketches(batches)
+            found.sketches = dict(enumerate(self._sketches(batches)))
         for path in layout.large[:_MAX_TRACED] if self.traced_steps else ():
             for axis, own in enumerate(zip(*map(traces_of, batches.get(path, ())), strict=False)):
                 found.traces[path, axis] = _padded([each[:, : self.traced_steps] for each in own])
         return found
 
-    def _sketches(self, batches: Mapping[str, list[np.ndarray]]) -> np.ndarray:
+    def _sketches(self, batches: Mapping[str, list[np.ndarray]]) -> list[np.ndarray]:
         path, *others = self.layout.sketched
         own = batches[path]
         if others:
@@ -196,7 +196,8 @@ class ContentsReader:
         is_text = path in self.layout.texts
         are_symbols = (each.ndim == 2 and (is_text or each.dtype == np.int64) for each in own)
         sketches = (sketch_symbols if found else sketch_numbers for found in are_symbols)
-        return np.concatenate([sketch(each) for sketch, each in zip(sketches, own, strict=True)])
+        by_batch = (sketch(each) for sketch, each in zip(sketches, own, strict=True))
+        return list(map(np.concatenate, zip(*by_batch, strict=False)))
 
 
 def _label(part: Any, numbers: np.ndarray | None) -> Any:

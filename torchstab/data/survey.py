@@ -105,12 +105,12 @@ def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
         )
     elif set(layout.sketched) & set(inputs) and len(firsts) >= neighbours.FEWEST:
         firsts = np.sort(firsts)
-        nearest = neighbours.Neighbours(contents.sketches[None][firsts])
+        nearest, *more = (neighbours.Neighbours(s[firsts]) for s in contents.sketches.values())
         if order := nearest.order(_extents(targets[firsts])):  # It did not see exact copies.
             order = order._replace(reach=order.reach * size // len(firsts))
-        near = firsts[nearest.near_copies[0]], firsts[nearest.near_copies[1]]
+        first, second = firsts[np.hstack([each.near_copies for each in (nearest, *more)])]
         # Processes must agree on their folds, whatever their rounding.
-        agreed = data.gather((near, order, nearest.interpolated()))[0]
+        agreed = data.gather(((first, second), order, nearest.interpolated()))[0]
         found.near, found.order, found.interpolated = agreed
     return found
 
