@@ -191,6 +191,14 @@ def test_a_picture_stays_with_its_altered_copy(change):
     assert split.related == [*range(60)] * 2
 
 
+def test_a_shifted_picture_is_no_copy_if_its_target_is_the_shift():
+    coarse = np.random.default_rng(0).integers(256, size=(60, 6, 6, 3), dtype=np.uint8)
+    pictures = [np.array(Image.fromarray(each).resize((48, 48))) for each in coarse]
+    rolled = [(np.roll(each, shift, 0), shift) for shift in (0, 9) for each in pictures]
+    split = folds_of([(recoded(Image.fromarray(each)), shift) for each, shift in rolled])
+    assert len(set(split.related)) == 120
+
+
 def test_a_text_stays_with_its_edited_copy():
     words = np.random.default_rng(0).integers(5000, size=(60, 30)).tolist()
     tokens = [*words, *([*each[:9], 7, *each[9:]] for each in words)]

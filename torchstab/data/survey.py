@@ -108,7 +108,10 @@ def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
         nearest, *more = (neighbours.Neighbours(s[firsts]) for s in contents.sketches.values())
         if order := nearest.order(_extents(targets[firsts])):  # It did not see exact copies.
             order = order._replace(reach=order.reach * size // len(firsts))
-        first, second = firsts[np.hstack([each.near_copies for each in (nearest, *more)])]
+        pairs = [firsts[np.array(each.near_copies)] for each in (nearest, *more)]
+        # A shifted picture with another target, such as its object's position, is another example.
+        pairs[1:] = [ends[:, np.equal(*targets[ends])] for ends in pairs[1:]]
+        first, second = np.hstack(pairs)
         # Processes must agree on their folds, whatever their rounding.
         agreed = data.gather(((first, second), order, nearest.interpolated()))[0]
         found.near, found.order, found.interpolated = agreed
