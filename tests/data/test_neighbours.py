@@ -66,7 +66,7 @@ def test_runs_that_may_be_kinds_of_example_are_named_and_not_held_out_whole():
     for dataset in (TensorDataset(rows, sites % 2), TensorDataset(frames())):
         split = folds_of(dataset)
         assert least_distance(split) == 1
-        assert "were divided at random" in split.caveats[0]
+        assert "no gap was left" in split.caveats[0]
 
 
 @pytest.mark.parametrize("added", [30, 400])
@@ -95,6 +95,16 @@ def test_classes_that_are_stored_one_after_another_relate_nothing(size):
     labels = torch.arange(SIZE) // size
     rows = noise(60, 30)[labels] + noise(SIZE, 30, seed=1)
     assert_plain(folds_of(TensorDataset(rows, labels)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [8, 9, 200])
+def test_pictures_with_nothing_to_compare_can_be_divided(size):
+    flat = torch.arange(size).float().view(-1, 1, 1, 1).expand(-1, 1, 8, 8)
+    unknown = noise(size, 1, 8, 8).index_fill(2, torch.tensor([0]), torch.nan)
+    for pictures in (flat, unknown, 1e30 * noise(size, 1, 8, 8)):
+        split = folds_of(TensorDataset(pictures, torch.arange(size) % 2), 2)
+        assert sorted(key for _, test in pairs_of(split) for key in test) == [*range(size)]
 
 
 def test_the_points_of_a_grid_or_of_a_curve_are_separate_draws():

@@ -14,6 +14,7 @@ from scipy.sparse.csgraph import connected_components
 MAX_SEARCHED = 60_000
 """The search compares all pairs, so it is not run on more distinct examples than this."""
 FEWEST = 8
+"""Fewer examples than this show nothing."""
 NEIGHBOURS = 32
 """A set of near copies is found only if it has no more members than this."""
 CLEAR_JUMP = 2.5
@@ -30,6 +31,7 @@ _COMPONENTS = 32
 _BUCKETS = 128
 _ROWS_AT_ONCE = 128
 _SPANS = (4, 16, 64)
+"""How many places apart two examples may be to count as adjacent. Each is tried."""
 _CURVE = 1.5
 """Points of fewer dimensions than this lie along a line."""
 

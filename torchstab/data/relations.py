@@ -150,13 +150,13 @@ class Relations:
         if has_targets and not order.has_few_runs:
             self.timeline = Timeline.in_order(len(self.keys), order.reach)
             self.observations.append(
-                f"{seen}, as frames or a patient's visits do, so stretches are held out with "
-                f"gap={order.reach}. If they are separate draws, pass deduplicate=False."
+                f"{seen}, as frames or a patient's visits do, so they need gap={order.reach} "
+                f"around what is held out. If they are separate draws, pass deduplicate=False."
             )
         else:
             self.caveats.append(
-                f"{seen}, and were divided at random. For new recordings, patients or sites, "
-                f"held-out figures may then be too good: pass groups=, or gap={order.reach}."
+                f"{seen}, and no gap was left. For new recordings, patients or sites, held-out "
+                f"figures may be too good: pass groups=, or gap={order.reach}."
             )
 
     def _what_was_found(self, found: Survey, exact: np.ndarray) -> str | None:
