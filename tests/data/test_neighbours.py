@@ -36,6 +36,13 @@ def test_noisy_visits_stay_together_in_any_order(width, jitter):
     assert leaks(folds_of(TensorDataset(rows, patients % 2)), patients) < 0.1 * SIZE
 
 
+def test_a_guess_at_the_patients_does_not_join_those_that_the_user_named():
+    patients = torch.arange(SIZE) % 100
+    dataset = TensorDataset(noise(100, 12)[patients] + 0.4 * noise(SIZE, 12, seed=1), patients % 2)
+    assert len(set(folds_of(dataset).related[:100])) < 95
+    assert len(set(folds_of(dataset, groups=patients).related)) == 100
+
+
 @pytest.mark.parametrize("targets", [lambda p: p % 2, lambda p: noise(SIZE) + p % 3])
 def test_visits_that_share_only_some_columns_stay_together_if_stored_so(targets):
     patients = torch.arange(SIZE) // 6

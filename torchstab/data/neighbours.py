@@ -55,9 +55,12 @@ class Neighbours:
 
     Args:
         sketches: A row for each example, in the data set's order. There must be `FEWEST`.
+        islands: Whether small islands of neighbours count as near copies too. They find noisier
+            copies than jumps in distance do, but often join two sets.
     """
 
-    def __init__(self, sketches: np.ndarray) -> None:
+    def __init__(self, sketches: np.ndarray, islands: bool) -> None:
+        self._counts_islands = islands
         self._sketches, self._points = sketches, _principal_components(sketches)
         count, minima, nearest = min(NEIGHBOURS, len(sketches) // 2), [], []
         for _, squares in _squared_distances(self._points):
@@ -77,6 +80,8 @@ class Neighbours:
     def near_copies(self) -> Pairs:
         """The two ends of each pair of near copies."""
         radii = self._radii_of_jumps()
+        if not self._counts_islands:
+            return self._within(radii)
         first, second = zip(self._within(radii), self._on_islands(radii), strict=True)
         return np.concatenate(first), np.concatenate(second)
 

@@ -105,7 +105,10 @@ def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
         )
     elif set(layout.sketched) & set(inputs) and len(firsts) >= neighbours.FEWEST:
         firsts = np.sort(firsts)
-        nearest, *more = (neighbours.Neighbours(s[firsts]) for s in contents.sketches.values())
+        # Weaker evidence stands in for groups. Beside the user's own, it would only chain them.
+        is_alone = data.description.groups is None
+        sketches = [*contents.sketches.values()][: None if is_alone else 1]
+        nearest, *more = (neighbours.Neighbours(rows[firsts], is_alone) for rows in sketches)
         if order := nearest.order(_extents(targets[firsts])):  # It did not see exact copies.
             order = order._replace(reach=order.reach * size // len(firsts))
         pairs = [firsts[np.array(each.near_copies)] for each in (nearest, *more)]
