@@ -254,8 +254,8 @@ def _single_examples(report: Report, gap: Gap | None, effect: SwapEffect | None)
             yield f"Training on an example does not lower its loss on average: the gap is {size}."
     if gap is not None and report.audit and gap.low > 0 and "memorization" in report.audit.examples:
         values = report.audit.examples["memorization"].dropna()
-        share = values.nlargest(len(values) // 10).sum() / values.clip(lower=0).sum()
-        if share > 0:
+        if (most := values.nlargest(len(values) // 10).sum()) > 0:
+            share = most / values.clip(lower=0).sum()
             yield f"The most memorized tenth of the examples get {share:.0%} of the gains."
     if effect is None or effect.max_loss_change is None:
         return
