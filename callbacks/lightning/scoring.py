@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +25,7 @@ from torchstab.data.batches import BatchContents
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import ScoringForker, copy_batch
 from torchstab.isolation.equality import are_equal
+from torchstab.isolation.randomness import RandomStreams
 from torchstab.measures.losses import Scorer
 from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.mirroring import keeps_weights
@@ -120,15 +122,14 @@ class ModuleCopy:
         Transfer hooks tell by `trainer.training` whether to augment. So random ones are run as for
         validation too, and that result is taken if it has the form that the step gets in training.
         """
-        trainer = self.module.trainer
-        holders = filter(None, (self.module, datamodule_of(trainer)))
-        if not any(overrides(holder, hook) for holder in holders for hook in _TRANSFER_HOOKS):
+        if (streams := self._streams_of_hooks) is None:
             return self.transfer(batch)
+        trainer, before = self.module.trainer, streams.capture()
         state, trainer.state = trainer.state, replace(trainer.state)  # The user's trainer has it.
         try:
             trainer.training = True
-            augmented, again = (self.transfer(copy_batch(batch)) for _ in range(2))
-            if are_equal(augmented, again):
+            augmented = self.transfer(copy_batch(batch))
+            if are_equal(streams.capture(), before):
                 return augmented
             trainer.validating = True
             with suppress(Exception):  # Validation's batches may have other parts.
@@ -166,6 +167,17 @@ class ModuleCopy:
         takes_index = is_param_in_hook_signature(step, "batch_idx", min_args=2)
         with self.module.trainer.precision_plugin.train_step_context():
             return step(batch, index) if takes_index else step(batch)
+
+    @cached_property
+    def _streams_of_hooks(self) -> RandomStreams | None:
+        """What the user's transfer hooks can draw from. None if there are no such hooks."""
+        trainer = self.module.trainer
+        holders = [
+            holder
+            for holder in (self.module, datamodule_of(trainer))
+            if holder is not None and any(overrides(holder, hook) for hook in _TRANSFER_HOOKS)
+        ]
+        return RandomStreams(*holders, devices=[trainer.strategy.root_device]) if holders else None
 
     def _hook(self, name: str) -> Callable[..., Any]:
         datamodule = datamodule_of(self.module.trainer)

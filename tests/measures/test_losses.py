@@ -1,5 +1,6 @@
 """How a step's loss is taken, against the same loss written out."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -66,6 +67,20 @@ class AugmentsOnTheDevice(Net):
         return batch
 
 
+class OftenNegatesTheBatch(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [-batch[0], batch[1]] if self.trainer.training and torch.rand(()) < 0.95 else batch
+
+
+class AugmentsByItsOwnGenerator(Net):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(0)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] + self.rng.normal(), batch[1]] if self.trainer.training else batch
+
+
 class AddsAPartInTraining(Net):
     def on_before_batch_transfer(self, batch, dataloader_idx):
         return [*batch, torch.rand(len(batch[0]))] if self.trainer.training else batch
@@ -88,7 +103,14 @@ class ValidatesOtherBatches(Net):
         return jittered if self.trainer.training else batch["image"]
 
 
-HOOKED = [AugmentsOnTheDevice, AddsAPartInTraining, RecodesLabelsInTraining, ValidatesOtherBatches]
+HOOKED = [
+    AugmentsOnTheDevice,
+    OftenNegatesTheBatch,
+    AugmentsByItsOwnGenerator,
+    AddsAPartInTraining,
+    RecodesLabelsInTraining,
+    ValidatesOtherBatches,
+]
 
 
 @pytest.mark.parametrize(
