@@ -16,7 +16,7 @@ from torchstab.answers.predictions import Predictions
 from torchstab.answers.scaling import Scaling, fit_scaling
 
 _OVERLAP = 1.25
-"""The folds share training examples, which makes a gain by chance this much more variable."""
+"""An allowance for folds that share training examples, chosen on runs with random labels."""
 
 
 @dataclass(frozen=True)

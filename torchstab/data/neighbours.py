@@ -93,7 +93,7 @@ class Neighbours:
                 after class relates no examples.
         """
         nearest, limit = self._two_nearest[:, 0], int(np.median(extents)) // 10
-        sets = _components(self.near_copies, len(nearest))
+        sets = linked_sets(self.near_copies, len(nearest))
         is_loose = sets != sets[nearest]
         is_grid = np.isclose(self._squares[:, 0], self._squares[:, 1], 1e-3, 0).mean() > 0.5
         if limit < 8 or is_loose.mean() < 0.2 or is_grid:
@@ -157,7 +157,7 @@ class Neighbours:
         """
         size = len(self._points)
         first, second = np.arange(size).repeat(2), self._two_nearest.ravel()
-        islands = _components((first, second), size)
+        islands = linked_sets((first, second), size)
         is_small = np.bincount(islands)[islands] <= min(NEIGHBOURS, size / 8)
         is_small &= self._dimension >= ISLAND_DIMENSIONS and is_small.mean() >= 0.5
         crosses_jump = (radii[:, None] > 0) & (self._squares[:, :2] > radii[:, None])
@@ -174,9 +174,10 @@ class Neighbours:
         return float(squares[: len(squares) * 4 // 5].mean())
 
 
-def _components(pairs: Pairs, size: int) -> np.ndarray:
+def linked_sets(pairs: Pairs, size: int) -> np.ndarray:
+    """Number `size` examples so that a chain of `pairs` gives one number."""
     links = coo_array((np.ones(len(pairs[0])), pairs), (size, size))
-    return np.asarray(connected_components(links, directed=False)[1])
+    return np.asarray(connected_components(links, directed=False)[1], dtype=int)
 
 
 def _principal_components(sketches: np.ndarray) -> np.ndarray:

@@ -8,11 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from torchstab.data.description import as_plain
-from torchstab.data.neighbours import Order
+from torchstab.data.neighbours import Order, linked_sets
 from torchstab.data.survey import Survey, survey
 from torchstab.data.training import TrainingData
 from torchstab.data.windows import Timeline
@@ -52,7 +50,7 @@ class Relations:
         self.timeline = None if given.gap is None else Timeline.in_order(len(self.keys), given.gap)
         if found is not None and searches:
             self._tie(found)
-            if found.order is not None and given.groups is None:
+            if found.order is not None:
                 self._follow(found.order)
         else:
             self.observations.append("Related examples were not looked for (deduplicate=False).")
@@ -245,5 +243,4 @@ def _components(ties: list[np.ndarray], pairs: tuple[Any, Any] = ((), ())) -> np
     firsts = [np.unique(each, return_index=True, return_inverse=True) for each in ties]
     starts = np.concatenate([pairs[0], *[np.arange(size)] * len(ties)]).astype(int)
     ends = np.concatenate([pairs[1], *(first[at] for _, first, at in firsts)]).astype(int)
-    links = coo_array((np.ones(len(starts)), (starts, ends)), (size, size))
-    return np.asarray(connected_components(links, directed=False)[1], dtype=int)
+    return linked_sets((starts, ends), size)

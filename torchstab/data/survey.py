@@ -31,7 +31,7 @@ class Survey:
         identities: A digest of those parts.
         copies: A number that examples share if their inputs are equal, and not by chance.
         near: The two ends of each pair of near copies.
-        order: How their order relates the examples, if they are no windows.
+        order: How their order relates the examples, if they are no windows and have no groups.
         interpolated: How many examples lie exactly between others.
         windows: Where the examples stand in time, if they are overlapping windows.
         unsearched: A sentence on what was not looked for, if anything.
@@ -109,7 +109,8 @@ def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
         is_alone = data.description.groups is None
         sketches = [*contents.sketches.values()][: None if is_alone else 1]
         nearest, *more = (neighbours.Neighbours(rows[firsts], is_alone) for rows in sketches)
-        if order := nearest.order(_extents(targets[firsts])):  # It did not see exact copies.
+        order = nearest.order(_extents(targets[firsts])) if is_alone else None
+        if order is not None:  # It did not see exact copies.
             order = order._replace(reach=order.reach * size // len(firsts))
         pairs = [firsts[np.array(each.near_copies)] for each in (nearest, *more)]
         # A shifted picture with another target, such as its object's position, is another example.

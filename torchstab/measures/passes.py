@@ -42,7 +42,8 @@ def fixed_batches(sample: Sample, method: LossMethod) -> list[list[int]]:
 
 
 def _mixed_rows(sample: Sample) -> NDArray[np.int64]:
-    """Data sets are often sorted by class, and a loss over a batch must meet training's mix."""
+    """The sample's rows in a fixed order, which is shuffled if training's is."""
+    # Data sets are often sorted by class, and a loss over a batch must meet the mix of training.
     order = np.arange(len(sample))
     if sample.data.draws.is_shuffled:
         np.random.default_rng(0).shuffle(order)
