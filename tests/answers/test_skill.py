@@ -24,9 +24,11 @@ def test_one_huge_target_does_not_hide_a_regressions_skill():
     assert Skill.of(p).beats_baseline
 
 
-def test_a_shift_of_the_logits_hides_no_skill():
-    p = classifier(300, [0.9, 0.1])
-    assert Skill.of(replace(p, outputs=p.outputs + torch.tensor([0, 5.0]))).beats_baseline
+def test_outputs_that_say_nothing_do_not_beat_the_baseline_however_they_are_shifted():
+    for seed in range(8):
+        p, noise = classifier(300, [0.9, 0.1], seed), classifier(300, [0.5, 0.5], 50 + seed).outputs
+        assert not Skill.of(replace(p, outputs=noise)).beats_baseline
+        assert Skill.of(replace(p, outputs=p.outputs + torch.tensor([0, 5.0]))).beats_baseline
 
 
 @pytest.mark.parametrize(

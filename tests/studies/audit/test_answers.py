@@ -144,6 +144,13 @@ def test_a_poisson_model_that_learns_is_not_said_to_have_failed():
     assert audit.to_dict()["verdict"] not in ("did not learn", "exploded")
 
 
+def test_a_mean_loss_below_most_examples_own_gets_no_verdict_and_says_why():
+    counts = torch.poisson((X[:, :1] / 3).exp(), torch.Generator().manual_seed(0))
+    counts[::9] *= 40
+    Kind(counts, lambda: nn.Linear(6, 1), F.poisson_nll_loss).train(audit := Audit(3), epochs=6)
+    assert audit.summary().startswith("No clear verdict: this loss has no zero")
+
+
 @pytest.mark.parametrize("study", [Audit, Stopping])
 def test_a_calibration_says_so_if_it_does_not_take_the_models_output(study):
     def in_dollars(outputs, targets):
