@@ -5,7 +5,7 @@ import numbers
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self, cast
 
 
 class UnsupportedSetupError(ValueError):
@@ -84,9 +84,21 @@ def require_count(name: str, value: object, least: int) -> int:
     return value
 
 
-def require_number(name: str, value: object) -> float:
-    """The argument `name` as a Python float. Raise unless it is a finite number."""
+def require_number(
+    name: str,
+    value: object,
+    *,
+    least: float = -math.inf,
+    most: float = math.inf,
+    below: float = math.inf,
+) -> float:
+    """The argument `name` as a Python float. Raise unless it is finite and within the limits."""
+    if getattr(value, "shape", None) == (1,):  # As torch's optimizers take a learning rate.
+        value = cast(Any, value)[0]
     value = plain(value)
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise ValueError(f"{name} must be a finite number; got {value!r}.")
-    return float(value)
+    if not least <= (number := float(value)) <= most or number >= below:
+        interval = f"[{least}, {most}]" if most < below else f"[{least}, {below})"
+        raise ValueError(f"{name} must be a number in {interval}; got {value!r}.")
+    return number

@@ -263,7 +263,7 @@ def test_sgld_bounds_no_distance():
         (bounds.gd_stability, {"lr": [0.1, 0.1]}, "each of the 3 steps"),
         (bounds.gd_stability, {"lr": math.nan}, "finite"),
         (bounds.gd_stability, {"lr": -0.1}, "0 or more"),
-        (bounds.gd_stability, {"steps": 2.5}, "whole number"),
+        (bounds.gd_stability, {"steps": 2.5}, "must be an integer"),
         (bounds.gd_stability, {"steps": 10**9}, "at most"),
         (bounds.gd_stability, {"examples": 0}, "examples"),
         (bounds.gd_stability, {"lipschitz": math.inf}, "lipschitz"),

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from torchstab.errors import require_count
 
 Status = Literal["proved", "conjectured", "order"]
 Schedule = float | Sequence[float] | NDArray[np.float64]
@@ -46,8 +48,7 @@ def require_positive(**values: float) -> None:
 
 def require_counts(**values: int) -> None:
     for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-            raise ValueError(f"{name} must be a whole number, 1 or more; got {value!r}.")
+        require_count(name, value, 1)
 
 
 def require_curvature(smoothness: float, strong_convexity: float) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from torchstab.optim.arguments import check_number
+from torchstab.errors import require_number
 
 Group = dict[str, Any]
 Closure = Callable[[], Any]
@@ -106,7 +106,7 @@ class SolutionOptimizer(Optimizer):
     def _check_group(self, group: Group) -> None:
         """Refuse bad options, and make the good ones plain numbers that load with weights_only."""
         for name in ("lr", "weight_decay"):
-            group[name] = check_number(name, group[name])
+            group[name] = require_number(name, group[name], least=0)
 
 
 class ExplicitOptimizer(SolutionOptimizer):

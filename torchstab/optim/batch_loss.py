@@ -16,7 +16,7 @@ from torchstab.optim.discovery import reach
 from torchstab.optim.gradient_audit import GradientAudit
 from torchstab.optim.quasi_newton import Evaluation
 from torchstab.optim.ranks import mean_over_ranks
-from torchstab.optim.replay import Snapshot, unreported
+from torchstab.optim.replay import BuffersAndStreams, unreported
 
 
 class BatchLoss:
@@ -45,7 +45,7 @@ class BatchLoss:
         self._parameters = [p for p in dict.fromkeys([*parameters, *neighbours]) if p.requires_grad]
         devices = {parameter.device for parameter in parameters}
         self._streams = RandomStreams(*reached.generators, devices=devices)
-        self._before = Snapshot(self._modules, self._streams)
+        self._before = BuffersAndStreams(self._modules, self._streams)
         if any(map(is_lazy, self._parameters)):
             self._initialize_lazy_layers()
         self.first_loss = GradientAudit(parameters).call(closure)
@@ -68,7 +68,7 @@ class BatchLoss:
         start = self._read(self.first_loss)
         if self._distributed:
             _check_replicas(start)
-        after = Snapshot(self._modules, self._streams)
+        after = BuffersAndStreams(self._modules, self._streams)
         gradients = [None if p.grad is None else p.grad.clone() for p in self._parameters]
         try:
             with unreported(self._closure, self._modules):
@@ -114,7 +114,7 @@ class BatchLoss:
         for parameter in self._parameters:
             parameter.grad = None
         self._before.restore_buffers()
-        self._before = Snapshot(self._modules, self._streams)
+        self._before = BuffersAndStreams(self._modules, self._streams)
 
 
 def _flatten(tensors: list[Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from torch.optim.optimizer import ParamsT
 
-from torchstab.optim.arguments import check_number
+from torchstab.errors import require_number
 from torchstab.optim.base import ExplicitOptimizer, Group
 from torchstab.optim.momentum import apply_momentum
 
@@ -39,7 +39,7 @@ class HeavyBall(ExplicitOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        group["momentum"] = check_number("momentum", group["momentum"], below=1)
+        group["momentum"] = require_number("momentum", group["momentum"], least=0, below=1)
 
     def _update(self, index: int, group: Group) -> None:
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchstab.optim.arguments import check_number
+from torchstab.errors import require_number
 from torchstab.optim.base import ExplicitOptimizer, Group
 from torchstab.optim.momentum import apply_momentum
 
@@ -60,9 +60,11 @@ class NAG(ExplicitOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        group["max_momentum"] = check_number("max_momentum", group["max_momentum"], most=1)
+        group["max_momentum"] = require_number(
+            "max_momentum", group["max_momentum"], least=0, most=1
+        )
         if group["momentum"] is not None:
-            group["momentum"] = check_number("momentum", group["momentum"], below=1)
+            group["momentum"] = require_number("momentum", group["momentum"], least=0, below=1)
 
     def _update(self, index: int, group: Group) -> None:
         # A parameter that starts late, such as an unfrozen layer, starts its own schedule.
@@ -91,6 +93,6 @@ def _with_momentum_from_condition(options: Group) -> Group:
     if condition_number is not None:
         if options.get("momentum") is not None:
             raise ValueError("condition_number sets the momentum. Pass only one of the two.")
-        root = math.sqrt(check_number("condition_number", condition_number, least=1))
+        root = math.sqrt(require_number("condition_number", condition_number, least=1))
         options["momentum"] = (root - 1) / (root + 1)
     return options

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from torchstab.optim.arguments import check_integer, check_number
+from torchstab.errors import require_count, require_number
 from torchstab.optim.base import (
     Closure,
     Group,
@@ -94,7 +94,7 @@ class ProximalPoint(SolutionOptimizer):
         # A schedule stays out of the groups, where a function would not load with weights_only.
         self._tolerances: Callable[[int], float] | None = None
         if isinstance(tol, Sequence) and not isinstance(tol, str) and tol:
-            tol = partial(_entry_for_step, [check_number("tol", entry) for entry in tol])
+            tol = partial(_entry_for_step, [require_number("tol", entry, least=0) for entry in tol])
         if callable(tol):
             self._tolerances, tol = tol, None
         defaults = {
@@ -164,7 +164,7 @@ class ProximalPoint(SolutionOptimizer):
             check_real_and_whole(parameter, self)
         step = shared.get("step", 0) + 1
         if self._tolerances is not None:
-            shared["tol"] = check_number("tol", self._tolerances(step))
+            shared["tol"] = require_number("tol", self._tolerances(step), least=0)
         batch = BatchLoss(closure, list(group_of), model, distributed=spans_ranks(shared))
         if batch.first_loss is not None and batch.variables:
             self._take_step(batch, [group_of[variable] for variable in batch.variables])
@@ -244,12 +244,12 @@ class ProximalPoint(SolutionOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        group["l1"] = check_number("l1", group["l1"])
-        group["max_iter"] = check_integer("max_iter", group["max_iter"], least=1)
+        group["l1"] = require_number("l1", group["l1"], least=0)
+        group["max_iter"] = require_count("max_iter", group["max_iter"], least=1)
         if group["tol"] is not None:
-            group["tol"] = check_number("tol", group["tol"])
+            group["tol"] = require_number("tol", group["tol"], least=0)
         if group["restart_after"] is not None:
-            group["restart_after"] = check_integer("restart_after", group["restart_after"], least=1)
+            group["restart_after"] = require_count("restart_after", group["restart_after"], least=1)
         if group["averaging"] not in (None, "uniform", "linear"):
             raise ValueError(
                 f"averaging must be 'uniform', 'linear' or None, got {group['averaging']!r}."

@@ -14,7 +14,7 @@ from torchstab.isolation.torch_internals import own_buffers
 from torchstab.optim.base import Closure
 
 
-class Snapshot:
+class BuffersAndStreams:
     """The random streams and the modules' buffers, at one time."""
 
     def __init__(self, modules: Iterable[nn.Module], streams: RandomStreams) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch.utils.data import BatchSampler
 
-from torchstab.optim.arguments import check_integer
+from torchstab.errors import require_count
 
 
 class FixedBatchSampler(BatchSampler):
@@ -64,7 +64,7 @@ class TwoPhaseBatchSampler(BatchSampler):
         drop_last: bool = False,
     ) -> None:
         super().__init__(sampler, batch_size, drop_last)
-        self.small_batch_size = check_integer("small_batch_size", small_batch_size, least=1)
+        self.small_batch_size = require_count("small_batch_size", small_batch_size, least=1)
         if small_batch_size > batch_size:
             raise ValueError(
                 f"small_batch_size ({small_batch_size}) cuts up the first batch, so it must be "

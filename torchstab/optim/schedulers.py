@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchstab.optim.arguments import check_number
+from torchstab.errors import require_number
 
 
 class PowerDecayLR(LRScheduler):
@@ -19,7 +19,7 @@ class PowerDecayLR(LRScheduler):
     """
 
     def __init__(self, optimizer: Optimizer, power: float = 0.5, last_epoch: int = -1) -> None:
-        self.power = check_number("power", power)
+        self.power = require_number("power", power, least=0)
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float | Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from torchstab.optim.arguments import check_integer, check_number
+from torchstab.errors import require_count, require_number
 from torchstab.optim.base import (
     ExplicitOptimizer,
     Group,
@@ -71,10 +71,10 @@ class SGLD(ExplicitOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        group["temperature"] = check_number("temperature", group["temperature"])
+        group["temperature"] = require_number("temperature", group["temperature"], least=0)
         seed = self.defaults["seed"] if group["seed"] is None else group["seed"]
         # Ranks exchange it as a signed 64-bit integer.
-        group["seed"] = check_integer("seed", seed, least=0) % 2**63
+        group["seed"] = require_count("seed", seed, least=0) % 2**63
 
     def _update(self, index: int, group: Group) -> None:
         # Not in the constructor, which may run before the processes have been joined.
