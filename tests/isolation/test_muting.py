@@ -46,7 +46,7 @@ from tqdm import tqdm
 from tests.isolation.turns import Turns, run
 from torchstab import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
-from torchstab.isolation.muting import diversions, overlay
+from torchstab.isolation.muting import muted, overlay
 from torchstab.isolation.muting.temporary import TemporaryFolder
 
 STEPS = [(1, 10, 100), (2, 20, 200), (3, 30, 300)]
@@ -225,7 +225,7 @@ def test_nothing_stays_diverted_and_no_folder_is_left(tmp_path, monkeypatch):
 def test_a_step_searches_no_module_again(monkeypatch):
     with closing(Turns(abs)) as turns:
         turns.step(1, 10)
-        monkeypatch.setattr(diversions.Diversions, "apply", None)
+        monkeypatch.setattr(muted.installation, "_apply", None)
         assert turns.step(1, 10) == [1, 10]
 
 

@@ -37,7 +37,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.code import FRAMEWORKS, package_of
-from torchstab.isolation.muting.diversions import Diverted, diverted_version
+from torchstab.isolation.muting.diversions import DIVERTED, do_nothing
 from torchstab.isolation.sharing import (
     aligned_clone,
     end_copy,
@@ -157,12 +157,12 @@ class Forker:
             return weakref.proxy(self._weak_target(item.__repr__.__self__))
         if isinstance(item, Tensor):
             return self._tensor(item)
-        if type(diverted := diverted_version(item)) is Diverted:
-            return diverted
+        if id(item) in DIVERTED:  # A function such as `open`, which code has stored for later.
+            return DIVERTED[id(item)]
         if is_output(item):
             # What a tracker's hook returned would take the place of an output or a gradient.
             name = item.__qualname__ if cls in (types.FunctionType, types.MethodType) else ""
-            return _nothing if "<locals>" in name or "hook" in name else StandIn(item)
+            return do_nothing if "<locals>" in name or "hook" in name else StandIn(item)
         if cls is types.FunctionType:
             return self._function(item)
         if cls is types.MethodType:
@@ -181,9 +181,7 @@ class Forker:
             return copy_count(item)
         if isinstance(item, queue.Queue):
             return own_queue(item, self)
-        if isinstance(item, np.memmap) and not item.flags.writeable:
-            return item
-        if is_shared(item):
+        if is_shared(item) or (isinstance(item, np.memmap) and not item.flags.writeable):
             return item
         if hasattr(cls, "__deepcopy__"):
             return copy.deepcopy(item, self._memo)
@@ -269,42 +267,36 @@ class Forker:
         new.__kwdefaults__ = self(function.__kwdefaults__)
         self._fill(vars(new), vars(function))
         for cell in unseen:
-            if _is_assigned(cell):
+            if cell != types.CellType():  # Its variable is assigned.
                 self(cell).cell_contents = self(cell.cell_contents)
         return new
 
-    def _tensor(self, tensor: Tensor) -> Tensor:
+    def _tensor(self, tensor: Any) -> Any:
         if is_lazy(tensor):
             lazy: Any = type(tensor)
-            return cast(Tensor, lazy(tensor.requires_grad, tensor.device, tensor.dtype))
-        if is_traceable_wrapper_subclass(tensor):
-            return self._wrapper(tensor)
-        if type(tensor) not in (Tensor, nn.Parameter) and not has_storage(tensor):
-            return copy.deepcopy(tensor, self._memo)
+            return lazy(tensor.requires_grad, tensor.device, tensor.dtype)
         attributes = vars(tensor)
-        with as_plain_tensors():
-            new = self._values(tensor)
-        if attributes.get("is_paged"):  # bitsandbytes' managed memory. The copy's is ordinary.
-            device = attributes.get("page_deviceid")
-            new, attributes = new if device is None else new.to(device), {}
-        if type(tensor) is not Tensor:
-            new = as_subclass(type(tensor), new)
-        self._tensors.append(self.substitute(tensor, new))
+        if is_traceable_wrapper_subclass(tensor):  # It keeps its values in others, as torchao's do.
+            names, context = tensor.__tensor_flatten__()
+            inner = {name: self(getattr(tensor, name)) for name in names}
+            new = tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+        elif type(tensor) not in (Tensor, nn.Parameter) and not has_storage(tensor):
+            return copy.deepcopy(tensor, self._memo)
+        else:
+            with as_plain_tensors():
+                new = self._values(tensor)
+            if attributes.get("is_paged"):  # bitsandbytes' managed memory. The copy's is ordinary.
+                device = attributes.get("page_deviceid")
+                new, attributes = new if device is None else new.to(device), {}
+            if type(tensor) is not Tensor:
+                new = as_subclass(type(tensor), new)
+            watch_copy(new, self._owner)
+            self._tensors.append(new)
+        self.substitute(tensor, new)
         if tensor.is_leaf and tensor.requires_grad:
             self._autograd_state(tensor, new.requires_grad_())
-        watch_copy(new, self._owner)
         self._fill(vars(new), attributes)
         return new
-
-    def _wrapper(self, tensor: Any) -> Tensor:
-        """A tensor that keeps its values in other tensors, as torchao's quantized ones do."""
-        names, context = tensor.__tensor_flatten__()
-        inner = {name: self(getattr(tensor, name)) for name in names}
-        new = tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
-        self._fill(vars(self.substitute(tensor, new)), vars(tensor))
-        if tensor.is_leaf and tensor.requires_grad:
-            self._autograd_state(tensor, new.requires_grad_())
-        return cast(Tensor, new)
 
     def _values(self, tensor: Tensor) -> Tensor:
         if tensor.grad_fn is not None or not has_storage(tensor):
@@ -383,14 +375,6 @@ def is_stateless(function: types.FunctionType) -> bool:
     cls = getattr(module, function.__qualname__.partition(".")[0], None)
     found = (inspect.getattr_static(home, function.__name__, None) for home in (module, cls))
     return not function.__closure__ or any(member is function for member in found)
-
-
-def _nothing(*args: object, **kwargs: object) -> None:
-    pass
-
-
-def _is_assigned(cell: types.CellType) -> bool:
-    return cell != types.CellType()
 
 
 def is_shared(item: object) -> bool:

@@ -62,7 +62,8 @@ def class_attribute(cls: type, name: str, value: object) -> Iterator[None]:
     try:
         yield
     finally:
-        delattr(cls, name) if previous is _ABSENT else setattr(cls, name, previous)
+        if vars(cls).get(name) is value:  # Else other code has patched it since, which stays.
+            delattr(cls, name) if previous is _ABSENT else setattr(cls, name, previous)
 
 
 def _put_back(attributes: dict[str, Any], name: str, previous: object) -> None:

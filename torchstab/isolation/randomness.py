@@ -6,6 +6,8 @@ import ctypes
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +18,7 @@ from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.walk import reachable
 
 RandomState = list[Any]
+GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 class RandomStreams:
@@ -33,8 +36,8 @@ class RandomStreams:
             accelerators.add(torch.device("cuda", torch.cuda.current_device()))
         self._accelerators = [_Accelerator(device) for device in accelerators]
         self._streams: list[_Stream] = [
-            _Torch(torch.default_generator),
-            _Python(random),
+            _stream_of(torch.default_generator),
+            _stream_of(random),
             _GlobalNumpy(),
             *self._accelerators,
         ]
@@ -43,13 +46,12 @@ class RandomStreams:
     def include(self, *owners: object) -> None:
         """Add the generators of more objects. States captured before leave those alone."""
         for found in reachable(*owners):
-            kind = next(
-                (kind for cls, kind in _OWNED.items() if issubclass(type(found), cls)), None
-            )
-            is_new = kind is not None and not any(found is known for known in self.generators)
-            if kind is not None and is_new and not isinstance(found, random.SystemRandom):
+            if not issubclass(type(found), GENERATOR_TYPES):
+                continue
+            is_known = any(found is known for known in self.generators)
+            if not (is_known or isinstance(found, random.SystemRandom)):
                 self.generators.append(found)
-                self._streams.append(kind(found))
+                self._streams.append(_stream_of(found))
 
     def add(self, stream: _Stream) -> None:
         """Save and restore anything else along with the random state."""
@@ -122,22 +124,16 @@ class _Stream(Protocol):
     def seed(self, seed: int) -> Any: ...
 
 
-class _Torch:
-    def __init__(self, generator: torch.Generator) -> None:
-        self.get: Any = generator.get_state
-        self.set: Any = generator.set_state
-        self.seed: Any = generator.manual_seed
-
-
-class _Python:
-    def __init__(self, generator: Any) -> None:
-        self.get, self.set, self.seed = generator.getstate, generator.setstate, generator.seed
-
-
-class _LegacyNumpy:
-    def __init__(self, generator: Any) -> None:
-        self.get: Any = lambda: generator.get_state(legacy=False)
-        self.set, self.seed = generator.set_state, generator.seed
+def _stream_of(rng: Any) -> _Stream:
+    """The stream of a generator of any kind, or of the module `random`."""
+    if isinstance(rng, torch.Generator):
+        return SimpleNamespace(get=rng.get_state, set=rng.set_state, seed=rng.manual_seed)
+    if isinstance(rng, np.random.RandomState):
+        get = partial(rng.get_state, legacy=False)
+        return SimpleNamespace(get=get, set=rng.set_state, seed=rng.seed)
+    if isinstance(rng, np.random.Generator):
+        return _Numpy(rng)
+    return SimpleNamespace(get=rng.getstate, set=rng.setstate, seed=rng.seed)
 
 
 class _Numpy:
@@ -202,12 +198,3 @@ class _GlobalNumpy:
         if type(bits) is not np.random.MT19937:
             return None
         return ctypes.string_at(bits.ctypes.state_address, self._TWISTER_BYTES)
-
-
-_OWNED: dict[type, Any] = {
-    torch.Generator: _Torch,
-    random.Random: _Python,
-    np.random.RandomState: _LegacyNumpy,
-    np.random.Generator: _Numpy,
-}
-GENERATOR_TYPES = tuple(_OWNED)

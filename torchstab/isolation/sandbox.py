@@ -20,9 +20,16 @@ from torchstab.isolation.muting.muted import muted
 from torchstab.isolation.muting.overlay import EarlierFiles, Overlay
 from torchstab.isolation.muting.threads import end_threads
 from torchstab.isolation.muting.unknown_writers import UnknownWriters
-from torchstab.isolation.outside.masks import LARGE_BYTES, replacing
-from torchstab.isolation.outside.places import ABSENT, Content, Entries, Place
-from torchstab.isolation.outside.state import Contents, Moment, OutsideState, holders
+from torchstab.isolation.outside.masks import replacing
+from torchstab.isolation.outside.places import (
+    ABSENT,
+    LARGE_BYTES,
+    Content,
+    Contents,
+    Entries,
+    Place,
+)
+from torchstab.isolation.outside.state import Moment, OutsideState
 from torchstab.isolation.randomness import RandomState, RandomStreams
 
 _KEEP_IT_ON_THE_MODULE = "Keep it in a buffer of the module, and look examples up by their index."
@@ -86,8 +93,10 @@ class Sandbox:
             with self._writers.guard(self.disk), muted(self.disk, choose_loader):
                 yield
         except ValueError as error:
-            if "read-only" in str(error) and (names := _read_only_arrays(outside)):
-                raise _too_large(" or ".join(names)) from error
+            masks, masked = outside.search.masks, outside.search.masked
+            arrays = [masked[key].name for key, mask in masks.items() if type(mask) is np.ndarray]
+            if arrays and "read-only" in str(error):
+                raise _too_large(" or ".join(arrays)) from error
             raise
         except FileNotFoundError as error:
             if not (is_path(error.filename) and self.disk.contains(error.filename)):
@@ -124,11 +133,8 @@ class Sandbox:
         """There was a new search: drop the places that are gone, and copy what must be copied."""
         outside = self._outside
         places = set(outside.places.values())
-        self._own = {place: content for place, content in self._own.items() if place in places}
-        private = outside.search.private
-        replace = replacing({key: make() for key, make in private.items()})
-        for place in holders(places, private):
-            self._own[place] = place.mapped(self._own.get(place, place.saved), replace)
+        own = {place: content for place, content in self._own.items() if place in places}
+        self._own = outside.with_own_copies(own, outside.search.private)
         masks = {key: self._copies.get(key, mask) for key, mask in outside.search.masks.items()}
         self._mask = replacing(masks)
         originals = outside.search.masked
@@ -177,8 +183,7 @@ class Sandbox:
         end_threads(self.disk)
         self._on_close(self)
         self._own = {}
-        with unmuted():
-            self.disk.close()
+        self.disk.close()
 
     def _keep(self, earlier: Contents, written: Contents) -> None:
         _require_restorable(written)
@@ -217,11 +222,6 @@ def _require_restorable(contents: Contents) -> None:
     for place in contents:
         if not place.can_restore:
             raise _too_large(place.name)
-
-
-def _read_only_arrays(outside: OutsideState) -> list[str]:
-    masks = outside.search.masks
-    return [outside.search.masked[key].name for key in masks if type(masks[key]) is np.ndarray]
 
 
 def _too_large(name: str) -> UnsupportedSetupError:

@@ -22,6 +22,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from torchstab.errors import UnsupportedSetupError, warn
 from torchstab.isolation.muting.diversions import unmuted
+from torchstab.isolation.patches import class_attribute
 from torchstab.isolation.torch_internals import (
     DATA,
     as_plain_tensors,
@@ -129,8 +130,8 @@ class SharedWeights:
         if self._memories and self not in _open:
             if not _open:
                 _watches.enter_context(register_optimizer_step_pre_hook(_before_step))
-                _watches.callback(delattr, Tensor, "data")
-                Tensor.data = property(_watched_data, DATA.__set__)  # type: ignore[assignment]
+                data = property(_watched_data, DATA.__set__)
+                _watches.enter_context(class_attribute(Tensor, "data", data))
             _open.append(self)
 
     def check(self, after_a_copy: bool = False) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.code import package_of
-from torchstab.isolation.muting.diversions import state
+from torchstab.isolation.muting.diversions import Muting, state
 from torchstab.isolation.walk import SCALARS
 
 TRACKERS = (
@@ -49,11 +49,11 @@ _REPORTS = ("get_last_lr", "is_set", "state_dict")
 _SPARE_ITEMS = 16
 
 
-def refuse(message: str) -> NoReturn:
-    """Raise a refusal that ends the copy's turn, even if its own code catches it."""
+def refuse(message: str, muting: Muting | None) -> NoReturn:
+    """Raise a refusal that ends the turn of `muting`'s copy, even if its own code catches it."""
     error = UnsupportedSetupError(message)
-    if state.muting is not None:
-        state.muting.refusal = error
+    if muting is not None:
+        muting.refusal = error
     raise error
 
 
@@ -197,7 +197,7 @@ class StandIn:
             "and reads from it, but a shadow's writes to it are discarded. Keep what training "
             "needs on the module, or use it from a callback, which shadows do not run."
         )
-        refuse(f"Training uses {self.__name}, {reason}")
+        refuse(f"Training uses {self.__name}, {reason}", state.muting)
 
 
 def _is_plain(value: Any) -> bool:
@@ -231,7 +231,8 @@ def own_queue(original: queue.Queue[Any], copy_items: Callable[[Any], Any]) -> A
         if has_no_peer and (has_dropped or (block and own.empty())):
             refuse(
                 "Training takes items from a queue that another thread fills, and a shadow would "
-                "take the model's. Pass that data as a training loader."
+                "take the model's. Pass that data as a training loader.",
+                muting,
             )
         return get(block, timeout)
 

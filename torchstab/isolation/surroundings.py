@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -16,46 +16,45 @@ from torch import nn
 from torchstab.isolation.code import stack_of
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.muting import files
-from torchstab.isolation.muting.diversions import state, unmuted
+from torchstab.isolation.muting.diversions import Function, state
 from torchstab.isolation.muting.muted import installation, muted
 from torchstab.isolation.muting.overlay import AnyPath, EarlierFiles, Overlay, resolve
 from torchstab.isolation.muting.temporary import remove_abandoned_folders
 from torchstab.isolation.muting.threads import end_threads, turn_of
 from torchstab.isolation.muting.unknown_writers import UnknownWriters
 from torchstab.isolation.outside.masks import replacing
-from torchstab.isolation.outside.state import Contents, OutsideState, holders
+from torchstab.isolation.outside.places import Content, Place
+from torchstab.isolation.outside.state import OutsideState
 from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.sandbox import Mark, Sandbox
 from torchstab.isolation.signals import DeferredSignals
-from torchstab.isolation.stand_ins import StandIn
-
-__all__ = ["Mark", "Sandbox", "SideEffects", "Surroundings"]
 
 
 @dataclass
 class SideEffects:
-    """What code that shadows do not run did to the surroundings, during the model's turn."""
+    """What code that shadows do not run did to the surroundings, during the model's turn.
 
-    _streams: RandomStreams
-    _masks: dict[int, object] = field(default_factory=dict)
-    _random: RandomState = field(default_factory=list)
-    _old: Contents = field(default_factory=dict)
-    _new: Contents = field(default_factory=dict)
+    Attributes:
+        changes: Each place that it changed, with the contents before and after.
+        masks: What a copy sees in the place of some objects in those, by their ids.
+    """
+
+    streams: RandomStreams
+    random: RandomState = field(default_factory=list)
+    changes: list[tuple[Place, Content, Content]] = field(default_factory=list)
+    masks: dict[int, object] = field(default_factory=dict)
 
     @property
     def new_values(self) -> list[object]:
         """What the code left in the variables, containers and tensors that it changed."""
-        changes = ((place, old, self._new[place]) for place, old in self._old.items())
-        return [value for place, old, new in changes for value in [*place.added(old, new)] or [new]]
+        return [value for p, old, new in self.changes for value in [*p.added(old, new)] or [new]]
 
     def replay(self) -> None:
         """Do the same inside a shadow's turn, at the point where that code would run."""
-        self._streams.restore(self._random)
-        for place, old in self._old.items():
-            before, after = (
-                place.mapped(each, replacing(self._masks)) for each in (old, self._new[place])
-            )
-            place.write(place.merged(place.read(), before, after))
+        self.streams.restore(self.random)
+        for place, *contents in self.changes:
+            old, new = (place.mapped(each, replacing(self.masks)) for each in contents)
+            place.write(place.merged(place.read(), old, new))
 
 
 class Surroundings:
@@ -75,13 +74,14 @@ class Surroundings:
 
     def __init__(self, *owners: object, devices: Iterable[torch.device] = ()) -> None:
         self.streams = RandomStreams(*owners, devices=devices)
-        installation.diversions.find()
+        installation.prepare()
         remove_abandoned_folders()
         self._outside = OutsideState(owners)
         self._writers = UnknownWriters()
         self._sandboxes: list[Sandbox] = []
         self._files = EarlierFiles()
-        self._stop_watching: Callable[[], object] | None = None
+        self._process, self._installed = os.getpid(), ExitStack()
+        self._uninstall = weakref.finalize(self, self._installed.close)
         trained = self._outside.inside.trained.values()
         self.streams.allow_for(each for each in trained if isinstance(each, nn.RNNBase))
         self._stop_sharing = weakref.finalize(self, self._outside.weights.close)
@@ -137,10 +137,8 @@ class Surroundings:
         start = outside.record()
         yield effects
         self._take_in_changes()
-        effects._random, effects._old = self.streams.capture(), start.changed_places()
-        if effects._old:
-            effects._new = {place: place.saved for place in effects._old}
-            effects._masks = outside.search.masks
+        effects.random, effects.masks = self.streams.capture(), outside.search.masks
+        effects.changes = [(p, old, p.saved) for p, old in start.changed_places().items()]
 
     def written_since(self, mark: Mark) -> list[str]:
         """The names of the outside state that changed since `mark`, or that the code may change."""
@@ -174,33 +172,19 @@ class Surroundings:
         Args:
             like: The shadow whose surroundings the body sees. By default, the model's.
         """
-        outside = self._outside
-        self._start_watching()
-        outer = like or state.muting
+        outside, outer = self._outside, like or state.muting
         disk = Overlay(None if outer is None else outer.disk)
+        self._start_watching()
         with self._model_at_rest(interruptible=True), ExitStack() as stack:
             if outside.is_stale:
                 self._search_again()
-            search = outside.search
             stack.enter_context(self.streams.preserved())
             stack.callback(outside.weights.check, after_a_copy=True)
-            if like is not None and (own := like.contents()):
-                outside.open_view(own)
-                stack.callback(outside.close_view)
-            if outside.shows_a_copy:
-                search, narrow = outside.widen()
-                stack.callback(narrow)
-            made = {key: make() for key, make in search.private.items()}
-            made |= {key: StandIn(item) for key, item in search.thread_controls.items()}
-            private, copied = replacing(made), holders(outside.places.values(), made)
-            outside.open_view(
-                {p: p.mapped(p.saved, private) for p in copied}, replacing(search.masks)
-            )
-            stack.callback(outside.close_view)
-            stack.callback(_discard, disk)
-            stack.enter_context(self._writers.guard(disk))
-            stack.enter_context(muted(disk))
-            yield
+            stack.enter_context(outside.throwaway_view({} if like is None else like.contents()))
+            stack.callback(disk.close)
+            stack.callback(end_threads, disk)
+            with self._writers.guard(disk), muted(disk):
+                yield
 
     def close(self) -> None:
         """End every sandbox."""
@@ -209,10 +193,8 @@ class Surroundings:
         self._files.close()
         self._outside.forget()
         self._stop_sharing()
-        with unmuted():
-            self._writers.close()
-        if self._stop_watching is not None:
-            self._stop_watching()
+        self._writers.close()
+        self._uninstall()
 
     @contextmanager
     def _model_at_rest(self, interruptible: bool = False) -> Iterator[None]:
@@ -239,8 +221,12 @@ class Surroundings:
             outside.is_stale = was_stale
 
     def _start_watching(self) -> None:
-        if self._stop_watching is None and self._stop_sharing.alive:
-            self._stop_watching = _watch(self)
+        """Have `_before_write` told of writes, until this is closed or collected."""
+        watcher: weakref.WeakMethod[Function] = weakref.WeakMethod(self._before_write)
+        if self._uninstall.alive and watcher not in files.watchers:
+            self._installed.enter_context(installation)
+            files.watchers.append(watcher)
+            self._installed.callback(files.watchers.remove, watcher)
 
     def _mark(self) -> Mark:
         self._files = EarlierFiles()
@@ -265,25 +251,12 @@ class Surroundings:
         def is_needed(file: str) -> bool:
             return not all(sandbox.disk.has_version_of(file) for sandbox in self._sandboxes)
 
+        if os.getpid() != self._process:  # A loader's forked worker.
+            return
         self._writers.known.add(resolve(path))
         code = self._outside.search.code
         if any(frame.f_code in code for frame in stack_of(sys._getframe())):
             self._files.save(path, is_removed, is_needed)
-
-
-def _watch(surroundings: Surroundings) -> Callable[[], object]:
-    """Have `surroundings` told of writes, until the result is called or it is collected."""
-    method, process = weakref.WeakMethod(surroundings._before_write), os.getpid()
-
-    def watcher(path: AnyPath, is_removed: bool) -> None:
-        if os.getpid() == process and (before_write := method()) is not None:
-            before_write(path, is_removed)
-
-    stack = ExitStack()
-    stack.enter_context(installation)
-    files.watchers.append(watcher)
-    stack.callback(files.watchers.remove, watcher)
-    return weakref.finalize(surroundings, stack.close)
 
 
 def _is_same_call(first: object, second: object) -> bool:
@@ -291,9 +264,3 @@ def _is_same_call(first: object, second: object) -> bool:
         cells = zip(first.__closure__ or (), second.__closure__ or (), strict=True)
         return first.__defaults__ is second.__defaults__ and all(a is b for a, b in cells)
     return first == second
-
-
-def _discard(disk: Overlay) -> None:
-    end_threads(disk)
-    with unmuted():
-        disk.close()

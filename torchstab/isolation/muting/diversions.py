@@ -6,10 +6,9 @@ import operator
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import reduce, wraps
-from types import ModuleType
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
@@ -30,8 +29,6 @@ _MACHINERY = (
     *(f"multiprocessing.{name}" for name in ("connection", "heap", "queues", "reduction", "util")),
     "multiprocessing.resource_",
 )
-# Python's own imports go through these.
-_NOT_SEARCHED = ("_io", "nt", "posix", "_signal")
 
 
 @dataclass
@@ -105,13 +102,14 @@ class Diversion:
     """What takes a function's place.
 
     Attributes:
-        instead: Gets the `Muting`, the function and its arguments, and runs unmuted.
+        instead: Gets the `Muting`, the function and its arguments, and runs unmuted. With None,
+            a copy's calls are all work for the whole run.
         notice: Gets the arguments of a call that is not a copy's, before it is made.
         for_all: Gets the function and its arguments where a copy's call is work for the whole run,
             such as reading an example. By default the function is then called as it is.
     """
 
-    instead: Function
+    instead: Function | None
     notice: Function | None = None
     for_all: Function = operator.call
 
@@ -125,7 +123,7 @@ class Diversion:
                     self.notice(*args, **kwargs)
                 return function(*args, **kwargs)
             with unmuted():
-                if _is_shared_work():
+                if self.instead is None or _is_shared_work():
                     return self.for_all(function, *args, **kwargs)
                 return self.instead(muting, function, *args, **kwargs)
 
@@ -162,91 +160,12 @@ class Diverted:
         return pkgutil.resolve_name, (f"{self.__wrapped__.__module__}:{self.__qualname__}",)
 
 
-_diverted: dict[int, Diverted] = {}
+DIVERTED: dict[int, Diverted] = {}
 """Each `Diverted`, by the id of its original and by its own id."""
-_aliases: dict[str, tuple[int, list[str]]] = {}
-"""For each module, its size and its names for such functions. It is searched again if it grows."""
 
 
-def diverted_version(item: object) -> object:
-    """What a copy should call in the place of `item`, which code has stored for later."""
-    return _diverted.get(id(item), item)
+def do_nothing(*args: object, **kwargs: object) -> None:
+    """In the place of a function that a copy skips."""
 
 
-class Diversions:
-    """Diverts functions, under every name that a module has for them.
-
-    Args:
-        table: By `"module:qualified.name"`. A module is looked into once it has been imported.
-    """
-
-    def __init__(self, table: Mapping[str, Diversion]) -> None:
-        self._table = table
-        self._modules = 0
-        self._variables: list[tuple[dict[str, Any], str]] = []
-        self._methods: dict[tuple[type, str], tuple[object, object]] = {}
-
-    @property
-    def has_new_modules(self) -> bool:
-        """Whether any were imported since `apply`."""
-        return self._modules != len(sys.modules)
-
-    def find(self) -> None:
-        """Prepare the diverted version of each function that has been imported by now."""
-        for target, diversion in self._table.items():
-            owner, name = _owner_and_name(target)
-            function = vars(owner).get(name) if isinstance(owner, ModuleType) else None
-            if callable(function) and id(function) not in _diverted:
-                diverted = Diverted(function, diversion.wrap(function))
-                _diverted[id(function)] = _diverted[id(diverted)] = diverted
-                _aliases.clear()
-
-    def apply(self) -> None:
-        """Divert all that is not diverted yet."""
-        self.find()
-        self._rebind()
-        for target, diversion in self._table.items():
-            cls, name = _owner_and_name(target)
-            if isinstance(cls, type) and (cls, name) not in self._methods and hasattr(cls, name):
-                method = diversion.wrap(getattr(cls, name))
-                self._methods[cls, name] = vars(cls).get(name), method
-                setattr(cls, name, method)
-
-    def undo(self) -> None:
-        """Put every function back, also in the modules that were imported in the meantime."""
-        if self.has_new_modules:
-            self._rebind()
-        while self._variables:
-            variables, name = self._variables.pop()
-            if type(diverted := variables.get(name)) is Diverted:
-                variables[name] = diverted.__wrapped__
-        while self._methods:
-            (cls, name), (original, method) = self._methods.popitem()
-            if vars(cls).get(name) is method:
-                delattr(cls, name) if original is None else setattr(cls, name, original)
-
-    def _rebind(self) -> None:
-        self._modules, self._variables = len(sys.modules), []
-        for home, module in list(sys.modules.items()):
-            if not issubclass(type(module), ModuleType) or home in _NOT_SEARCHED:
-                continue
-            variables = object.__getattribute__(module, "__dict__")
-            if _aliases.get(home, (None,))[0] != len(variables):
-                has_any = not _diverted.keys().isdisjoint(map(id, variables.values()))
-                found = list(variables.items()) if has_any else ()
-                _aliases[home] = len(variables), [name for name, f in found if id(f) in _diverted]
-            for name in _aliases[home][1]:
-                if (diverted := _diverted.get(id(variables.get(name)))) is not None:
-                    variables[name] = diverted
-                    self._variables.append((variables, name))
-
-
-def _owner_and_name(target: str) -> tuple[Any, str]:
-    home, _, path = target.partition(":")
-    *classes, name = path.split(".")
-    return reduce(_member, classes, sys.modules.get(home)), name
-
-
-def _member(owner: object, name: str) -> Any:
-    """A lazy module would import what it is asked for."""
-    return vars(owner).get(name) if isinstance(owner, ModuleType) else getattr(owner, name, None)
+SKIPPED = Diversion(do_nothing)

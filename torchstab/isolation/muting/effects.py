@@ -18,18 +18,14 @@ from urllib.response import addinfourl
 
 from torch.utils.data import DataLoader
 
-from torchstab.isolation.muting.diversions import Diversion, Function, Muting
-from torchstab.isolation.muting.files import SKIPPED, refused
+from torchstab.isolation.muting.diversions import SKIPPED, Diversion, Function, Muting
+from torchstab.isolation.muting.files import refused
 from torchstab.isolation.muting.threads import adopt, call_without_waiting
 from torchstab.isolation.stand_ins import ADVICE, refuse
 
 _REFUSED_IN_OS = ("chdir", "fchdir", "execv", "execve", "killpg", "posix_spawn", "posix_spawnp")
 # It reads its input to the end, so that whoever writes to it meets no broken pipe.
 _IDLE = [sys.executable, "-ISc", "import sys\nwhile sys.stdin.buffer.read(65536): pass"]
-
-
-def _as_usual(muting: Muting, function: Function, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 def _iterate(muting: Muting, iterate: Function, loader: DataLoader[Any]) -> Any:
@@ -71,13 +67,11 @@ def _start_process(muting: Muting, start: Function, process: Any) -> None:
     """A forked process stays muted. A pool's workers get no tasks from a shadow."""
     target = getattr(process._target, "__module__", None)
     method = process._start_method or sys.modules["multiprocessing"].get_start_method()
-    if target == "multiprocessing.pool":
-        start(process)
-    elif method == "fork":
+    if target != "multiprocessing.pool":
+        if method != "fork":
+            refuse(f"Training starts a process, which a shadow would repeat. {ADVICE}", muting)
         process.run = muting.resumed(process.run)
-        start(process)
-    else:
-        muting.resumed(refuse)(f"Training starts a process, which a shadow would repeat. {ADVICE}")
+    start(process)
 
 
 def _popen(muting: Muting, init: Function, process: object, args: Any, *a: Any, **k: Any) -> None:
@@ -119,10 +113,9 @@ def _urllib(muting: Muting, open_: Function, opener: object, url: Any, *a: Any, 
 def _send(muting: Muting, send: Function, channel: socket.socket, data: bytes, *a: Any) -> Any:
     if channel.type == socket.SOCK_DGRAM:
         return len(data)
-    if not channel.getpeername():  # One of a pair, by which an event loop wakes itself.
+    if not (peer := channel.getpeername()):  # One of a pair, by which an event loop wakes itself.
         return send(channel, data, *a)
-    message = f"Training sends data to {channel.getpeername()}, and so would a shadow. {ADVICE}"
-    return muting.resumed(refuse)(message)
+    refuse(f"Training sends data to {peer}, and so would a shadow. {ADVICE}", muting)
 
 
 def _connect(muting: Muting, connect: Function, channel: socket.socket, address: Any) -> Any:
@@ -163,7 +156,7 @@ EFFECTS = {
     **{f"os:{name}": Diversion(refused) for name in _REFUSED_IN_OS},
     "builtins:input": Diversion(refused),
     "ssl:SSLSocket.send": Diversion(_send),
-    "warnings:_showwarnmsg": Diversion(_as_usual),
+    "warnings:_showwarnmsg": Diversion(None),
     **dict.fromkeys(
         [
             *(f"logging:Logger.{name}" for name in ("handle", "addHandler", "removeHandler")),

@@ -6,19 +6,20 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Callable
-from contextlib import closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import unquote, urlsplit
+from weakref import WeakMethod
 
-from torchstab.isolation.muting.diversions import Diversion, Function, Muting, unmuted
+from torchstab.isolation.muting.diversions import SKIPPED, Diversion, Function, Muting, unmuted
 from torchstab.isolation.muting.overlay import LARGEST_COPY, AnyPath, Overlay, resolve
 from torchstab.isolation.stand_ins import ADVICE, refuse
 from torchstab.isolation.torch_internals import NATIVE_READERS, NATIVE_WRITERS
 
-watchers: list[Callable[[AnyPath, bool], None]] = []
+watchers: list[WeakMethod[Function]] = []
 """Each is told of a file before any code but a copy's changes it, and whether that removes it."""
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
@@ -34,14 +35,14 @@ def _announce(path: Any, is_removed: bool = False) -> None:
     """Tell the watchers of a file that this thread is about to change."""
     if watchers and is_path(path):
         with unmuted(), suppress(OSError, ValueError):  # The caller is about to meet that too.
-            for watcher in list(watchers):
+            for watcher in filter(None, [reference() for reference in list(watchers)]):
                 watcher(path, is_removed)
 
 
 def refused(muting: Muting, function: Function, *args: Any, **kwargs: Any) -> Any:
     """In the place of a function that cannot be made harmless."""
     call = f"{function.__name__}({', '.join(map(repr, args[:1]))})"
-    muting.resumed(refuse)(f"Training calls {call}, which a shadow would repeat. {ADVICE}")
+    refuse(f"Training calls {call}, which a shadow would repeat. {ADVICE}", muting)
 
 
 def _is_own(disk: Overlay, descriptor: int) -> bool:
@@ -203,16 +204,8 @@ class _Entry:
         return lambda follow_symlinks=True: method()
 
 
-class _Entries(list[_Entry]):
-    """As what `os.scandir` returns."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __next__(self) -> _Entry:
-        if not self:
-            raise StopIteration
-        return self.pop(0)
+class _Entries(chain[_Entry], AbstractContextManager[Any]):
+    """As the iterator that `os.scandir` returns."""
 
     def close(self, *_: object) -> None:
         pass
@@ -292,11 +285,6 @@ def _native(default_mode: str, mode_at: int | None = None) -> Diversion:
     return Diversion(instead, None if (default_mode, mode_at) == ("r", None) else notice)
 
 
-def _skip(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
-SKIPPED = Diversion(_skip)
 _READER, _WRITER = _native("r"), _native("w")
 
 FILES = {

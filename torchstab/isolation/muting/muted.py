@@ -20,8 +20,9 @@ import torch
 
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.muting.diversions import (
+    DIVERTED,
     Diversion,
-    Diversions,
+    Diverted,
     Function,
     LoaderChoice,
     Muting,
@@ -33,9 +34,12 @@ from torchstab.isolation.muting.effects import EFFECTS
 from torchstab.isolation.muting.files import FILES
 from torchstab.isolation.muting.overlay import Overlay
 from torchstab.isolation.muting.threads import release_threads, turn_of
+from torchstab.isolation.patches import class_attribute
 from torchstab.isolation.stand_ins import ADVICE, TRACKERS, StandIn
 
 _THREAD_SECONDS = 2.0
+_IMPORT = "_frozen_importlib:_find_and_load"
+_NOT_SEARCHED = ("_io", "nt", "posix", "_signal")  # Python's own imports go through these.
 
 
 class _MutedPackage(ModuleType):
@@ -53,13 +57,20 @@ class _MutedPackage(ModuleType):
 
 
 class _Installation:
-    """All that muting changes in the process, from the first `__enter__` to the last `__exit__`."""
+    """All that muting changes in the process, from the first `__enter__` to the last `__exit__`.
+
+    The functions to divert are listed as `"module:qualified.name"`. A module is looked into once it
+    has been imported, and its function is diverted under every name that any module has for it.
+    """
 
     def __init__(self) -> None:
-        imports = {"_frozen_importlib:_find_and_load": Diversion(self._import)}
-        self.diversions = Diversions({**FILES, **EFFECTS, **imports})
+        self._table = FILES | EFFECTS | {_IMPORT: Diversion(self._import)}
         self._lock = threading.RLock()
         self._holders = 0
+        self._modules = 0  # How many were imported when the diversions were last applied.
+        self._aliases: dict[str, tuple[int, list[str]]] = {}
+        self._methods: set[tuple[type, str]] = set()
+        self._patches = ExitStack()
         self._interrupted: list[Muting] = []
 
     def __enter__(self) -> None:
@@ -67,7 +78,7 @@ class _Installation:
             self._holders += 1
             if self._holders == 1:
                 gc.callbacks.append(self._collecting)
-            if self._holders == 1 or self.diversions.has_new_modules:
+            if self._modules != len(sys.modules):
                 self._apply()
 
     def __exit__(self, *_: object) -> None:
@@ -75,19 +86,56 @@ class _Installation:
             self._holders -= 1
             if not self._holders:
                 gc.callbacks.remove(self._collecting)
-                self.diversions.undo()
+                for variables, name, diverted in self._variables():
+                    variables[name] = diverted.__wrapped__
+                self._patches.close()
+                self._modules, self._methods = 0, set()
                 _change_trackers(_MutedPackage, ModuleType)
                 release_threads()
 
+    def prepare(self) -> None:
+        """Add each module's function to `DIVERTED`, if it has been imported by now."""
+        for target, diversion in self._table.items():
+            owner, name = _owner_and_name(target)
+            function = vars(owner).get(name) if isinstance(owner, ModuleType) else None
+            if callable(function) and id(function) not in DIVERTED:
+                diverted = Diverted(function, diversion.wrap(function))
+                DIVERTED[id(function)] = DIVERTED[id(diverted)] = diverted
+                self._aliases.clear()
+
     def _apply(self) -> None:
-        self.diversions.apply()
+        """Divert all that is not diverted yet."""
+        self.prepare()
+        self._modules = len(sys.modules)
+        for variables, name, diverted in self._variables():
+            variables[name] = diverted
+        for target, diversion in self._table.items():
+            cls, name = _owner_and_name(target)
+            if isinstance(cls, type) and (cls, name) not in self._methods and hasattr(cls, name):
+                self._methods.add((cls, name))
+                method = diversion.wrap(getattr(cls, name))
+                self._patches.enter_context(class_attribute(cls, name, method))
         _change_trackers(ModuleType, _MutedPackage)
+
+    def _variables(self) -> Iterator[tuple[dict[str, Any], str, Diverted]]:
+        """The variables of all modules that hold a `Diverted` or its original."""
+        for home, module in list(sys.modules.items()):
+            if not issubclass(type(module), ModuleType) or home in _NOT_SEARCHED:
+                continue
+            variables = object.__getattribute__(module, "__dict__")
+            if self._aliases.get(home, (None,))[0] != len(variables):  # It is new, or has grown.
+                has_any = not DIVERTED.keys().isdisjoint(map(id, variables.values()))
+                found = list(variables.items()) if has_any else ()
+                self._aliases[home] = len(variables), [n for n, f in found if id(f) in DIVERTED]
+            for name in self._aliases[home][1]:
+                if (diverted := DIVERTED.get(id(variables.get(name)))) is not None:
+                    yield variables, name, diverted
 
     def _import(self, muting: Muting, find_and_load: Function, *args: Any) -> Any:
         """A module is imported once for all, so it runs unmuted. It may bring writers with it."""
         module = find_and_load(*args)
         with self._lock:
-            if self._holders and self.diversions.has_new_modules:
+            if self._holders and self._modules != len(sys.modules):
                 self._apply()
         return module
 
@@ -98,6 +146,16 @@ class _Installation:
             state.muting = None
         elif phase == "stop" and self._interrupted:
             state.muting = self._interrupted.pop()
+
+
+def _owner_and_name(target: str) -> tuple[Any, str]:
+    home, _, path = target.partition(":")
+    *classes, name = path.split(".")
+    owner: Any = sys.modules.get(home)
+    for each in classes:
+        is_module = isinstance(owner, ModuleType)  # A lazy one would import what it is asked for.
+        owner = vars(owner).get(each) if is_module else getattr(owner, each, None)
+    return owner, name
 
 
 def _change_trackers(old: type, new: type) -> None:

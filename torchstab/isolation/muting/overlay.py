@@ -74,7 +74,7 @@ class EarlierFiles:
 
 
 class Overlay:
-    """Keeps what a copy writes in a temporary folder. Call its methods unmuted.
+    """Keeps what a copy writes in a temporary folder. Use it unmuted, except to close it.
 
     What is about to change is first copied there, and the system then does the operation itself,
     or raises its own error. Only where the model alone made a file is that file not missed.

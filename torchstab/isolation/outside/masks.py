@@ -5,20 +5,19 @@ from __future__ import annotations
 import io
 import itertools
 import queue
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial, wraps
 from types import MethodType
 from typing import Any
 
 import numpy as np
 
-from torchstab.isolation.muting.diversions import diverted_version, state
+from torchstab.isolation.muting.diversions import DIVERTED, Diverted, state
+from torchstab.isolation.outside.places import LARGE_BYTES, Contents, Place
 from torchstab.isolation.stand_ins import StandIn, is_output
 from torchstab.isolation.torch_internals import LoaderIterator
 from torchstab.isolation.walk import Found, dictionary_of
 
-LARGE_BYTES = 2**22
-"""An array beyond this is compared at each step only if the code is seen to write to it."""
 CACHED = type(cache(len))
 
 _USES_THE_MODEL = (
@@ -36,8 +35,8 @@ def mask_for(found: Found, is_trained: bool, is_written: bool) -> object:
     item = found.value
     if is_trained:
         return StandIn(item, found.name, _USES_THE_MODEL, is_mask=True)
-    if (diverted := diverted_version(item)) is not found.value:
-        return diverted
+    if id(item) in DIVERTED and type(item) is not Diverted:  # It was stored before the fit.
+        return DIVERTED[id(item)]
     if is_output(item) or found.is_a(queue.Queue, io.StringIO, io.BytesIO):
         return StandIn(item, found.name, is_mask=True)
     if type(item) is CACHED:
@@ -84,3 +83,16 @@ def replacing(replacements: Mapping[int, Any]) -> Callable[[Any], Any]:
         return item
 
     return replace
+
+
+def holders(places: Iterable[Place], ids: Iterable[int]) -> list[Place]:
+    """The places that refer to one of the objects with these ids."""
+    if not (anything := dict.fromkeys(ids, StandIn())):
+        return []
+    replace = replacing(anything)
+    return [p for p in places if any(replace(item) is not item for item in p.objects(p.saved))]
+
+
+def replaced(contents: Contents, places: list[Place], replace: Callable[[Any], Any]) -> Contents:
+    """`contents`, with `replace` applied in `places`. One that it lacks has its present content."""
+    return contents | {p: p.mapped(contents.get(p, p.saved), replace) for p in places}

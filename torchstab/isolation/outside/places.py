@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from torchstab.isolation.equality import are_equal
-from torchstab.isolation.outside.masks import LARGE_BYTES
 from torchstab.isolation.sharing import can_copy_lazily
 from torchstab.isolation.torch_internals import version_of
 from torchstab.isolation.walk import BULK, SCALARS, Found
@@ -21,8 +20,11 @@ from torchstab.isolation.weights import copy_on_write, same_memory, stored_value
 
 Content = Any
 """What a place held at one time. It is never changed."""
+Contents = dict["Place", Content]
 
 ABSENT: Any = object()
+LARGE_BYTES = 2**22
+"""An array beyond this is compared at each step only if the code is seen to write to it."""
 
 
 class Place:
@@ -36,10 +38,10 @@ class Place:
 
     can_restore: bool = True
 
-    def __init__(self, found: Found, target: Any) -> None:
+    def __init__(self, found: Found, target: Any, key: str = "") -> None:
         self.name, self.last_name = found.name, found.last_name
-        self.spot: Hashable = id(target)
-        self.target = target
+        self.spot: Hashable = (id(target), key) if key else id(target)
+        self.target, self.key = target, key
         self.saved: Content = self.read()
 
     @property
@@ -57,7 +59,7 @@ class Place:
 
     def has_changed(self) -> bool:
         """Whether it no longer holds what is saved."""
-        return not self.same(self.read(), self.saved)
+        return not self.same(self.target, self.saved)
 
     def reset(self, content: Content) -> None:
         """Give it `content`, and do not count that as a change."""
@@ -88,11 +90,6 @@ class Place:
 
 class Entry(Place):
     """One key of a namespace: a global variable."""
-
-    def __init__(self, found: Found, target: Any, key: str) -> None:
-        self.key = key
-        super().__init__(found, target)
-        self.spot = id(target), key
 
     def read(self) -> Content:
         return self.target.get(self.key, ABSENT)
@@ -269,9 +266,6 @@ class TableValues(Place):
 
     def write(self, content: Content) -> None:
         self.target._update_inplace(content.copy())
-
-    def has_changed(self) -> bool:
-        return not self.same(self.target, self.saved)
 
 
 class TensorValues(Place):

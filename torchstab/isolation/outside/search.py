@@ -22,14 +22,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from torchstab.isolation.code import FRAMEWORKS, functions_of, is_framework, names_of, package_of
+from torchstab.isolation.code import FRAMEWORKS, is_framework, names_of, package_of
 from torchstab.isolation.copying import LARGE, THREAD_CONTROLS, copy_count
 from torchstab.isolation.muting.diversions import Diverted
 from torchstab.isolation.outside import places
 from torchstab.isolation.outside.masks import CACHED, mask_for
 from torchstab.isolation.outside.owners import TRAINED, Owners, is_function
 from torchstab.isolation.randomness import GENERATOR_TYPES
-from torchstab.isolation.stand_ins import is_output
+from torchstab.isolation.stand_ins import StandIn, is_output
 from torchstab.isolation.torch_internals import COMPILERS, MODULE_BOOKKEEPING, MODULE_PARTS
 from torchstab.isolation.walk import (
     BULK,
@@ -42,6 +42,7 @@ from torchstab.isolation.walk import (
     enclosed_by,
     is_link,
     items_of,
+    members_of,
     parts_of,
     paths_among,
     slots_of,
@@ -76,7 +77,7 @@ class Search:
         masks: What a copy sees in the place of some objects, by their ids.
         masked: Those objects.
         private: Makes a copy's own version of some others, which cannot be put back in place.
-        thread_controls: The threads and events, which a scoring copy must leave alone.
+        thread_controls: Makes a stand-in for each thread and event, for a scoring copy.
         shared: The objects that have a place, which copies should refer to as they are.
         weights: The parameters and buffers of the modules among them.
         paths: The paths among them, and in the code.
@@ -98,7 +99,7 @@ class Search:
         self.masks: dict[int, object] = {}
         self.masked: dict[int, Found] = {}
         self.private: dict[int, Callable[[], object]] = {}
-        self.thread_controls: dict[int, object] = {}
+        self.thread_controls: dict[int, Callable[[], object]] = {}
         self.shared: dict[int, object] = {}
         self.generators: list[object] = []
         self.weights: list[Tensor] = []
@@ -145,7 +146,7 @@ class Search:
         if mask is not None:
             return [(found.key, found.value.__wrapped__)] if type(found.value) is CACHED else ()
         if found.is_a(*THREAD_CONTROLS):
-            self.thread_controls[key] = found.value
+            self.thread_controls[key] = partial(StandIn, found.value)
         parts = list(self._enter(found))
         if any(id(value) in owners.trained for _, value in parts):
             self._unshared.update(id(each.value) for each in found.path)
@@ -190,11 +191,10 @@ class Search:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
             self._add(Found(cell, name), places.Slot, cell, "cell_contents")
-        own = {name: getattr(function, name) for name in ("__kwdefaults__", "__dict__")}
         if any(type(value) not in SCALARS for value in function.__defaults__ or ()):
             self._add(found, places.Slot, function, "__defaults__", is_shared=False)
-        parts = [*enclosed_by(function), *self._globals_of(function)]
-        return [*parts, *((function.__name__, value) for value in own.values() if value)]
+        own = [(function.__name__, d) for d in (function.__kwdefaults__, vars(function)) if d]
+        return [*enclosed_by(function), *self._globals_of(function), *own]
 
     def _globals_of(self, function: FunctionType) -> Parts:
         scope, parts = function.__globals__, []
@@ -221,21 +221,17 @@ class Search:
 
     def _class(self, cls: type) -> Parts:
         if not self._owners.is_users(cls.__module__) or issubclass(cls, enum.Enum):
-            return ()
+            return
         self._add(Found(cls), places.ClassAttributes, cls, is_shared=False)
-        parts: list[tuple[Any, object]] = [("__base__", base) for base in cls.__bases__]
         is_data = _is_data_class(cls)
         is_built = is_data or cls in self._owners.classes or issubclass(cls, nn.Module)
-        for name, member in list(vars(cls).items()):
-            functions = functions_of(member)
-            if (is_built and name in _NOT_RUN) or (name.startswith("__") and not functions):
+        for name, member in members_of(cls):
+            if is_built and name in _NOT_RUN:
                 continue
-            for value in functions or [member]:
-                if is_data:
-                    self._when_named(Found(value, name, Found(cls)))
-                else:
-                    parts.append((name, value))
-        return parts
+            if is_data and name != "__base__":
+                self._when_named(Found(member, name, Found(cls)))
+            else:
+                yield name, member
 
     def _tensor(self, found: Found) -> None:
         tensor = found.value
@@ -245,7 +241,7 @@ class Search:
         if is_weight and (found.is_a(nn.Parameter) or tensor.numel() >= LARGE):
             self.weights.append(tensor)
         is_suspect = is_weight or self._is_written(found)
-        self._add(found, lambda f, t: places.TensorValues(f, t, is_suspect), tensor)
+        self._add(found, partial(places.TensorValues, is_suspect=is_suspect), tensor)
         if tensor.is_leaf and tensor.requires_grad:
             self._add(found, places.Slot, tensor, "grad")
             if tensor.grad is not None:

@@ -6,7 +6,8 @@ places hold that copy's contents. Closing the view puts the model's contents bac
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,15 +15,13 @@ from torch import Tensor, nn
 
 from torchstab.isolation.copying import LARGE
 from torchstab.isolation.muting.threads import models_threads
-from torchstab.isolation.outside.masks import replacing
+from torchstab.isolation.outside.masks import holders, replaced, replacing
 from torchstab.isolation.outside.owners import Owners
-from torchstab.isolation.outside.places import ABSENT, Content, Place
+from torchstab.isolation.outside.places import ABSENT, Contents, Place
 from torchstab.isolation.outside.search import Search
 from torchstab.isolation.sharing import SharedWeights, has_storage
 from torchstab.isolation.signals import signal_handlers
 from torchstab.isolation.walk import SCALARS, reachable
-
-Contents = dict[Place, Content]
 
 
 @dataclass
@@ -62,15 +61,14 @@ class OutsideState:
         self.callables: dict[object, object] = {}
         self.data: list[object] = []
         self.places: dict[Hashable, Place] = {}
-        self.is_stale = False
         self.now = Moment()
         self.weights = SharedWeights()
         self._concurrent: tuple[object, set[Hashable]] = None, set()
         self._masked: list[Place] = []
         self._shown: list[Contents] = []  # For each view that is open, what it has to put back.
-        self.data_search = Search(Owners(()), (), (), None)
         self.search_again(afresh=True)
-        self._share(b for b in self.inside.weights.values() if _is_large(b))
+        tensors = (each for each in self.inside.weights.values() if isinstance(each, Tensor))
+        self._share(each for each in tensors if has_storage(each) and each.numel() >= LARGE)
 
     @property
     def shows_a_copy(self) -> bool:
@@ -85,9 +83,8 @@ class OutsideState:
             self._share(p for p in self.inside.weights.values() if isinstance(p, nn.Parameter))
         self.search = self._search()
         self.weights.add(self.search.weights)
-        self.places = {k: self.places.get(k) or make() for k, make in self.search.spots.items()}
+        self._watch(self.search, kept={})
         self.is_stale = False
-        self._masked = holders(self.places.values(), self.search.masks)
 
     def record(self) -> Moment:
         """Note what has changed since the last call, and return the present moment."""
@@ -95,7 +92,11 @@ class OutsideState:
             if self._shown:
                 self._shown[-1].update(changed | self._shown[-1])
             else:
-                self.is_stale = self.is_stale or any(map(_has_new_objects, changed.items()))
+                self.is_stale = self.is_stale or any(
+                    type(item) not in SCALARS and item is not ABSENT
+                    for place, old in changed.items()
+                    for item in place.added(old, place.saved)
+                )
                 self.now.held, self.now.next = changed, Moment()
                 self.now = self.now.next
         return self.now
@@ -103,8 +104,7 @@ class OutsideState:
     def open_view(self, contents: Contents, replace: Callable[[Any], Any] | None = None) -> None:
         """Open a view in which the places hold `contents`, and `replace` has masked objects."""
         if replace is not None and self._masked:
-            masked = {p: p.mapped(contents.get(p, p.saved), replace) for p in self._masked}
-            contents = contents | masked
+            contents = replaced(contents, self._masked, replace)
         self._shown.append({place: place.saved for place in contents})
         for place, content in contents.items():
             place.reset(content)
@@ -117,17 +117,28 @@ class OutsideState:
             place.reset(content)
         return written
 
-    def widen(self) -> tuple[Search, Callable[[], None]]:
-        """Also watch what only the open view leads to, until the second result is called."""
-        before, search = (self.places, self._masked), self._search()
-        added = {key: make() for key, make in search.spots.items() if key not in self.places}
-        self.places = self.places | added
-        self._masked = holders(self.places.values(), search.masks)
+    @contextmanager
+    def throwaway_view(self, own: Contents) -> Iterator[None]:
+        """Show a shadow's `own` contents to a short-lived copy, and undo all that it changes."""
+        search = self.search
+        with ExitStack() as stack:
+            if own:
+                self.open_view(own)
+                stack.callback(self.close_view)
+            if self.shows_a_copy:  # A copy's values may lead to objects that the model's do not.
+                stack.callback(setattr, self, "places", self.places)
+                stack.callback(setattr, self, "_masked", self._masked)
+                search = self._search()
+                self._watch(search, kept=self.places)
+            private = self.with_own_copies({}, search.private | search.thread_controls)
+            self.open_view(private, replacing(search.masks))
+            stack.callback(self.close_view)
+            yield
 
-        def narrow() -> None:
-            self.places, self._masked = before
-
-        return search, narrow
+    def with_own_copies(self, own: Contents, makers: Mapping[int, Callable[[], Any]]) -> Contents:
+        """`own`, with newly made objects in the place of those whose ids are in `makers`."""
+        made = {key: make() for key, make in makers.items()}
+        return replaced(own, holders(self.places.values(), made), replacing(made))
 
     def is_written_concurrently(self, place: Place) -> bool:
         """Whether a signal's handler or a thread can get at `place`, and training only reads it."""
@@ -154,34 +165,13 @@ class OutsideState:
     def _search(self) -> Search:
         return Search(self.inside, self.callables.values(), self.data, self.data_search)
 
+    def _watch(self, search: Search, kept: dict[Hashable, Place]) -> None:
+        """Watch the places of `search`, beside those that are `kept`."""
+        self.places = kept | {k: self.places.get(k) or make() for k, make in search.spots.items()}
+        self._masked = holders(self.places.values(), search.masks)
+
     def _poll(self) -> Contents:
         changed = {place: place.saved for place in self.places.values() if place.has_changed()}
         for place in changed:
             place.saved = place.read()
         return changed
-
-
-def holders(places: Iterable[Place], objects: Mapping[int, object]) -> list[Place]:
-    """The places that refer to one of `objects`."""
-    if not objects:
-        return []
-    replace = replacing(dict.fromkeys(objects, _Probe()))
-    return [p for p in places if any(replace(item) is not item for item in p.objects(p.saved))]
-
-
-class _Probe:
-    def __getattr__(self, name: str) -> _Probe:
-        return self
-
-    def __call__(self) -> None:
-        pass
-
-
-def _is_large(item: object) -> bool:
-    return isinstance(item, Tensor) and has_storage(item) and item.numel() >= LARGE
-
-
-def _has_new_objects(change: tuple[Place, Content]) -> bool:
-    place, old = change
-    new = place.added(old, place.saved)
-    return any(type(item) not in SCALARS and item is not ABSENT for item in new)
