@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import gc
 import io
 import itertools
 import sys
 import types
+import weakref
 from contextlib import closing
 
 import numpy as np
@@ -240,6 +242,55 @@ def test_a_closure_made_anew_is_followed():
             turns.function = a_cell()
             turns.surroundings.include(turns.function)
             assert turns.step(1, 10) == [1, 10]
+
+
+def test_a_closure_made_anew_lets_go_of_its_batch():
+    def made_for(batch):
+        return lambda value: batch.sum() + value
+
+    batches = weakref.WeakSet()
+    with closing(Turns(abs)) as turns:
+        for _ in range(5):
+            batches.add(batch := torch.ones(3))
+            turns.function = made_for(batch)
+            turns.surroundings.include(turns.function)
+            turns.step(1, 10)
+        gc.collect()
+        assert len(batches) == 1
+
+
+class Total:
+    def __init__(self):
+        self.total = 0
+
+    def __call__(self, value):
+        self.total += value
+        return self.total
+
+
+@pytest.mark.parametrize("make", [a_cell, Total, lambda: Total().__call__])
+def test_functions_of_one_kind_that_are_called_in_turn_each_keep_their_state(make):
+    results = []
+    with closing(Turns(abs)) as turns:
+        for function in [make(), make()] * 2:
+            turns.function = function
+            turns.surroundings.include(function)
+            results.append(turns.step(1, 10))
+    assert results == [[1, 10], [1, 10], [2, 20], [2, 20]]
+
+
+def test_a_callback_keeps_its_state_apart_when_another_of_its_class_is_included():
+    class Records:
+        def __init__(self):
+            self.rows = []
+
+    first, second = Records(), Records()
+    with closing(Turns(lambda call: call())) as turns:
+        turns.surroundings.include(first)
+        copy = Forker(turns.surroundings.shared).by_attributes(first)
+        turns.surroundings.include(second)
+        turns.step(lambda: first.rows.append(1), lambda: copy.rows.append(10))
+    assert first.rows == [1]
 
 
 def test_an_object_that_the_module_and_a_global_share_stays_one_object():

@@ -29,6 +29,9 @@ from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.isolation.sandbox import Mark, Sandbox
 from torchstab.isolation.signals import DeferredSignals
 
+_MOST_ALIKE = 8
+"""How many closures of one function, or objects of one class, are followed at a time."""
+
 
 @dataclass
 class SideEffects:
@@ -95,15 +98,14 @@ class Surroundings:
 
     def include(self, *owners: object) -> None:
         """Add code that shadows will call. Call it before `mark`; it is cheap for known code."""
-        known = self._outside.callables
         for owner in owners:
-            # A closure that is made anew for each step takes the place of the last one.
             function = getattr(owner, "__func__", getattr(owner, "func", owner))
             key = function.__code__ if type(function) is FunctionType else type(owner)
-            if key not in known:
+            alike = self._outside.callables.setdefault(key if callable(owner) else id(owner), [])
+            if not alike:
                 self.streams.include(owner)
-            if key not in known or not _is_same_call(known[key], owner):
-                known[key] = owner
+            if not any(_is_same_call(known, owner) for known in alike):
+                alike[:] = [*alike, owner][-_MOST_ALIKE:]
                 self._search_again()
 
     def include_data(self, *owners: object) -> None:
@@ -237,7 +239,7 @@ class Surroundings:
         if outside.shows_a_copy:
             return
         outside.record()
-        outside.search_again(afresh)
+        outside.search_again(afresh, (p for each in self._sandboxes for p in each.contents()))
         self.streams.include(*outside.search.generators)
         for sandbox in self._sandboxes:
             sandbox.after_search()

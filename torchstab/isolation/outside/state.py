@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -48,6 +49,7 @@ class OutsideState:
     """Globals, closures, class attributes and data, which take one copy's values at a time.
 
     Attributes:
+        callables: What shadows call without copying it, by its code or class, oldest first.
         search: The latest search.
         data_search: The search for what reading an example depends on.
         places: By their keys in the search.
@@ -58,7 +60,7 @@ class OutsideState:
 
     def __init__(self, owners: Iterable[object]) -> None:
         self.owners = list(owners)
-        self.callables: dict[object, object] = {}
+        self.callables: dict[object, list[object]] = {}
         self.data: list[object] = []
         self.places: dict[Hashable, Place] = {}
         self.now = Moment()
@@ -75,13 +77,25 @@ class OutsideState:
         """Whether the places hold a copy's values, and not the model's."""
         return bool(self._shown)
 
-    def search_again(self, afresh: bool = False) -> None:
-        """Search again. With `afresh`, also through the owners and the data."""
+    def search_again(self, afresh: bool = False, in_use: Iterable[Place] = ()) -> None:
+        """Search again.
+
+        Args:
+            afresh: Also go through the owners and the data.
+            in_use: The places in which some shadow has a value of its own.
+        """
         if afresh:
             self.data_search = Search(Owners(()), (), self.data, None)
             self.inside = Owners(self.owners, self.data_search.spots)
             self._share(p for p in self.inside.weights.values() if isinstance(p, nn.Parameter))
+        # A closure that is made anew for each step takes the place of the last one, and lets go of
+        # its batch. But several that are called in turn must each keep their state.
+        known, self.callables = self.callables, {k: v[-1:] for k, v in self.callables.items()}
         self.search = self._search()
+        has_older = any(len(alike) > 1 for alike in known.values())
+        if has_older and any(place.spot not in self.search.spots for place in in_use):
+            self.callables = known
+            self.search = self._search()
         self.weights.add(self.search.weights)
         self._watch(self.search, kept={})
         self.is_stale = False
@@ -163,7 +177,7 @@ class OutsideState:
         self.weights.add(frozen, trained)
 
     def _search(self) -> Search:
-        return Search(self.inside, self.callables.values(), self.data, self.data_search)
+        return Search(self.inside, chain(*self.callables.values()), self.data, self.data_search)
 
     def _watch(self, search: Search, kept: dict[Hashable, Place]) -> None:
         """Watch the places of `search`, beside those that are `kept`."""
