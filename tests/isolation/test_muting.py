@@ -214,12 +214,29 @@ def test_folders_are_made_and_removed():
     }
 
 
+def test_a_shadow_scans_a_folder_as_the_model_does():
+    def scan(name):
+        Path(name).touch()
+        with os.scandir() as entries:
+            first = next(entries)
+            return first.name, first.is_file(), list(entries)
+
+    assert run(scan, ("model", "shadow")) == [[("model", True, []), ("shadow", True, [])]]
+
+
 def test_nothing_stays_diverted_and_no_folder_is_left(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
     before = builtins.open, os.stat, replace, sys.stdout, torch._C.PyTorchFileWriter
     run(renamed, *STEPS)
     assert (builtins.open, os.stat, replace, sys.stdout, torch._C.PyTorchFileWriter) == before
     assert os.listdir(tempfile.tempdir) == []
+
+
+def test_a_variable_that_was_given_a_function_during_the_fit_holds_the_real_one(monkeypatch):
+    monkeypatch.setitem(sys.modules, "settings", settings := types.ModuleType("settings"))
+    with closing(Turns(abs)):
+        settings.remove = os.remove
+    assert settings.remove is os.remove
 
 
 def test_a_step_searches_no_module_again(monkeypatch):

@@ -9,10 +9,9 @@ from functools import cache, cached_property, lru_cache, partialmethod
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType
 
-_CORE = ("builtins", "lightning", "numpy", "pytorch_lightning", "torch", "torchmetrics")
 FRAMEWORKS = frozenset(
     {
-        *_CORE,
+        *("builtins", "lightning", "numpy", "pytorch_lightning", "torch", "torchmetrics"),
         *("accelerate", "datasets", "diffusers", "lightning_fabric", "peft", "timm"),
         *("huggingface_hub", "safetensors", "tokenizers"),
         *("torchaudio", "torchstab", "torchvision", "transformers", "trl"),

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
+from torchstab.isolation.copying import LARGE
 from torchstab.isolation.stand_ins import is_output
 from torchstab.isolation.torch_internals import (
     MODULE_BOOKKEEPING,
@@ -39,7 +40,6 @@ Fingerprint = dict[str, Any]
 _NOT_ENTERED = (nn.Module, Optimizer, Dataset, DataLoader, Tensor, type, ModuleType, FunctionType)
 _MAX_ITEMS = 100
 _SAMPLE = 1024
-_LARGE = 2**16
 _NORMS = "the norms"
 # What nn.Module and Lightning keep for themselves.
 BOOKKEEPING = MODULE_BOOKKEEPING | {
@@ -102,7 +102,7 @@ def fingerprint(
                     summary[path] = list(map(_trace, value)) if is_list else _trace(value)
     for name, tensor in tensors.items():
         tensors[name] = values = stored_values(tensor)
-        if values.numel() > _LARGE and not (tensor.requires_grad or name.endswith(".grad")):
+        if values.numel() > LARGE and not (tensor.requires_grad or name.endswith(".grad")):
             summary[name], tensors[name] = version_of(tensor), _sample(values)
     summary[_NORMS] = _Norms(list(tensors), _norms(list(tensors.values())))
     return summary

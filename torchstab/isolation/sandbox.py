@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -61,14 +61,16 @@ class Sandbox:
         streams: RandomStreams,
         writers: UnknownWriters,
         copies: Mapping[int, object],
-        on_close: Callable[[Sandbox], None],
+        open_sandboxes: list[Sandbox],
     ) -> None:
         self.disk = Overlay()
         self._outside, self._streams, self._writers = outside, streams, writers
-        self._copies, self._on_close = copies, on_close
+        self._copies, self._open_sandboxes = copies, open_sandboxes
         self._own: Contents = {}
         self._written: set[Place] = set()
         self._seen = outside.record()  # The model's changes until then are accounted for.
+        self.after_search()
+        open_sandboxes.append(self)
 
     @contextmanager
     def turn(self, start: Mark, choose_loader: LoaderChoice | None = None) -> Iterator[None]:
@@ -181,7 +183,8 @@ class Sandbox:
     def close(self) -> None:
         """Drop the shadow's own state and files."""
         end_threads(self.disk)
-        self._on_close(self)
+        if self in self._open_sandboxes:
+            self._open_sandboxes.remove(self)
         self._own = {}
         self.disk.close()
 

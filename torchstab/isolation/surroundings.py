@@ -161,11 +161,8 @@ class Surroundings:
         self._search_again(afresh=forker is None)
         inside = self._outside.inside
         copies = {} if forker is None else forker.copies_of(inside.trained | inside.objects)
-        sandbox = Sandbox(self._outside, self.streams, self._writers, copies, self._forget)
-        sandbox.after_search()
-        self._sandboxes.append(sandbox)
         self._start_watching()
-        return sandbox
+        return Sandbox(self._outside, self.streams, self._writers, copies, self._sandboxes)
 
     @contextmanager
     def scratch(self, like: Sandbox | None = None) -> Iterator[None]:
@@ -243,9 +240,6 @@ class Surroundings:
         self.streams.include(*outside.search.generators)
         for sandbox in self._sandboxes:
             sandbox.after_search()
-
-    def _forget(self, sandbox: Sandbox) -> None:
-        self._sandboxes = [each for each in self._sandboxes if each is not sandbox]
 
     def _before_write(self, path: AnyPath, is_removed: bool) -> None:
         """A shadow must find a file as it was before the model's code changed it."""
