@@ -13,9 +13,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from torchstab.data.digests import as_array, as_numbers, digest, digest_bytes, fields
-from torchstab.data.fetching import DataState, progress
-from torchstab.data.sketches import sketch_numbers, sketch_symbols
-from torchstab.data.tensor_datasets import tensors_of
+from torchstab.data.fetching import progress, read_alike, tensors_of
+from torchstab.data.sketches import sketch
 from torchstab.data.training import TrainingData
 from torchstab.data.windows import traces_of
 from torchstab.swaps import Key
@@ -27,7 +26,6 @@ _WORTH_WORKERS = 10_000
 _LABEL_PATHS = ("/1", "/label", "/labels", "/target", "/y")
 
 
-@dataclass
 class ExampleLayout:
     """The parts of an example, by path, as a few examples show them.
 
@@ -37,38 +35,27 @@ class ExampleLayout:
         fractions: The single numbers that are not whole, and so no index or id.
         label: The part that stands where a label usually does, if any.
         large: The arrays, pictures and texts of several words, largest first. The label is last.
+        sketched: The parts in which near copies are looked for.
     """
 
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    texts: set[str] = field(default_factory=set)
-    fractions: set[str] = field(default_factory=set)
-    label: str | None = None
-    large: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, examples: Iterable[Any]) -> ExampleLayout:
-        """The layout that `examples` have."""
-        layout, sizes = cls(), defaultdict[str, int](int)
+    def __init__(self, examples: Iterable[Any]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.texts, self.fractions, sizes = set[str](), set[str](), defaultdict[str, int](int)
         for path, part in (each for example in examples for each in fields(example)):
             if (numbers := as_numbers(part)) is None:
                 sizes[path] = max(sizes[path], len(part) if isinstance(part, list | bytes) else 0)
                 continue
-            layout.shapes[path] = numbers.shape
+            self.shapes[path] = numbers.shape
             size = len(part.split()) if isinstance(part, str) else numbers.size
             sizes[path] = max(sizes[path], size)
             if isinstance(part, str):
-                layout.texts.add(path)
+                self.texts.add(path)
             elif size == 1 and not float(numbers.item().real).is_integer():
-                layout.fractions.add(path)
-        layout.label = next((path for path in _LABEL_PATHS if path in sizes), None)
+                self.fractions.add(path)
+        self.label = next((path for path in _LABEL_PATHS if path in sizes), None)
         large = [path for path, size in sizes.items() if size > 1]
-        layout.large = sorted(large, key=lambda path: (path == layout.label, -sizes[path]))
-        return layout
-
-    @property
-    def sketched(self) -> list[str]:
-        """The parts in which near copies are looked for."""
-        return self.large[:1] or sorted(self.fractions - {self.label})
+        self.large = sorted(large, key=lambda path: (path == self.label, -sizes[path]))
+        self.sketched = self.large[:1] or sorted(self.fractions - {self.label})
 
 
 @dataclass
@@ -93,16 +80,10 @@ class ExampleContents:
         whole = cls([label for part in parts for label in part.labels])
         starts = np.cumsum([0, *(len(part.labels) for part in parts)])
         for name, absent in ("digests", 0), ("sketches", 0), ("traces", np.nan):
-            pieces = defaultdict(list)
-            for start, part in zip(starts, parts, strict=False):
-                for key, rows in getattr(part, name).items():
-                    pieces[key].append((start, rows))
-            for key, own in pieces.items():
-                shape = max(rows.shape[1:] for _, rows in own)
-                table = np.full((starts[-1], *shape), absent, own[0][1].dtype)
-                for start, rows in own:
-                    table[start:][tuple(map(slice, rows.shape))] = rows
-                getattr(whole, name)[key] = table
+            tables = [getattr(part, name) for part in parts]
+            for key in dict.fromkeys(key for own in tables for key in own):
+                pieces = {starts[at]: own[key] for at, own in enumerate(tables) if key in own}
+                getattr(whole, name)[key] = _padded(pieces, starts[-1], absent)
         return whole
 
     def digest_of(self, paths: Iterable[str]) -> np.ndarray:
@@ -152,8 +133,7 @@ class ContentsReader:
         return ExampleContents.joined(parts)
 
     def __getitem__(self, keys: Sequence[Key]) -> ExampleContents:
-        examples = DataState(self.dataset).read_alike(self.dataset, keys)
-        return ExampleContents.joined(list(self._of_examples(examples)))
+        return ExampleContents.joined(list(self._of_examples(read_alike(self.dataset, keys))))
 
     def _of_tensors(self, keys: Sequence[Key]) -> ExampleContents:
         tensors = tensors_of(self.dataset, keys) or []
@@ -185,7 +165,8 @@ class ContentsReader:
             found.sketches = dict(enumerate(self._sketches(batches)))
         for path in layout.large[:_MAX_TRACED] if self.traced_steps else ():
             for axis, own in enumerate(zip(*map(traces_of, batches.get(path, ())), strict=False)):
-                found.traces[path, axis] = _padded([each[:, : self.traced_steps] for each in own])
+                pieces = dict(enumerate(each[:, : self.traced_steps] for each in own))
+                found.traces[path, axis] = _padded(pieces, len(found.labels), np.nan)
         return found
 
     def _sketches(self, batches: Mapping[str, list[np.ndarray]]) -> list[np.ndarray]:
@@ -193,10 +174,7 @@ class ContentsReader:
         own = batches[path]
         if others:
             own = [np.column_stack([np.concatenate(batches[each]) for each in (path, *others)])]
-        is_text = path in self.layout.texts
-        are_symbols = (each.ndim == 2 and (is_text or each.dtype == np.int64) for each in own)
-        sketches = (sketch_symbols if found else sketch_numbers for found in are_symbols)
-        by_batch = (sketch(each) for sketch, each in zip(sketches, own, strict=True))
+        by_batch = (sketch(each, is_text=path in self.layout.texts) for each in own)
         return list(map(np.concatenate, zip(*by_batch, strict=False)))
 
 
@@ -220,8 +198,10 @@ def _batches(arrays: Any) -> list[np.ndarray]:
     return [array[None] for array in arrays]
 
 
-def _padded(batches: Sequence[np.ndarray]) -> np.ndarray:
-    table = np.full((sum(map(len, batches)), max(each.shape[1] for each in batches)), np.nan, "f4")
-    for row, batch in enumerate(batches):
-        table[row : row + len(batch), : batch.shape[1]] = batch
+def _padded(pieces: Mapping[int, np.ndarray], rows: int, absent: float) -> np.ndarray:
+    """A table that holds each piece from the row that is its key on, and `absent` elsewhere."""
+    widest = max(pieces.values(), key=lambda piece: piece.shape[1:])
+    table = np.full((rows, *widest.shape[1:]), absent, widest.dtype)
+    for start, piece in pieces.items():
+        table[start:][tuple(map(slice, piece.shape))] = piece
     return table

@@ -37,14 +37,11 @@ class FoldPlan:
     def __init__(self, folds: Folds = 5, seed: int = 0) -> None:
         self.seed = require_count("seed", seed, 0)
         self.folds: int | CrossValidator | list[tuple[list[Key], list[Key]]]
-        if isinstance(folds, str) or getattr(folds, "ndim", None) == 0:
+        is_single = isinstance(folds, str) or getattr(folds, "ndim", None) == 0
+        if is_single or not isinstance(folds, CrossValidator | Iterable):
             self.folds = require_count("folds", folds, 2)
-        elif isinstance(folds, CrossValidator):
-            self.folds = folds
-        elif isinstance(folds, Iterable):
-            self.folds = _listed(folds)
         else:
-            self.folds = require_count("folds", folds, 2)
+            self.folds = folds if isinstance(folds, CrossValidator) else _listed(folds)
 
     def draw(self, data: TrainingData, stored: Sequence[LeaveOut | Swap] = ()) -> Split:
         """Choose the folds. A resumed run goes on by the swaps that it `stored`, if they fit.

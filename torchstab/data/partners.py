@@ -13,8 +13,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from torchstab.data.fetching import Attributes, DataState
-from torchstab.data.tensor_datasets import tensors_of
+from torchstab.data.fetching import DataState, tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.isolation.walk import reachable
 
@@ -43,7 +42,7 @@ def mixes_examples(data: TrainingData) -> bool:
     lengths = {len(dataset), *map(_length, inner)} - {None}
     tables = [
         (attributes, name)
-        for attributes in Attributes(dataset).dictionaries
+        for attributes in DataState(dataset).dictionaries
         for name, value in attributes.items()
         if not isinstance(value, str | bytes) and _length(value) in lengths
     ]

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchstab.data.digests import digest
 from torchstab.data.edits import Edit, Omitting, Replacing
-from torchstab.data.fetching import DataState
+from torchstab.data.fetching import read_alike
 from torchstab.data.survey import survey
 from torchstab.data.training import TrainingData
 from torchstab.swaps import DataChange, Key, Swap
@@ -89,4 +89,4 @@ def _new_places(dataset: Any, data: TrainingData) -> dict[Any, list[int]] | None
 
 
 def _digests(dataset: Any, keys: Sequence[int]) -> list[bytes]:
-    return list(map(digest, DataState(dataset).read_alike(dataset, keys)))
+    return list(map(digest, read_alike(dataset, keys)))

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from torchstab.data.fetching import bytes_of, fetch, reads_in_batches
-from torchstab.data.tensor_datasets import tensors_of
+from torchstab.data.fetching import bytes_of, fetch, reads_in_batches, safe_to_collate, tensors_of
 from torchstab.data.training import TrainingData
 from torchstab.data.unmixing import Unmixing
 from torchstab.isolation.copying import copy_batch
@@ -32,10 +31,9 @@ class Sample:
     """
 
     def __init__(self, data: TrainingData, dataset: Any, keys: Sequence[Key]) -> None:
-        self.data = data
-        self.dataset = dataset
-        self.keys = keys
-        self._state = data.state_of(dataset)
+        self.data, self.dataset, self.keys = data, dataset, keys
+        self._store = data.store(dataset)
+        self._state = self._store.state
         self._cache: dict[tuple[int, ...], Any] = {}
         self._cached_bytes = 0
         self._reading_draws = False
@@ -50,9 +48,8 @@ class Sample:
 
     def is_augmented(self) -> bool:
         """Whether other random draws give other examples."""
-        if self.data.indexed_by_lists or not (
-            self._reading_draws or reads_in_batches(self.dataset)
-        ):
+        may_draw = self._reading_draws or reads_in_batches(self.dataset)
+        if self.data.indexed_by_lists or not may_draw:
             return False
         versions = []
         for seed in (0, 1):
@@ -67,7 +64,7 @@ class Sample:
             batch = self.read(places, places[0], unmixing)
             # Stacking large examples that are in memory anyway is as fast as copying their batch.
             is_cheap = self.data.collate is default_collate and bytes_of(batch) > _LARGE_BATCH
-            is_cheap &= self.data.kept(self.dataset).holds([self.keys[at] for at in places])
+            is_cheap &= self._store.holds([self.keys[at] for at in places])
             if is_cheap or self._cached_bytes > CACHE_BYTES:
                 return batch
             self._cache[key] = batch
@@ -82,7 +79,7 @@ class Sample:
             return batch
         with self._state.preserved(seed):
             if self._are_kept(places, keys):
-                items = [data.kept(self.dataset)[key] for key in keys]
+                items = [self._store.kept[key] for key in keys]
             elif data.indexed_by_lists:
                 items = self.dataset[keys]
             elif reads_in_batches(self.dataset) and not data.items_are_batches:
@@ -90,19 +87,15 @@ class Sample:
             else:
                 found = self._read_each(dict(zip(places, keys, strict=True)), seed)
                 items = [found[place] for place in places]
-            collate = data.collate
             items = items[0] if data.items_are_batches else items
-            # Other collate functions may change, or hand on, the dataset's own objects.
-            if collate is not default_collate:
-                is_repeated = isinstance(items, list) and len(set(places)) < len(places)
-                items = list(map(copy_batch, items)) if is_repeated else copy_batch(items)
+            items = safe_to_collate(items, data.collate, places)
             with unmixing or nullcontext():
-                return collate(items)
+                return data.collate(items)
 
     def _are_kept(self, places: Sequence[int], keys: Sequence[Key]) -> bool:
         """A hook may have changed the data set since it was read, so check a few examples."""
-        kept = self.data.kept(self.dataset)
-        if not kept.holds(keys):
+        kept = self._store.kept
+        if not self._store.holds(keys):
             return False
         checked = {key for at, key in zip(places, keys, strict=True) if at % _CHECKED_ONE_IN == 0}
         checked = checked or set(keys[:1] if not self._cache else ())
@@ -123,7 +116,7 @@ class Sample:
             self._reading_draws = True
         items = {}
         for place, key in keys.items():
-            state.streams.seed(place)
+            state.seed(place)
             items[place] = self.dataset[key]
-        state.streams.seed(seed)
+        state.seed(seed)
         return items

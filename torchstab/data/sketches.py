@@ -15,8 +15,10 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def sketch_numbers(batch: np.ndarray) -> list[np.ndarray]:
+def sketch(batch: np.ndarray, is_text: bool) -> list[np.ndarray]:
     """A short row for each example, close to those of similar ones. Pictures get two such rows."""
+    if batch.ndim == 2 and (is_text or batch.dtype == np.int64):
+        return [_runs_of_three(batch)]
     sides = sorted(np.argsort(batch.shape[1:], kind="stable")[-2:] + 1)
     if batch.size and len(sides) == 2 and min(batch.shape[side] for side in sides) >= 8:
         pictures = np.moveaxis(batch, sides, (-2, -1)).astype(np.float32, copy=False)
@@ -31,14 +33,14 @@ def sketch_numbers(batch: np.ndarray) -> list[np.ndarray]:
     return [np.einsum("nfw,fw->nw", padded.reshape(-1, folds, _WIDTH), _signs(folds))]
 
 
-def sketch_symbols(batch: np.ndarray) -> list[np.ndarray]:
-    """The same for tokens or the bytes of a text, from the runs of three that occur in it."""
+def _runs_of_three(batch: np.ndarray) -> np.ndarray:
+    """For tokens or the bytes of a text: the runs of three that occur in each, hashed."""
     sketches = np.zeros((len(batch), _WIDTH), np.float32)
-    for sketch, row in zip(sketches, batch.astype(np.uint64), strict=True):
+    for counts, row in zip(sketches, batch.astype(np.uint64), strict=True):
         runs = np.unique(((row[:-2] * _MIXER + row[1:-1]) * _MIXER + row[2:]) * _MIXER)
         hashes = (runs >> np.uint64(40)).astype(int)
-        sketch += np.bincount(hashes // 2 % _WIDTH, hashes % 2 * 2 - 1, _WIDTH)
-    return [_of_unit_length(sketches)]
+        counts += np.bincount(hashes // 2 % _WIDTH, hashes % 2 * 2 - 1, _WIDTH)
+    return _of_unit_length(sketches)
 
 
 def _bounded(values: np.ndarray) -> np.ndarray:

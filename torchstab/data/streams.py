@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+import numpy as np
+import torch
+from torch import Tensor
 
 from torchstab.data.fetching import DataState, bytes_of, progress
 from torchstab.data.loaders import has_stages, source_of, untapped_copy
-from torchstab.data.rows import Rows
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
 from torchstab.swaps import Key
@@ -60,19 +62,60 @@ class KeyOf:
         self.function = pickle.loads(state)
 
 
-class StreamReader:
-    """Reads copies of a loader's stream, and leaves the stream itself where it is.
+def rows_of(batch: Any) -> list[Any]:
+    """The examples in a tuple, list or dict of columns, which are tensors, arrays or lists."""
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+    return list(zip(*batch, strict=True))
+
+
+def batch_of(rows: Sequence[Any], pattern: Any) -> Any:
+    """The reverse of `rows_of`. The batch gets the containers of `pattern`."""
+    if isinstance(pattern, Mapping):
+        return {name: _column([row[name] for row in rows], like) for name, like in pattern.items()}
+    pairs = zip(zip(*rows, strict=True), pattern, strict=True)
+    return type(pattern)(_column(values, like) for values, like in pairs)
+
+
+def _column(values: Sequence[Any], like: Any) -> Any:
+    if isinstance(like, Tensor):
+        return torch.stack([torch.as_tensor(value, dtype=like.dtype) for value in values])
+    return np.stack(values) if isinstance(like, np.ndarray) else type(like)(values)
+
+
+class Stream:
+    """The examples of a loader's stream. They are read from copies, and it stays where it is.
+
+    Args:
+        loader: The training loader.
+        example_key: Identifies an example.
+        named: Keys to look for beyond the stream's head.
+        gather: Collects a value from every process of a distributed run.
 
     Attributes:
-        rows: If the stream makes its own batches, how to take them apart. Set by the first read.
+        examples: By key, the first examples and those that were named, until `read_whole`.
+        batch: If the stream makes its own batches, one of them. An example is then a row of one.
     """
 
-    def __init__(self, loader: Any, key_of: KeyOf) -> None:
-        self._loader, self._source, self._key_of = loader, source_of(loader), key_of
-        self.rows: Rows | None = None
+    def __init__(
+        self, loader: Any, example_key: ExampleKey, named: set[Key], gather: Callable[[Any], Any]
+    ) -> None:
+        self._loader, self._source, self._gather = loader, source_of(loader), gather
+        self.key_of, self.is_whole = KeyOf(example_key), False
+        self.batch: Any = None
+        self.examples = _joined(gather(self._head(named)))
 
-    def head(self, named: set[Key]) -> dict[Key, Any]:
-        """The first examples by key, and those in `named`."""
+    def read_whole(self) -> list[Key]:
+        """Add all the other examples, and return the keys in an order that every run finds."""
+        parts, self.is_whole = self._gather(self._whole()), True
+        start = list(islice(parts[0], STREAM_HEAD))
+        has_order = start == list(self.examples)[: len(start)]
+        whole = _joined([*parts, self.examples])
+        self.examples.update(whole)
+        # A stream that shuffles by the clock has no order, and runs must agree on their folds.
+        return list(whole) if has_order else sorted(whole, key=lambda k: (isinstance(k, str), k))
+
+    def _head(self, named: set[Key]) -> dict[Key, Any]:
         head: dict[Key, Any] = {}
         with self._reading() as examples:
             for position, (key, example) in enumerate(islice(examples, STREAM_SEARCH)):
@@ -85,7 +128,7 @@ class StreamReader:
             raise ValueError("The training stream is empty. Pass a dataset that yields examples.")
         return head
 
-    def whole(self) -> dict[Key, Any]:
+    def _whole(self) -> dict[Key, Any]:
         """Every example by key. An endless stream is read until it only repeats itself."""
         whole: dict[Key, Any] = {}
         size = repeats = 0
@@ -110,7 +153,7 @@ class StreamReader:
     @contextmanager
     def _reading(self) -> Iterator[Iterator[tuple[Key, Any]]]:
         state = DataState(self._loader if has_stages(self._loader) else self._source.dataset)
-        items = self._copy(Forker(state.streams.generators))
+        items = self._copy(Forker(state.generators))
         with state.preserved(seed=0):
             yield ((self._checked_key(example), example) for example in self._examples(items))
 
@@ -138,21 +181,25 @@ class StreamReader:
             is_unbatched = self._source.batch_sampler is None
             if not (has_stages(self._loader) or (is_unbatched and self._is_batch(first))):
                 return every
-            self.rows = Rows(first)
-            return chain.from_iterable(map(Rows.of, every))
+            self.batch = first
+            return chain.from_iterable(map(rows_of, every))
         return items
 
     def _is_batch(self, item: Any) -> bool:
         """Whether `example_key` names the rows of `item`, and not `item` as a whole."""
         with suppress(Exception):
-            if isinstance(self._key_of(item), int | str):
+            if isinstance(self.key_of(item), int | str):
                 return False
         with suppress(Exception):
-            return isinstance(self._key_of(Rows.of(item)[0]), int | str)
+            return isinstance(self.key_of(rows_of(item)[0]), int | str)
         return False
 
     def _checked_key(self, example: Any) -> Key:
-        key = self._key_of(example)
+        key = self.key_of(example)
         if not isinstance(key, int | str):
             raise ValueError(f"example_key must return an int or a str; it gave {key!r}.")
         return key
+
+
+def _joined(parts: Sequence[dict[Key, Any]]) -> dict[Key, Any]:
+    return {key: example for part in parts for key, example in part.items()}

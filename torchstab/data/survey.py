@@ -50,12 +50,8 @@ class Survey:
 
     def identify(self, data: TrainingData, dataset: Any, keys: Sequence[Key]) -> list[int]:
         """The `identities` of the examples at `keys` in another data set."""
-        return list(
-            ContentsReader(dataset, ExampleLayout())
-            .read(data, keys)
-            .digest_of(self.identifying)
-            .tolist()
-        )
+        contents = ContentsReader(dataset, ExampleLayout([])).read(data, keys)
+        return list(contents.digest_of(self.identifying).tolist())
 
 
 def survey(data: TrainingData, dataset: Any, search: bool = False) -> Survey:
@@ -78,7 +74,7 @@ def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
     is_small = size <= neighbours.MAX_SEARCHED
     steps = _TRACED_NUMBERS // size if search and not has_gap else 0
     try:
-        layout = ExampleLayout.of(data.spread_examples(dataset, 4))
+        layout = ExampleLayout(data.spread_examples(dataset, 4))
         reader = ContentsReader(dataset, layout, search and is_small and not has_gap, steps)
         contents = reader.read(data, data.candidates)
     except Exception as error:

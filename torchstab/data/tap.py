@@ -174,7 +174,9 @@ class Tap:
             return self._gate.guarded(self._by_rows(iterator) if self._taps_output else iterator)
 
     def _by_rows(self, batches: Iterator[Any]) -> Iterator[Any]:
-        bundle = SwappingCollate(_unchanged, False, self._swaps, self._data, self._demand)
+        # The last stage gives finished batches, as a stream does to a loader that does no more.
+        loader = DataLoader(self._data.dataset, batch_size=None, collate_fn=_unchanged)
+        bundle = SwappingCollate(loader, self._swaps, self._data, self._demand)
         own = self._new_pass(bundle)
         for batch in batches:
             yield self._unbundle(own, bundle(batch))
@@ -192,10 +194,9 @@ def iterator_of_bundles(
     if loader.num_workers:
         demand.share_with_workers()
     if data.is_stream:
-        stand_in = SwappingCollate(loader.collate_fn, loader.batch_sampler is not None, *wanted)
-        patches.set(loader, "collate_fn", stand_in)
+        patches.set(loader, "collate_fn", SwappingCollate(loader, *wanted))
     else:
-        patches.set(loader, "dataset", SwappingDataset.of(loader, *wanted))
+        patches.set(loader, "dataset", SwappingDataset(loader, *wanted))
         patches.set(loader, "collate_fn", _unchanged)
         patches.set(loader, "worker_init_fn", partial(start_worker, loader.worker_init_fn))
     try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -41,19 +41,14 @@ class Gate:
         """Hold back the passes that began earlier. The body may be waiting for any other."""
         self._pause = object()
         try:
-            with self._closed():
+            with self._counted(closings=1):
                 yield
         finally:
             self._pause = None
 
-    @contextmanager
-    def opened(self) -> Iterator[None]:
+    def opened(self) -> AbstractContextManager[None]:
         """Let other threads read, even while the gate is closed."""
-        self._count(openings=1)
-        try:
-            yield
-        finally:
-            self._count(openings=-1)
+        return self._counted(openings=1)
 
     def guarded(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """A pass over a loader, with the gate open only while it is asked for a batch."""
@@ -83,17 +78,17 @@ class Gate:
                 self._changed.notify_all()
 
     @contextmanager
-    def _closed(self) -> Iterator[None]:
-        """Hold other threads back, once they have finished the batch that they are reading."""
-        self._count(closings=1)
+    def _counted(self, closings: int = 0, openings: int = 0) -> Iterator[None]:
+        """A closing holds other threads back, once they have read the batch that they began."""
+        self._count(closings, openings)
         try:
             yield
         finally:
-            self._count(closings=-1)
+            self._count(-closings, -openings)
 
     def _pass(self, iterator: Iterator[Any]) -> Iterator[Any]:
         batch = None
-        with self._closed():
+        with self._counted(closings=1):
             try:
                 while batch is not _END:
                     yield batch

@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import (
-    BatchSampler,
-    IterableDataset,
-)
+from torch.utils.data import BatchSampler, ConcatDataset, IterableDataset, Subset
 
 from torchstab.data.description import DataDescription
 from torchstab.data.digests import digest
-from torchstab.data.fetching import DataState, KeptExamples, fetch, reads_in_batches
+from torchstab.data.fetching import DataState, ExampleStore, read_alike, reads_in_batches
 from torchstab.data.loaders import has_stages, source_of
-from torchstab.data.names import name_of
-from torchstab.data.rows import Rows
 from torchstab.data.samplers import Draws, batch_size_of, draws_of, index_sampler, possible_indices
-from torchstab.data.streams import STREAM_HEAD, STREAM_SEARCH, ExampleKey, KeyOf, StreamReader
+from torchstab.data.streams import STREAM_SEARCH, ExampleKey, Stream, batch_of, rows_of
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.copying import copy_batch
-from torchstab.isolation.equality import are_equal
 from torchstab.swaps import DataChange, Key, Swap
+
+_LISTS_OF_NAMES = ("names", "samples", "imgs", "files", "filenames", "paths", "image_paths")
 
 
 class TrainingData:
@@ -45,6 +42,7 @@ class TrainingData:
         examples: What a key indexes: the dataset, or the examples read from a stream.
         candidates: The keys that training can meet.
         collate: Makes a batch of examples.
+        stream: If the data set is a stream, what has been read of it.
     """
 
     def __init__(
@@ -61,18 +59,16 @@ class TrainingData:
         self.description = description or DataDescription()
         self.dataset: Any = self.loader.dataset
         self.is_stream = isinstance(self.dataset, IterableDataset)
-        self.key_of = KeyOf(example_key) if self.is_stream and example_key else None
-        self.surveys: dict[int, Any] = {}
-        self._kept: dict[int, KeptExamples] = {}
-        self.rows: Rows | None = None
-        self.candidates: Sequence[Key]
-        self._states: list[tuple[Any, DataState]] = []
         self.gather = gather
-        self._reader = StreamReader(loader, self.key_of) if self.key_of else None
+        self.surveys: dict[int, Any] = {}
+        self._stores: dict[int, ExampleStore] = {}
+        self.stream = None
+        self.candidates: Sequence[Key]
         sampler = index_sampler(self.loader)
-        if self._reader is not None:
-            self.examples: Any = _joined(gather(self._reader.head(set(named))))
-            self.candidates, self.rows, self.draws = list(self.examples), self._reader.rows, Draws()
+        if self.is_stream and example_key:
+            self.stream = Stream(loader, example_key, set(named), gather)
+            self.examples: Any = self.stream.examples
+            self.candidates, self.draws = list(self.examples), Draws()
         else:
             self.examples = self.dataset
             own = possible_indices(sampler, len(self.examples), batches)
@@ -82,17 +78,16 @@ class TrainingData:
             self.draws = draws_of(sampler, len(self.examples), self.candidates)
         self.size = len(self.examples)
         self.collate: Callable[[Any], Any] = self.loader.collate_fn
-        if (rows := self.rows) is not None:
-            collate = self.collate
-            self.collate = rows if has_stages(loader) else lambda items: collate(rows(items))
-        is_unbatched = self.loader.batch_sampler is None and self.rows is None
+        pattern = self.stream.batch if self.stream else None
+        is_unbatched = self.loader.batch_sampler is None and pattern is None
         self.indexed_by_lists = is_unbatched and isinstance(sampler, BatchSampler)
         self.items_are_batches = is_unbatched and not self.indexed_by_lists
-        self.batch_size = 8  # Stands where each item is a whole batch already.
-        if self.rows is not None:
-            self.batch_size = len(Rows.of(self.rows.pattern))
-        elif not self.items_are_batches:
-            self.batch_size = batch_size_of(sampler)
+        if pattern is not None:
+            collate, joined = self.collate, partial(batch_of, pattern=pattern)
+            self.collate = joined if has_stages(loader) else lambda rows: collate(joined(rows))
+            self.batch_size = len(rows_of(pattern))
+        else:  # The 8 stands where each item is a whole batch already.
+            self.batch_size = 8 if self.items_are_batches else batch_size_of(sampler)
 
     @property
     def scored(self) -> Any:
@@ -109,26 +104,14 @@ class TrainingData:
 
     def read_whole_stream(self) -> None:
         """Make `examples` and `candidates` cover all of a stream, and not just its head."""
-        reader, self._reader = self._reader, None
-        if reader is None:
-            return
-        parts = self.gather(reader.whole())
-        whole = _joined(parts)
-        self.examples.update(whole | self.examples)
-        start = list(islice(parts[0], STREAM_HEAD))
-        # A stream that shuffles by the clock has no order, and runs must agree on their folds.
-        has_order = start == self.candidates[: len(start)]
-        keys = list(whole | self.examples)
-        self.candidates = (
-            keys if has_order else sorted(keys, key=lambda key: (isinstance(key, str), key))
-        )
-        self.surveys.clear()
+        if self.stream and not self.stream.is_whole:
+            self.candidates = self.stream.read_whole()
+            self.surveys.clear()
 
     def name_of(self, key: Key, dataset: Any = None) -> str | None:
         """The file or name that the training set, or else `dataset`, lists for an example."""
-        if dataset is None or dataset is self.examples:
-            dataset = None if self.is_stream else self.dataset
-        return name_of(dataset, key) if isinstance(key, int) and dataset is not None else None
+        dataset = self.examples if dataset is None else dataset
+        return _name_in(dataset, key) if isinstance(key, int) else None
 
     def require_several(self) -> None:
         """Raise if there is no other example to put in the place of one."""
@@ -152,11 +135,11 @@ class TrainingData:
             "(pass shuffle=True)"
         )
 
-    def state_of(self, dataset: Any) -> DataState:
-        """All that reading and collating `dataset` can advance. It is found only once."""
-        if not any(known is dataset for known, _ in self._states):
-            self._states.append((dataset, DataState(dataset, self.collate)))
-        return next(state for known, state in self._states if known is dataset)
+    def store(self, dataset: Any) -> ExampleStore:
+        """The run's one store for `dataset`. It keeps that alive, and so its id unique."""
+        if id(dataset) not in self._stores:
+            self._stores[id(dataset)] = ExampleStore(dataset, self.collate, self.spread(32))
+        return self._stores[id(dataset)]
 
     def spread(self, count: int) -> list[Key]:
         """Up to `count` candidates, from all over the training set."""
@@ -168,30 +151,12 @@ class TrainingData:
         return list(self.read(dataset, self.spread(count)))
 
     def read(self, dataset: Any, keys: Sequence[Key]) -> Iterator[Any]:
-        """Yield the examples at `keys`, each read with the same draws, and add to `kept`."""
-        is_worth_keeping = not self.is_stream and self.reads_rows_alone(dataset)
-        kept = self.kept(dataset) if is_worth_keeping else None
-        return DataState(dataset).read_alike(dataset, keys, kept)
-
-    def kept(self, dataset: Any) -> KeptExamples:
-        """The examples of `dataset` that need not be read again."""
-        return self._kept.setdefault(id(dataset), KeptExamples(dataset))
-
-    def reads_rows_alone(self, dataset: Any) -> bool:
-        """Whether the examples that are read together are as they would be if read one by one.
-
-        A `__getitems__` may pad, mix or collate them instead.
-        """
-        if self.indexed_by_lists or not reads_in_batches(dataset):
-            return not self.indexed_by_lists
-        if (kept := self.kept(dataset)).are_read_alone is None:
-            keys, state, kept.are_read_alone = self.spread(32), DataState(dataset), False
-            with suppress(Exception):  # It may need a worker's set-up.
-                with state.preserved(seed=0):
-                    together = fetch(dataset, keys)
-                with state.preserved(seed=0):
-                    kept.are_read_alone = are_equal(together, [dataset[key] for key in keys])
-        return bool(kept.are_read_alone)
+        """Yield the examples at `keys`, each read with the same draws. Keep those for scoring."""
+        is_scored = dataset is self.dataset or dataset is self.description.eval_dataset
+        if self.is_stream or self.indexed_by_lists or not is_scored:
+            return read_alike(dataset, keys)
+        store = self.store(dataset)
+        return read_alike(dataset, keys, store if store.reads_rows_alone else None)
 
     def require_distinct(self) -> None:
         """Raise if the dataset ignores its index, so that any swap would read 0."""
@@ -253,8 +218,23 @@ class TrainingData:
             )
 
 
-def _joined(parts: Sequence[dict[Key, Any]]) -> dict[Key, Any]:
-    return {key: example for part in parts for key, example in part.items()}
+def _name_in(dataset: Any, index: int) -> str | None:
+    """The path or name of an example, as `ImageFolder` and its like list them."""
+    if isinstance(dataset, Subset):
+        return _name_in(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset):
+        starts = [0, *dataset.cumulative_sizes]
+        part = bisect_right(starts, index) - 1
+        return _name_in(dataset.datasets[part], index - starts[part])
+    for attribute in _LISTS_OF_NAMES:
+        entries = getattr(dataset, attribute, None)
+        if isinstance(entries, Sequence | np.ndarray) and len(entries) == len(dataset):
+            entry = entries[index]
+            entry = list(entry.values()) if isinstance(entry, Mapping) else entry
+            entry = entry[0] if isinstance(entry, tuple | list) and entry else entry
+            if isinstance(entry, str | os.PathLike):
+                return str(entry)
+    return None
 
 
 def _require_indices(keys: Sequence[Key], size: int, subject: str, where: str) -> None:

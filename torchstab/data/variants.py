@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate, get_worker_info
 
 from torchstab.data.batches import has_rows, take_rows
-from torchstab.data.edits import Demand, Edit, Selection, trial_selections
-from torchstab.data.fetching import DataState, fetch, reads_in_batches
+from torchstab.data.edits import Demand, Selection, trial_selections
+from torchstab.data.fetching import DataState, fetch, reads_in_batches, safe_to_collate, tensors_of
 from torchstab.data.reloads import edits_for
-from torchstab.data.streams import in_place_of
-from torchstab.data.tensor_datasets import tensors_of
+from torchstab.data.streams import batch_of, in_place_of, rows_of
 from torchstab.data.training import TrainingData
 from torchstab.errors import describe
 from torchstab.isolation.copying import copy_batch
 from torchstab.swaps import DataChange, Swap
-
-_Name = tuple[int, bool]
-"""A shadow's position, and whether this is the filled version of its batch."""
-_Selections = dict[_Name, Selection]
 
 
 class Variant(NamedTuple):
@@ -61,221 +56,197 @@ class Bundle(NamedTuple):
     variants: dict[int, Variant]
 
 
-@dataclass(eq=False)
-class _Builder:
-    dataset: Any
-    collate: Callable[[Any], Any]
-    is_batched: bool
-    edits: Sequence[Edit]
-    demand: Demand
+@dataclass(kw_only=True)
+class _Draft(Selection):
+    """A selection on its way to becoming a `Variant`.
 
-    def __post_init__(self) -> None:
+    Attributes:
+        position: Of its shadow.
+        items: What was read for it alone, if it does not take its rows of the model's items.
+        examples: By place, what was read for its `others`.
+    """
+
+    position: int
+    items: Any = None
+    examples: dict[int, Any] = field(default_factory=dict)
+    batch: Any = None
+    fault: str | None = None
+
+    @property
+    def is_models_rows(self) -> bool:
+        return self.items is None and not self.others
+
+    def keys(self, models: Sequence[Any]) -> list[Any]:
+        """The keys of its examples, given those of the model's."""
+        return [self.others.get(place, models[row]) for place, row in enumerate(self.rows)]
+
+    def read_others(self, dataset: Any, places: Iterable[int]) -> None:
+        source = dataset if self.source is None else self.source
+        self.examples |= {place: source[self.others[place]] for place in places}
+
+
+class _Builder:
+    """Builds `Bundle`s in the place of the batches of `loader`. Subclasses read the examples.
+
+    The loader's data set may have been reloaded since `changes` were planned on `data`.
+    """
+
+    def __init__(
+        self, loader: Any, changes: Sequence[DataChange], data: TrainingData, demand: Demand
+    ) -> None:
+        self.dataset, self.collate = loader.dataset, loader.collate_fn
+        self.is_batched = loader.batch_sampler is not None
+        self.edits, self.demand = edits_for(self.dataset, changes, data), demand
         self._state: tuple[Any, DataState] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_state": None}
 
-    @property
-    def state(self) -> DataState:
+    def _drafts(self, keys: Sequence[Any]) -> list[_Draft]:
+        """For the batch of `keys`. Of a shadow that needs both, the filled one comes first."""
+        keeps_size = self.demand.keeps_size
+        selections = list(trial_selections(len(keys)).items()) if keeps_size is None else []
+        for position, edit in enumerate(self.edits):
+            if (own := edit.select(keys, self.demand.least_rows)) is None:
+                continue
+            if not own.others and keeps_size is not False:
+                selections.append((position, own.filled(len(keys))))
+            if own.others or not keeps_size:
+                selections.append((position, own))
+        return [_Draft(**vars(own), position=position) for position, own in selections]
+
+    @contextmanager
+    def _attempt(self, draft: _Draft, seed: int | None = None) -> Iterator[None]:
+        """Note what the body raises as `draft`'s fault, and leave the data's state as it was."""
         # A worker_init_fn may have given the worker's dataset a generator of its own.
         worker = get_worker_info()
         if self._state is None or self._state[0] is not worker:
             sources = [edit.source for edit in self.edits]
             self._state = (worker, DataState(self.dataset, self.collate, *sources))
-        return self._state[1]
+        with self._state[1].preserved(seed):
+            try:
+                yield
+            except Exception as error:  # A shadow's bad example must not end the user's run.
+                draft.fault = draft.fault or describe(error)
 
-    def _select(self, keys: Sequence[Any]) -> _Selections:
-        keeps_size = self.demand.keeps_size
-        selections = {}
-        for position, edit in enumerate(self.edits):
-            if (own := edit.select(keys, self.demand.least_rows)) is None:
-                continue
-            is_short = not own.others
-            selections[position, False] = own.filled(len(keys)) if is_short and keeps_size else own
-            if is_short and keeps_size is None:
-                selections[position, True] = own.filled(len(keys))
-        if keeps_size is None:
-            selections |= {(at, False): own for at, own in trial_selections(len(keys)).items()}
-        return selections
-
-    def _bundle(self, selections: _Selections, items: Any, read: Mapping[_Name, Any]) -> Bundle:
-        """Collate the model's `items`, and each selection: what was `read` for it, or its rows."""
+    def _bundle(self, drafts: Sequence[_Draft], items: Any, collate: Callable[[], Any]) -> Bundle:
+        """Collate the drafts. The model's batch holds `items`, and `collate` makes it."""
         # `default_collate` only stacks, so a shadow's batch is some rows of the model's.
         only_stacks = self.is_batched and self.collate is default_collate
-        batch = self._collate(items) if only_stacks else None
-        is_sliced = only_stacks and len(read) < len(selections) and has_rows(batch, len(items))
-
-        def build(name: _Name, selection: Selection) -> Variant:
-            rows = None if name in read else selection.rows
-            if is_sliced and name not in read:
-                return Variant(selection.hits, rows=rows, share=selection.share)
-            own = read[name] if name in read else [items[row] for row in selection.rows]
-            own = self._attempt(self._collate_copy, own, selection)
-            if isinstance(own, _Failed):
-                return Variant(selection.hits, fault=own.cause)
-            return Variant(selection.hits, own, rows=rows, share=selection.share)
-
-        variants = _by_position({name: build(name, own) for name, own in selections.items()})
-        return Bundle(batch if only_stacks else self._collate(items), variants)
+        batch = collate() if only_stacks else None
+        can_slice = only_stacks and any(draft.is_models_rows for draft in drafts)
+        can_slice = can_slice and has_rows(batch, len(items))
+        for draft in drafts:
+            if draft.fault is None and not (can_slice and draft.is_models_rows):
+                with self._attempt(draft):
+                    draft.batch = self._collate_draft(draft, items)
+        return Bundle(batch if only_stacks else collate(), _variants(drafts))
 
     def _collate(self, items: Any) -> Any:
         return self.collate(items if self.is_batched else items[0])
 
-    def _collate_copy(self, items: Any, selection: Selection) -> Any:
-        if isinstance(items, _Failed):
-            return items
-        if selection.seed is not None and isinstance(items, list):
-            with suppress(Exception):
-                return self._collate(copy_batch(items))
-            # The sampler puts examples of one shape together, and those drawn have others.
-            kept = (item for place, item in enumerate(items) if place not in selection.others)
-            return self._collate([copy_batch(one) for one in [next(kept, items[0])] * len(items)])
-        if self.collate is default_collate:
-            return self._collate(items)
-        # Other collate functions may pad or mix their items in place, and a row may be repeated.
-        is_repeated = len(set(selection.rows)) < len(selection.rows) and isinstance(items, list)
-        return self._collate(list(map(copy_batch, items)) if is_repeated else copy_batch(items))
-
-    def _attempt(self, function: Callable[..., Any], *arguments: Any, seed: Any = None) -> Any:
-        """What `function` returns, or `_Failed`. The data's state is left as it was."""
-        with self.state.preserved(seed):
-            try:
-                return function(*arguments)
-            except Exception as error:  # A shadow's bad example must not end the user's run.
-                return _Failed(describe(error))
+    def _collate_draft(self, draft: _Draft, models: Any) -> Any:
+        items = [models[row] for row in draft.rows] if draft.items is None else draft.items
+        if draft.examples:
+            if not isinstance(items, list):
+                raise TypeError("__getitems__ must return a list for a Swap with a source")
+            items = [draft.examples.get(place, item) for place, item in enumerate(items)]
+        if draft.seed is None or not isinstance(items, list):
+            return self._collate(safe_to_collate(items, self.collate, draft.rows))
+        with suppress(Exception):
+            return self._collate(copy_batch(items))
+        # The sampler puts examples of one shape together, and those drawn have others.
+        kept = (item for place, item in enumerate(items) if place not in draft.others)
+        return self._collate([copy_batch(one) for one in [next(kept, items[0])] * len(items)])
 
 
-@dataclass
-class _Failed:
-    cause: str
-
-
-def _substituted(items: Any, others: Mapping[int, Any] | _Failed) -> list[Any] | _Failed:
-    if isinstance(others, _Failed):
-        return others
-    if not isinstance(items, list):
-        return _Failed("__getitems__ must return a list for a Swap with a source")
-    failures = (other for other in others.values() if isinstance(other, _Failed))
-    return next(failures, None) or [others.get(place, item) for place, item in enumerate(items)]
-
-
-def _read_others(dataset: Any, selection: Selection) -> dict[int, Any]:
-    source = dataset if selection.source is None else selection.source
-    return {place: source[key] for place, key in selection.others.items()}
-
-
-@dataclass(eq=False)
 class SwappingDataset(_Builder):
-    """Stands in for a map-style dataset and its collate function, and returns `Bundle`s."""
+    """Stands in for a map-style dataset and its collate function."""
 
-    reads_rows_alone: bool
-    """Whether a shadow can take examples that were read for the model along with others."""
-
-    @staticmethod
-    def of(
-        loader: Any, changes: Sequence[DataChange], data: TrainingData, demand: Demand
-    ) -> SwappingDataset:
-        """The stand-in for the data set of `loader`, which may have been reloaded since `data`."""
-        dataset, is_batched = loader.dataset, loader.batch_sampler is not None
-        has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
-        cls = _StatefulSwappingDataset if has_state else SwappingDataset
-        edits = edits_for(dataset, changes, data)
-        is_alone = not all(isinstance(one, Swap) for one in changes) and data.reads_rows_alone(
-            dataset
+    def __init__(
+        self, loader: Any, changes: Sequence[DataChange], data: TrainingData, demand: Demand
+    ) -> None:
+        super().__init__(loader, changes, data, demand)
+        for name in ("state_dict", "load_state_dict"):  # torchdata looks for these two methods.
+            if hasattr(self.dataset, name):
+                setattr(self, name, partial(_call_method, self.dataset, name))
+        # Whether a shadow can take examples that a `__getitems__` read for the model.
+        self._shares_reads = (
+            not all(isinstance(change, Swap) for change in changes)
+            and reads_in_batches(self.dataset)
+            and data.store(self.dataset).reads_rows_alone
         )
-        return cls(dataset, loader.collate_fn, is_batched, edits, demand, is_alone)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitems__(self, indices: Sequence[Any]) -> Bundle:
         keys = [index if type(index) is int else _as_python(index) for index in indices]
-        selections = self._select(keys)
-        if self.collate is default_collate and (bundle := self._index_tensors(keys, selections)):
+        drafts = self._drafts(keys)
+        if self.collate is default_collate and (bundle := self._index_tensors(keys, drafts)):
             return bundle
         if reads_in_batches(self.dataset):
-            return self._read_at_once(indices, selections, partial(fetch, self.dataset))
-        return self._read_one_by_one(indices, selections)
+            read = partial(fetch, self.dataset)
+            return self._read_at_once(indices, drafts, read, self._shares_reads)
+        return self._read_one_by_one(indices, drafts)
 
     def __getitem__(self, index: Any) -> Bundle:
         if isinstance(_as_python(index), list):  # `batch_size=None`, with a sampler of batches.
-            selections = self._select([_as_python(one) for one in index])
-            return self._read_at_once(index, selections, lambda keys: (self.dataset[keys],))
-        return self._read_one_by_one([index], self._select([_as_python(index)]))
+            drafts = self._drafts([_as_python(one) for one in index])
+            return self._read_at_once(index, drafts, lambda keys: (self.dataset[keys],), False)
+        return self._read_one_by_one([index], self._drafts([_as_python(index)]))
 
-    def _index_tensors(self, keys: list[Any], selections: _Selections) -> Bundle | None:
+    def _index_tensors(self, keys: list[Any], drafts: list[_Draft]) -> Bundle | None:
         """A TensorDataset's batches are rows of its tensors, so nothing is read or collated."""
-        if any(own.source is not None for own in selections.values()):
+        has_source = any(draft.source is not None for draft in drafts)
+        if has_source or (batch := tensors_of(self.dataset, keys)) is None:
             return None
-        if (batch := tensors_of(self.dataset, keys)) is None:
-            return None
-        variants = {
-            name: Variant(own.hits, tensors_of(self.dataset, _keys_of(own, keys)))
-            if own.others
-            else Variant(own.hits, rows=own.rows, share=own.share)
-            for name, own in selections.items()
-        }
-        return Bundle(batch, _by_position(variants))
+        for draft in drafts:
+            draft.batch = tensors_of(self.dataset, draft.keys(keys)) if draft.others else None
+        return Bundle(batch, _variants(drafts))
 
-    def _read_one_by_one(self, indices: Sequence[Any], selections: _Selections) -> Bundle:
-        others = {
-            name: self._attempt(_read_others, self.dataset, own, seed=own.seed)
-            for name, own in selections.items()
-            if own.seed is not None
-        }
-        swaps = {name: own for name, own in selections.items() if own.others and own.seed is None}
+    def _read_one_by_one(self, indices: Sequence[Any], drafts: list[_Draft]) -> Bundle:
+        for draft in drafts:
+            if draft.seed is not None:
+                with self._attempt(draft, draft.seed):
+                    draft.read_others(self.dataset, draft.others)
+        swaps = [draft for draft in drafts if draft.others and draft.seed is None]
         items = []
         for place, index in enumerate(indices):
             # A replacement gets the draws that the example in its place gets.
-            for name, own in swaps.items():
-                if place in own.others:
-                    source = self.dataset if own.source is None else own.source
-                    other = self._attempt(source.__getitem__, own.others[place])
-                    others.setdefault(name, {})[place] = other
+            for draft in swaps:
+                if place in draft.others:
+                    with self._attempt(draft):
+                        draft.read_others(self.dataset, [place])
             items.append(self.dataset[index])
-        read = {name: _substituted(items, own) for name, own in others.items()}
-        return self._bundle(selections, items, read)
+        return self._bundle(drafts, items, partial(self._collate, items))
 
-    def _read_at_once(self, indices: Any, selections: _Selections, read: Any) -> Bundle:
-        def read_own(own: Selection) -> Any:
-            if own.source is None:
-                return read(_keys_of(own, [_as_python(index) for index in indices]))
-            others = self._attempt(_read_others, self.dataset, own)
-            return _substituted(read(indices), others)
-
-        own_reads = {
-            name: self._attempt(read_own, own, seed=own.seed)
-            for name, own in selections.items()
-            if own.others or not self.reads_rows_alone
-        }
-        return self._bundle(selections, read(indices), own_reads)
-
-
-class _StatefulSwappingDataset(SwappingDataset):
-    """torchdata saves and restores a data set that has these two methods."""
-
-    def state_dict(self) -> Any:
-        return self.dataset.state_dict()
-
-    def load_state_dict(self, state: Any) -> None:
-        self.dataset.load_state_dict(state)
+    def _read_at_once(
+        self, indices: Any, drafts: list[_Draft], read: Callable[[Any], Any], shares_reads: bool
+    ) -> Bundle:
+        for draft in drafts:
+            if draft.source is not None:
+                with self._attempt(draft):
+                    draft.read_others(self.dataset, draft.others)
+                with self._attempt(draft):
+                    draft.items = read(indices)
+            elif draft.others or not shares_reads:
+                with self._attempt(draft, draft.seed):
+                    draft.items = read(draft.keys([_as_python(index) for index in indices]))
+        items = read(indices)
+        return self._bundle(drafts, items, partial(self._collate, items))
 
 
 class SwappingCollate(_Builder):
-    """Stands in for a stream's collate function, and returns `Bundle`s."""
+    """Stands in for a stream's collate function."""
 
     def __init__(
-        self,
-        collate: Any,
-        is_batched: bool,
-        changes: Sequence[DataChange],
-        data: TrainingData,
-        demand: Demand,
+        self, loader: Any, changes: Sequence[DataChange], data: TrainingData, demand: Demand
     ) -> None:
-        assert data.key_of is not None
-        edits = edits_for(data.dataset, changes, data)
-        super().__init__(data.dataset, collate, is_batched, edits, demand)
-        self._key_of, self._rows, self._known = data.key_of, data.rows, data.examples
+        super().__init__(loader, changes, data, demand)
+        assert data.stream is not None
+        self._key_of, self._pattern = data.stream.key_of, data.stream.batch
+        self._known = data.examples
         swaps = [change for change in changes if isinstance(change, Swap)]
         if len(swaps) == len(changes):  # Spawned workers get a copy, so keep it small.
             needed = (key for swap in swaps if swap.source is None for key in swap.replacements)
@@ -283,45 +254,36 @@ class SwappingCollate(_Builder):
 
     def __call__(self, given: Any) -> Bundle:
         items = given if self.is_batched else [given]
-        if self._rows is not None:
-            items = _RowsOfBatch(self._rows.of(given))
-            items.batch = given
+        if self._pattern is not None:
+            items = rows_of(given)
         keys = list(map(self._key_of, items))
-
-        def read_own(own: Selection) -> Any:
-            others = _read_others(self._known, own)
+        drafts = self._drafts(keys)
+        for draft in (draft for draft in drafts if draft.others):
             # A null swap keeps this reading of the example, whose draws may differ from the first.
-            new = [at for at in others if own.source is not None or own.others[at] != keys[at]]
-            return _substituted(items, {at: in_place_of(items[at], others[at]) for at in new})
-
-        selections = self._select(keys)
-        read = {
-            name: self._attempt(read_own, own) for name, own in selections.items() if own.others
-        }
-        return self._bundle(selections, items, read)
+            has_source = draft.source is not None
+            new = [at for at, key in draft.others.items() if has_source or key != keys[at]]
+            with self._attempt(draft):
+                draft.read_others(self._known, new)
+                draft.examples = {at: in_place_of(items[at], draft.examples[at]) for at in new}
+        return self._bundle(drafts, items, partial(self.collate, given))
 
     def _collate(self, items: Any) -> Any:
-        if self._rows is None:
+        if self._pattern is None:
             return super()._collate(items)
-        return self.collate(items.batch if isinstance(items, _RowsOfBatch) else self._rows(items))
+        return self.collate(batch_of(items, self._pattern))
 
 
-class _RowsOfBatch(list[Any]):
-    """The rows of a batch that the stream made itself, which the model must get as it is."""
-
-    batch: Any
-
-
-def _by_position(variants: Mapping[_Name, Variant]) -> dict[int, Variant]:
-    return {
-        position: variant._replace(filled=variants.get((position, True)))
-        for (position, is_filled), variant in variants.items()
-        if not is_filled
-    }
+def _variants(drafts: Sequence[_Draft]) -> dict[int, Variant]:
+    variants: dict[int, Variant] = {}
+    for draft in drafts:
+        rows = draft.rows if draft.is_models_rows and draft.fault is None else None
+        at, share = draft.position, draft.share if draft.fault is None else 1.0
+        variants[at] = Variant(draft.hits, draft.batch, draft.fault, rows, share, variants.get(at))
+    return variants
 
 
-def _keys_of(selection: Selection, keys: Sequence[Any]) -> list[Any]:
-    return [selection.others.get(place, keys[row]) for place, row in enumerate(selection.rows)]
+def _call_method(owner: Any, name: str, *arguments: Any) -> Any:
+    return getattr(owner, name)(*arguments)
 
 
 def _as_python(index: Any) -> Any:
