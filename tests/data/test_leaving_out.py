@@ -1,6 +1,8 @@
 """What a shadow gets in the place of a batch that holds examples which it leaves out."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -167,6 +169,22 @@ def test_examples_stay_left_out_of_a_reloaded_dataset(kept):
     data = TrainingData(tud.DataLoader(tud.Subset(rows, range(SIZE)), 2))
     found = versions(tud.DataLoader(tud.Subset(rows, kept), 2), data=data)
     assert {key for _, own, _ in found for key in own[1].tolist()} == set(kept) - set(OUT)
+
+
+def test_a_reloaded_dataset_is_freed_when_its_loader_is():
+    data = TrainingData(tud.DataLoader(Points(), 2))
+    reloaded = Points(range(SIZE)[::-1])
+    versions(tud.DataLoader(reloaded, 2), data=data)
+    reference = weakref.ref(reloaded)
+    del reloaded
+    gc.collect()
+    assert reference() is None
+
+
+def test_examples_are_left_out_of_the_lists_that_any_sampler_yields():
+    lists = [[0, 1, 2, 3], [8, 9, 10, 11]]
+    found = versions(tud.DataLoader(tud.TensorDataset(torch.arange(SIZE)), None, sampler=lists))
+    assert [own[0].tolist() for _, own, _ in found] == [[0, 3], [8, 10, 11]]
 
 
 def test_leaving_out_everything_is_refused():
