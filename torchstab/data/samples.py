@@ -93,7 +93,7 @@ class Sample:
                 return data.collate(items)
 
     def _are_kept(self, places: Sequence[int], keys: Sequence[Key]) -> bool:
-        """A hook may have changed the data set since it was read, so check a few examples."""
+        """Whether `keys` are kept. A few are read again, as a hook may have changed them."""
         kept = self._store.kept
         if not self._store.holds(keys):
             return False
@@ -105,7 +105,7 @@ class Sample:
         return bool(kept)
 
     def _read_each(self, keys: Mapping[int, Key], seed: int) -> dict[int, Any]:
-        """By place. A batch may hold an example many times, and it is read once."""
+        """The examples by their place, which seeds their draws. A repeated one is read once."""
         state = self._state
         if not self._reading_draws:  # Seeding costs more than reading a small example does.
             before = state.capture()

@@ -51,7 +51,7 @@ class KeyOf:
     function: ExampleKey
 
     def __call__(self, example: Any) -> Any:
-        """Tensors hash by identity, and would never match."""
+        """The key of `example`, never as a tensor: those hash by identity, and never match."""
         key = self.function(example_in(example))
         return key.item() if hasattr(key, "item") else key
 
@@ -158,7 +158,7 @@ class Stream:
             yield ((self._checked_key(example), example) for example in self._examples(items))
 
     def _copy(self, fork: Forker) -> Any:
-        """The stream may keep its place or a buffer between passes."""
+        """A copy to read from, since the stream may keep its place or a buffer between passes."""
         try:
             stream = fork.by_attributes(self._source.dataset)
             if hasattr(stream, "reset_state_dict"):  # A resumed stream of litdata would skip ahead.

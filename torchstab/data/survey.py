@@ -119,7 +119,7 @@ def _survey(data: TrainingData, dataset: Any, search: bool) -> Survey:
 
 
 def _extents(targets: np.ndarray) -> np.ndarray:
-    """Over how many places each example's class is spread. Targets that seldom repeat are one."""
+    """Over how many places each example's class is spread: all, if targets seldom repeat."""
     size = len(targets)
     _, first, classes = np.unique(targets, return_index=True, return_inverse=True)
     last = size - 1 - np.unique(targets[::-1], return_index=True)[1]

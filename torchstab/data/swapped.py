@@ -17,7 +17,7 @@ from torchstab.data.loaders import has_stages, source_of, untapped_copy
 from torchstab.data.reloads import edits_for
 from torchstab.data.tap import Tap, iterator_of_bundles, start_worker, unbundling
 from torchstab.data.training import TrainingData
-from torchstab.data.variants import Bundle
+from torchstab.data.variants import Bundle, SwappingCollate
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.torch_internals import MAKES_LOADER_ITERATOR
@@ -37,9 +37,13 @@ def swap_loader(
             f"A {type(data.outer_loader).__name__} with stages of its own is swapped only on "
             f"its way to the step. Move its stages into the data set."
         )
-    if isinstance(change, LeaveOut) or data.is_stream:
+    if isinstance(change, LeaveOut):
         iterate = partial(_iterate, source, change, data, demand)
         patches.wrap(source, MAKES_LOADER_ITERATOR, iterate)
+    elif data.is_stream:
+        # Not by its iterator, since a study's tap may then be put on top of this.
+        build = SwappingCollate(source, [change], data, demand)
+        patches.set(source, "collate_fn", partial(_collate, build))
     else:
         (replacing,) = edits_for(source.dataset, [change], data)
         patches.set(source, "dataset", _Swapped(source.dataset, cast(Replacing, replacing)))
@@ -67,10 +71,14 @@ class SubstitutingTap(Tap):
 
 
 def _iterate(
-    source: DataLoader[Any], change: DataChange, data: TrainingData, demand: Demand, make: Any
+    source: DataLoader[Any], change: LeaveOut, data: TrainingData, demand: Demand, make: Any
 ) -> Any:
     iterator = iterator_of_bundles(source, make, [change], data, demand)
     return unbundling(iterator, lambda fetch: _shadows_batch(fetch()))
+
+
+def _collate(build: SwappingCollate, examples: Any) -> Any:
+    return _shadows_batch(build(examples))
 
 
 def _shadows_batch(bundle: Bundle) -> Any:

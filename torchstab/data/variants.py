@@ -64,6 +64,8 @@ class _Draft(Selection):
         position: Of its shadow.
         items: What was read for it alone, if it does not take its rows of the model's items.
         examples: By place, what was read for its `others`.
+        batch: What was collated for it, if anything.
+        fault: The first error in reading or collating for it.
     """
 
     position: int
@@ -74,6 +76,7 @@ class _Draft(Selection):
 
     @property
     def is_models_rows(self) -> bool:
+        """Whether it holds nothing but some of the items that were read for the model."""
         return self.items is None and not self.others
 
     def keys(self, models: Sequence[Any]) -> list[Any]:
@@ -81,6 +84,7 @@ class _Draft(Selection):
         return [self.others.get(place, models[row]) for place, row in enumerate(self.rows)]
 
     def read_others(self, dataset: Any, places: Iterable[int]) -> None:
+        """Read those of `others` that go in `places`, from `dataset` unless it has a source."""
         source = dataset if self.source is None else self.source
         self.examples |= {place: source[self.others[place]] for place in places}
 
@@ -274,11 +278,15 @@ class SwappingCollate(_Builder):
 
 
 def _variants(drafts: Sequence[_Draft]) -> dict[int, Variant]:
+    """By position. Where a shadow has two drafts, the first is the filled version of the second."""
     variants: dict[int, Variant] = {}
     for draft in drafts:
-        rows = draft.rows if draft.is_models_rows and draft.fault is None else None
-        at, share = draft.position, draft.share if draft.fault is None else 1.0
-        variants[at] = Variant(draft.hits, draft.batch, draft.fault, rows, share, variants.get(at))
+        filled = variants.get(at := draft.position)
+        if draft.fault is None:
+            rows = draft.rows if draft.is_models_rows else None
+            variants[at] = Variant(draft.hits, draft.batch, None, rows, draft.share, filled)
+        else:
+            variants[at] = Variant(draft.hits, fault=draft.fault, filled=filled)
     return variants
 
 
