@@ -42,15 +42,13 @@ def fields(example: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def digest(value: Any) -> bytes:
     """Eight bytes that are equal for equal contents, in any process."""
-    if isinstance(value, Tensor):
-        return digest_bytes(as_array(value).tobytes())
     contents = io.BytesIO()
     _ContentPickler(contents).dump(value)
     return digest_bytes(contents.getbuffer())
 
 
 def digest_bytes(contents: bytes | memoryview) -> bytes:
-    """Eight bytes that stand for `contents`. `digest` gives the same for a tensor of them."""
+    """Eight bytes that stand for `contents`."""
     return hashlib.sha1(contents, usedforsecurity=False).digest()[:8]
 
 
