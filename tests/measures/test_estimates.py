@@ -38,6 +38,7 @@ def table_of(outputs, targets, task=Task.MULTI_CLASS, keys=None, **loss):
         outputs=outputs,
         targets=targets,
         counted=torch.ones(targets.shape if is_binary else size, dtype=torch.bool),
+        rows=torch.arange(size),
         class_loss=ClassLoss(is_binary, **loss),
     )
 
@@ -122,7 +123,7 @@ def test_losses_between_the_stored_temperatures_are_interpolated(temperature, sc
     logits[range(40), targets[:40]] += 3 * scale
     table = table_of(logits, targets)
     losses = [F.cross_entropy(logits / t, targets, reduction="none") for t in TEMPERATURES]
-    table.tempered = torch.stack(losses, 1)
+    table.summary = torch.stack([*losses, logits.argmax(1) == targets], 1)
     expected = F.cross_entropy(logits / temperature, targets).item()
     assert classes.tempered(table, temperature).mean == pytest.approx(expected, rel=2e-3)
 

@@ -427,9 +427,9 @@ def test_pixels_keep_their_places_under_a_dice_loss():
     images = torch.randn(12, 1, 3, 3, generator=seeded())
     masks = torch.randint(3, (12, 3, 3), generator=seeded())
     metered = Metered(dice, nn.Conv2d(1, 3, 1), (images, masks), batch_size=4)
-    table = metered.table(Detail.CLASSES).flattened()
+    table = metered.table(Detail.CLASSES).predictions().flat()
     assert table.task is Task.TOKENS
-    at = table.output_rows, table.output_places
+    at = table.rows, table.places
     assert torch.equal(table.targets, masks.flatten(1)[at])
     assert_close(table.outputs, metered.model(images).flatten(2).mT[at])
     assert len(table.targets) == masks.numel()

@@ -80,21 +80,28 @@ class Predictions:
         """The unit of each row."""
         return self.units[self.rows]
 
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The tensors that have an entry for each row, by the names of their fields."""
+        names = "outputs", "targets", "counted", "rows", "places"
+        return {name: column for name in names if (column := getattr(self, name)) is not None}
+
     def flat(self) -> Predictions:
-        """A token model's predictions with a row for each counted token or pixel."""
-        if self.task is not Task.TOKENS:
-            return self
-        size, counted = self.counted[0].numel() if len(self.rows) else 1, self.counted.flatten()
-        if self.counted.ndim == 1 and self.places is not None and counted.all():
-            return self
-        rows = self.rows.repeat_interleave(size)
-        places = self.places if size == 1 and self.places is not None else places_in_runs(rows)
+        """A token model's predictions `flattened`, and any other model's as they are."""
+        return self.flattened() if self.task is Task.TOKENS else self
+
+    def flattened(self) -> Predictions:
+        """With a row for each token, pixel or value that counts."""
+        counted = self.counted.flatten().cpu()
+        if self.places is not None:
+            return self if counted.all() else self.take(counted)
+        rows = self.rows.repeat_interleave(self.counted.shape[1:].numel())
         outputs, targets = (
             each.movedim(1, -1).flatten(0, -2) if each.ndim > self.counted.ndim else each.flatten()
             for each in (self.outputs, self.targets)
         )
         whole = replace(self, outputs=outputs, targets=targets, counted=counted, rows=rows)
-        return replace(whole, places=places).take(counted)
+        return replace(whole, places=places_in_runs(rows)).take(counted)
 
     def questions(self) -> tuple[Tensor, Tensor]:
         """A classifier's logits as rows x questions x classes, and its labels as rows x questions.
@@ -131,14 +138,12 @@ class Predictions:
 
     def take(self, chosen: Tensor | slice) -> Predictions:
         """The predictions in the `chosen` rows."""
-        return replace(
-            self,
-            outputs=self.outputs[chosen],
-            targets=self.targets[chosen],
-            counted=self.counted[chosen],
-            rows=self.rows[chosen],
-            places=None if self.places is None else self.places[chosen],
-        )
+        return replace(self, **{name: column[chosen] for name, column in self.columns.items()})
+
+    def cpu(self) -> Predictions:
+        """The same predictions, moved from the device that they were made or loaded on."""
+        columns = {name: column.cpu() for name, column in self.columns.items()}
+        return replace(self, **columns, units=self.units.cpu())
 
     def in_order(self, order: Tensor) -> Predictions:
         """With the examples numbered anew, so that example `order[i]` becomes example i."""
@@ -158,11 +163,7 @@ class Predictions:
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Predictions:
         """The predictions that gave `state`."""
-        fields: dict[str, Any] = {
-            name: item.cpu() if isinstance(item, Tensor) else item for name, item in state.items()
-        }
-        fields["task"] = Task(state["task"])
-        return cls(**fields)
+        return cls(**{**state, "task": Task(state["task"])}).cpu()
 
 
 def class_name(number: int, names: Sequence[str] | None) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from scipy.optimize import brentq, minimize_scalar
 from torch import Tensor
 
 from torchstab.answers.estimates import Scores
-from torchstab.measures.table import OUTPUT_LIMIT, TEMPERATURES, ClassLoss, LossTable, Task
+from torchstab.measures.table import TEMPERATURES, ClassLoss, LossTable
 
 TEMPERATURE_RANGE = (0.01, 100.0)
 _CHUNK = 2**22
 _FEW_CLASSES = 32
+_SPLINE = CubicSpline(-np.log(TEMPERATURES), np.diag(TEMPERATURES))
+"""Interpolates a loss times its temperature, as factors on the losses at `TEMPERATURES`."""
 
 
 def best_temperature(table: LossTable) -> float:
@@ -28,24 +30,17 @@ def best_temperature(table: LossTable) -> float:
     is then lowered only until the loss is 1 / (examples + 2), Laplace's chance of an error. A model
     that is worse than chance gets the highest temperature of the range.
     """
-    weights = table.weights.sum()
-    if not weights > 0:
-        return 1.0
 
-    @cache
     def loss(log_temperature: float) -> float:
-        return curve(math.exp(log_temperature))
+        return tempered(table, math.exp(log_temperature)).mean
 
-    curve = _mean_curve(table)
-    if not math.isfinite(loss(0.0)):
-        return 1.0
-    floor = 1 / (float(table.counts.sum()) + 2)
-    if loss(0.0) <= floor:
+    plain, floor = loss(0.0), 1 / (float(table.counts.sum()) + 2)
+    if not floor < plain < math.inf:
         return 1.0
     best = minimize_scalar(loss, bounds=np.log(_temperature_range(table)), options={"xatol": 1e-3})
     if best.fun < floor:
         return math.exp(brentq(lambda x: loss(x) - floor, best.x, 0.0, xtol=1e-4))
-    return math.exp(best.x) if best.fun < loss(0.0) else 1.0
+    return math.exp(best.x) if best.fun < plain else 1.0
 
 
 def tempered(table: LossTable, temperature: float) -> Scores:
@@ -53,21 +48,26 @@ def tempered(table: LossTable, temperature: float) -> Scores:
 
     Regularisers and auxiliary heads are no part of it.
     """
-    if table.tempered is None:
+    if table.summary is None:
         losses = _from_outputs(table, partial(class_losses, temperature=temperature))
     else:
-        losses = table.tempered.double() @ _interpolation(temperature)
-    return Scores(losses * _counts(table) / table.weights, table.weights, _units(table))
+        # A wrong prediction's loss grows as 1 / temperature, so their product is the flatter curve.
+        factors = torch.from_numpy(_SPLINE(-math.log(temperature)) / temperature)
+        losses = table.summary[:, :-1].double() @ factors
+    loss = table.class_loss
+    has_class_weights = loss and loss.weight is not None and not loss.is_binary
+    counts = table.counts if has_class_weights else table.weights  # `losses` hold those already.
+    return Scores(losses * counts / table.weights, table.weights, _units(table))
 
 
 def guessing_loss(table: LossTable) -> float:
     """The cross-entropy at the highest temperature, which flattens any model into even guesses."""
-    return _mean_curve(table)(_temperature_range(table)[1])
+    return tempered(table, _temperature_range(table)[1]).mean
 
 
 def accuracy(table: LossTable) -> Scores:
     """The share of each example's predictions that are right. Class weights do not count."""
-    correct = _from_outputs(table, are_correct) if table.correct is None else table.correct
+    correct = _from_outputs(table, are_correct) if table.summary is None else table.summary[:, -1]
     return Scores(correct.double(), table.counts, _units(table))
 
 
@@ -116,37 +116,17 @@ def counted_means(terms: Tensor, counted: Tensor, groups: int) -> Tensor:
 
 
 def _temperature_range(table: LossTable) -> tuple[float, float]:
-    return TEMPERATURE_RANGE if table.tempered is None else (TEMPERATURES[-1], TEMPERATURES[0])
-
-
-def _counts(table: LossTable) -> Tensor:
-    """What each example's mean of `class_losses` counts for. Class weights are in those already."""
-    loss = table.class_loss
-    return (
-        table.counts if loss and loss.weight is not None and not loss.is_binary else table.weights
-    )
-
-
-def _mean_curve(table: LossTable) -> Callable[[float], float]:
-    if table.tempered is None:
-        return lambda temperature: tempered(table, temperature).mean
-    counts = _counts(table)[~table.left_out]
-    means = counts @ table.tempered[~table.left_out].double() / table.weights.sum()
-    return lambda temperature: float(means @ _interpolation(temperature))
-
-
-_SPLINE = CubicSpline(-np.log(TEMPERATURES), np.diag(TEMPERATURES))
-
-
-def _interpolation(temperature: float) -> Tensor:
-    """The factors that give a loss at `temperature` from those at `TEMPERATURES`."""
-    # A wrong prediction's loss grows as 1 / temperature, so their product is the flatter curve.
-    return torch.from_numpy(_SPLINE(-math.log(temperature)) / temperature)
+    return TEMPERATURE_RANGE if table.summary is None else (TEMPERATURES[-1], TEMPERATURES[0])
 
 
 def _from_outputs(table: LossTable, terms: Callable[[Tensor, Tensor, ClassLoss], Tensor]) -> Tensor:
-    *columns, loss = _kept(table)
-    rows = max(_CHUNK * len(table) // columns[0].numel(), 1)
+    """Each example's mean of `terms`, or NaN if the step skipped every batch."""
+    kept, loss = table.predictions(), table.class_loss
+    if kept is None or loss is None:
+        assert table.left_out.all(), "the table was taken without Detail.CLASSES"
+        return table.losses
+    rows = max(_CHUNK * len(table) // kept.outputs.numel(), 1)
+    columns = kept.outputs, kept.targets, kept.counted
     chunks = zip(*(column.split(rows) for column in columns), strict=True)
     means = [counted_means(terms(x, y, loss), counted, len(x)) for x, y, counted in chunks]
     return torch.cat(means).double()
@@ -154,16 +134,4 @@ def _from_outputs(table: LossTable, terms: Callable[[Tensor, Tensor, ClassLoss],
 
 def _units(table: LossTable) -> Tensor:
     # Kept outputs are each example's own, whatever is known of its loss.
-    return table.units if table.tempered is None else table.scores().units
-
-
-def _kept(table: LossTable) -> tuple[Tensor, Tensor, Tensor, ClassLoss]:
-    outputs, targets, counted, loss = table.outputs, table.targets, table.counted, table.class_loss
-    if outputs is None or targets is None or counted is None or loss is None:
-        raise ValueError(
-            f"This table of a {table.task.value} task holds no class outputs. They are kept for "
-            f"classifiers of whole examples, up to {OUTPUT_LIMIT:,} examples times classes."
-        )
-    if table.task is Task.TOKENS:
-        raise ValueError("A model of tokens has no single class for each example.")
-    return outputs, targets, counted, loss
+    return table.units if table.summary is None else table.scores().units

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice, product
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchstab.data.unmixing import Unmixing
 from torchstab.measures.flow import DataFlow
-from torchstab.measures.loss_capture import MULTI_CLASS, LossCall, LossCapture
-from torchstab.measures.method import LossMethod, Reduction, Watch, WrittenMean, by_group, divides
+from torchstab.measures.loss_capture import MULTI_CLASS, LossCall, StepResult, Watch
+from torchstab.measures.method import LossMethod, Reduction, WrittenMean, by_group, divides
 from torchstab.measures.recording import fields_of
-from torchstab.measures.step import Step, StepError, StepResult
+from torchstab.measures.step import Step, StepError
 
 TRIAL_EXAMPLES = 8
 _LEAST_BATCHES = 10
 _LARGE_BATCH, _LARGE_BATCH_BYTES = 1024, 2**24
 _ROUNDING, _COARSE_ROUNDING = 1e-4, 2e-2
+"""Half precision, and the TF32 of GPUs, round differently for each size of batch."""
 
 
 @dataclass
@@ -34,55 +33,40 @@ class _Trial:
     singles: Sequence[StepResult]
 
 
-class _RoundingCapture(LossCapture):
-    """Also notes how far the step's results may differ between sizes of batch."""
-
-    def __init__(self) -> None:
-        super().__init__(masks=True)
-        self.rounding = _ROUNDING
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        value = super().__torch_function__(func, types, args, kwargs)
-        # Half precision, and the TF32 of GPUs, round differently for each size of batch.
-        is_float = isinstance(value, Tensor) and value.is_floating_point()
-        if is_float and (value.element_size() < 4 or not value.is_cpu):
-            self.rounding = _COARSE_ROUNDING
-        return value
-
-
-def discover(step: Step) -> tuple[LossMethod, Sequence[int]]:
-    """Compare a few examples' losses, taken alone and in one batch. Also return those examples."""
+def discover(step: Step) -> tuple[Step, Sequence[int]]:
+    """The step with its method, and the few examples that showed it, alone and in one batch."""
     # The step is first tried unwatched, so that it is never blamed for what watching breaks.
     rows, result = _working_batch(step)
     if result.loss.numel() not in (1, len(rows)) and not step.sample.data.items_are_batches:
         raise StepError(f"it has shape {tuple(result.loss.shape)} for {len(rows)} examples")
-    method = LossMethod(step.needs, unmixes=step.unmixing is not None)
-    is_vector = result.loss.numel() == len(rows) > 1
     try:
-        method, rows = _compare(step, replace(method, watch=Watch.CALLS), rows, _RoundingCapture)
+        method, rows = _compare(step.changed(watch=Watch.EVERYTHING), rows)
     except StepError:
-        method, rows = _compare(step, method, rows, lambda: None)
-    return replace(method, reduction=Reduction.NONE, least_batches=1) if is_vector else method, rows
+        method, rows = _compare(step, rows)
+    if result.loss.numel() == len(rows) > 1:
+        method = replace(method, reduction=Reduction.NONE, least_batches=1)
+    return replace(step, method=method), rows
 
 
-def largest_batch(step: Step, method: LossMethod, rows: Sequence[int]) -> int:
+def largest_batch(step: Step, rows: Sequence[int]) -> int:
     """How many examples to score at once. For a small model, calls cost more than arithmetic.
 
     It is more than in training only if that takes little memory, pads no example, and is seen to
     give the same loss.
     """
+    method = step.method
     if not method.tells_examples_apart or method.is_random or len(set(rows)) < 4:
         return 0
-    step, flow = replace(step, unmixing=Unmixing() if method.unmixes else None), DataFlow()
+    step, flow = step.changed(watch=Watch.NOTHING), DataFlow()
     with suppress(StepError):
         alone = [fields_of(step.batch([row] * method.copies)).values() for row in rows]
         with flow:
-            few = step.run(step.batch(rows), None)
+            few = step.run(step.batch(rows))
         repeats = min(_LARGE_BATCH_BYTES // max(flow.bytes_written, 1), _LARGE_BATCH // len(rows))
         is_padded = len({tuple(tensor.shape for tensor in own) for own in alone}) > 1
         if few is None or is_padded or repeats * len(rows) <= step.sample.batch_size:
             return 0
-        many = step.run(step.batch(sorted([*rows] * repeats), seed=0), None)
+        many = step.run(step.batch(sorted([*rows] * repeats), seed=0))
         expected = few.loss.mean() * (repeats if method.reduction is Reduction.SUM else 1)
         if many is not None and many.loss.mean().isclose(expected, rtol=_COARSE_ROUNDING / 10):
             return repeats * len(rows)
@@ -99,7 +83,7 @@ def _working_batch(step: Step) -> tuple[Sequence[int], StepResult]:
         for start in range(min(count, 2 * TRIAL_EXAMPLES)):
             rows = [(start + count * i) % examples for i in range(length)]
             try:
-                result = step.run(step.batch(rows), None)
+                result = step.run(step.batch(rows))
             except StepError as error:
                 problem = error
                 break
@@ -112,27 +96,21 @@ def _working_batch(step: Step) -> tuple[Sequence[int], StepResult]:
     raise problem
 
 
-def _compare(
-    step: Step,
-    method: LossMethod,
-    batch: Sequence[int],
-    watch: Callable[[], _RoundingCapture | None],
-) -> tuple[LossMethod, Sequence[int]]:
+def _compare(step: Step, batch: Sequence[int]) -> tuple[LossMethod, Sequence[int]]:
     size = len(batch)
-    copies, tried = _singles(step, watch, batch)
+    copies, tried = _singles(step, batch)
     alone = {row: result for row, result in tried.items() if result and _is_finite(result)}
     rows: Sequence[int] = list(islice(cycle(alone), size))
-    seen = watch()
-    together = step.run(step.batch(rows), seen) if len(alone) > 1 or len(alone) == size else None
+    together = step.run(step.batch(rows)) if len(alone) > 1 or len(alone) == size else None
     if together is None or not _is_finite(together):
-        rows, seen = batch, watch()
-        together = step.run(step.batch(batch), seen) or StepResult(torch.tensor(math.nan))
-    again = step.run(step.batch(rows, seed=rows[0] + 1), watch())
+        rows = batch
+        together = step.run(step.batch(batch)) or StepResult(torch.tensor(math.nan))
+    again = step.run(step.batch(rows, seed=rows[0] + 1))
     is_random = again is None or not torch.allclose(again.loss, together.loss, 1e-6, 0, True)
     trial = _Trial(together, size, list(islice(cycle(alone.values()), size)))
-    method = replace(method, copies=copies, is_random=is_random, main=_main_call(trial))
+    method = replace(step.method, copies=copies, is_random=is_random, main=_main_call(trial))
     if rows is not batch:
-        method = _relate(method, trial, seen.rounding if seen else _COARSE_ROUNDING)
+        method = _relate(method, trial)
     elif (call := method.main_call(together)) is not None:
         method = replace(method, splits=call.terms.shape[:1] == (size,))
     if None in tried.values() and method.reduction.is_additive:
@@ -142,22 +120,23 @@ def _compare(
         method = replace(method, reduction=reduction, least_batches=1)
     results = [*tried.values(), together if method.reduction.is_additive else None]
     calls = [call for result in results if result for call in result.calls if not call.is_reduced]
-    if not all(call.counted.all() for call in calls):
-        method = replace(method, watch=Watch.MASKS)
+    if method.watch is Watch.EVERYTHING:
+        has_masks = not all(call.counted.all() for call in calls)
+        method = replace(method, watch=Watch.MASKS if has_masks else Watch.CALLS)
     return method, rows
 
 
-def _singles(
-    step: Step, watch: Callable[[], _RoundingCapture | None], batch: Sequence[int]
-) -> tuple[int, dict[int, StepResult | None]]:
+def _singles(step: Step, batch: Sequence[int]) -> tuple[int, dict[int, StepResult | None]]:
     """The least size of a batch that the step takes, and its results on single examples in it."""
     size, wanted = len(batch), min(len(batch), TRIAL_EXAMPLES)
-    rows = dict.fromkeys([*batch[:wanted], *_interleaved(len(step.sample), wanted)])
+    count = len(step.sample)  # Each `wanted` rows in this order come from all over the sample.
+    spread = sorted(range(count), key=lambda row: row % max(count // wanted, 1))
+    rows = dict.fromkeys([*batch[:wanted], *spread])
     for copies in sorted({1, min(2, size), size}):
         tried: dict[int, StepResult | None] = {}
         try:
             for row in islice(rows, 4 * wanted):
-                tried[row] = step.run(step.batch([row] * copies), watch())
+                tried[row] = step.run(step.batch([row] * copies))
                 if sum(map(_is_finite, tried.values())) == wanted:
                     break
         except StepError:
@@ -181,9 +160,10 @@ def _main_call(trial: _Trial) -> int | None:
     return sizes.index(max(sizes))
 
 
-def _relate(method: LossMethod, trial: _Trial, rounding: float) -> LossMethod:
+def _relate(method: LossMethod, trial: _Trial) -> LossMethod:
     """Which reduction of the single examples' losses gives the batch's."""
     together, size, copies = trial.together, trial.size, method.copies
+    rounding = _ROUNDING if together.is_precise else _COARSE_ROUNDING
     weighted = replace(method, reduction=Reduction.WEIGHTED_MEAN)
     columns = torch.stack([weighted.columns(one, 1)[:, 0] for one in trial.singles]).cpu().double()
     alone, weights = columns[:, 0], columns[:, 2]
@@ -270,11 +250,6 @@ def _target_sums(call: LossCall, groups: int) -> Tensor:
 
 def _is_close(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second, atol=1e-5)
-
-
-def _interleaved(count: int, size: int) -> list[int]:
-    """All rows, in an order in which each `size` of them come from all over the sample."""
-    return sorted(range(count), key=lambda row: row % max(count // size, 1))
 
 
 def _is_finite(result: StepResult | None) -> bool:

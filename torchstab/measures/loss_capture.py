@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -32,6 +33,18 @@ _TOTALS = _MEANS | {torch.sum, Tensor.sum}
 _LOG_SOFTMAXES = frozenset({F.log_softmax, torch.log_softmax, Tensor.log_softmax})
 _GATHERS = frozenset({torch.gather, Tensor.gather})
 _NEGLIGIBLE = 1e-5
+
+
+class Watch(Enum):
+    """How much of the inside of a step is read."""
+
+    NOTHING = auto()
+    CALLS = auto()
+    """Its calls of torch's loss functions."""
+    MASKS = auto()
+    """Also which of their terms it masks. A clamp looks like a mask, so this needs evidence."""
+    EVERYTHING = auto()
+    """Also how it rounds, which costs a test of every tensor."""
 
 
 @dataclass
@@ -93,6 +106,26 @@ class LossCall:
 
 
 @dataclass
+class StepResult:
+    """A step's loss, without its graph, and what a `LossCapture` saw of how it came about.
+
+    Attributes:
+        calls: The calls of loss functions that went into it.
+        divisor: What the last division or mean that gave one number divided by.
+        totals: For each tensor that the step summed or averaged to one number: its rows' sums.
+        is_plain: Whether the step returned one call's result as it was.
+        is_precise: Whether it was seen to use neither half precision nor a GPU, with its TF32.
+    """
+
+    loss: Tensor
+    calls: list[LossCall] = field(default_factory=list)
+    divisor: Tensor | float | None = None
+    totals: list[Tensor] = field(default_factory=list)
+    is_plain: bool = False
+    is_precise: bool = False
+
+
+@dataclass
 class _LogSoftmax:
     """The start of a cross-entropy that is written out, as in timm and transformers."""
 
@@ -112,24 +145,14 @@ class _LogSoftmax:
 
 
 class LossCapture(TorchFunctionMode):
-    """Records the loss functions that are called inside it. It turns gradients on at the first.
+    """Records the loss functions that are called inside it. It turns gradients on at the first."""
 
-    Args:
-        masks: Whether terms that the step gives no weight are taken to be masked.
-
-    Attributes:
-        divisor: What the last division or mean that gave one number divided by.
-        totals: For each tensor that the step summed or averaged to one number: its rows' sums.
-        is_plain: After `used`: whether the step returned one call's result as it was.
-    """
-
-    def __init__(self, masks: bool = False) -> None:
+    def __init__(self, watch: Watch = Watch.CALLS) -> None:
         super().__init__()
-        self._masks = masks
+        self._masks, self._is_precise = watch is not Watch.CALLS, watch is Watch.EVERYTHING
         self._calls: list[tuple[LossCall, Tensor, int]] = []
-        self.divisor: Tensor | float | None = None
-        self.totals: list[Tensor] = []
-        self.is_plain = False
+        self._divisor: Tensor | float | None = None
+        self._totals: list[Tensor] = []
         self._softmax: _LogSoftmax | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,6 +166,8 @@ class LossCapture(TorchFunctionMode):
             arguments = {"input": args[0], "target": args[1].float(), "weight": kwargs["weight"]}
             return self._record(F.binary_cross_entropy_with_logits, arguments)
         value = func(*args, **kwargs)
+        if self._is_precise and isinstance(value, Tensor) and value.is_floating_point():
+            self._is_precise = value.element_size() >= 4 and value.is_cpu
         softmax = self._softmax
         if func in _LOG_SOFTMAXES and (dim := kwargs.get("dim", args[-1])) is not None:
             self._softmax = _LogSoftmax(args[0], dim, value)
@@ -152,13 +177,13 @@ class LossCapture(TorchFunctionMode):
             return -softmax.sign * self._record(F.cross_entropy, found).view_as(value).to(value)
         if func in _TOTALS and args and value.ndim == 0:
             rows = torch.atleast_1d(args[0].detach())
-            self.totals.append(rows.flatten(1).sum(1) if rows.ndim > 1 else rows.clone())
+            self._totals.append(rows.flatten(1).sum(1) if rows.ndim > 1 else rows.clone())
         if func in _MEANS and args and value.ndim == 0 and args[0].numel() > 1:
-            self.divisor = args[0].numel()
+            self._divisor = args[0].numel()
         is_division = func in _DIVISIONS and len(args) == 2 and value.ndim == 0
         # A Python number may be a count, or only a constant factor on a mean.
-        if is_division and (isinstance(args[1], Tensor) or self.divisor is None):
-            self.divisor = args[1]
+        if is_division and (isinstance(args[1], Tensor) or self._divisor is None):
+            self._divisor = args[1]
         return value
 
     @property
@@ -166,25 +191,24 @@ class LossCapture(TorchFunctionMode):
         """All the calls so far."""
         return [call for call, *_ in self._calls]
 
-    def used(self, loss: Tensor) -> list[LossCall]:
-        """The calls that went into the step's `loss`, with their slopes."""
-        for call, value, version in self._calls:
-            if loss is value and version_of(loss) == version:
-                self.is_plain = True
-                call.terms = call.terms.detach()
-                return [call]
+    def result(self, loss: Tensor) -> StepResult:
+        """What was seen on the way to the step's `loss`. Each call gets its slopes."""
         calls = self.calls
-        if not (calls and loss.requires_grad):
-            return []
-        terms = [call.terms for call in calls]
-        found = torch.autograd.grad(loss, terms, torch.ones_like(loss), allow_unused=True)
-        for call, slopes in zip(calls, found, strict=True):
+        used = [c for c, value, at in self._calls if loss is value and version_of(loss) == at]
+        is_plain = bool(used)
+        if calls and loss.requires_grad and not is_plain:
+            terms = [call.terms for call in calls]
+            found = torch.autograd.grad(loss, terms, torch.ones_like(loss), allow_unused=True)
+            for call, slopes in zip(calls, found, strict=True):
+                if slopes is not None:
+                    call.slopes = slopes
+                    used.append(call)
+        for call in used:
             call.terms = call.terms.detach()
-            if slopes is not None:
-                call.slopes = slopes
-                if self._masks and not call.is_reduced:
-                    call.mask()
-        return [call for call, slopes in zip(calls, found, strict=True) if slopes is not None]
+            if self._masks and not (is_plain or call.is_reduced):
+                call.mask()
+        seen = self._divisor, self._totals, is_plain, self._is_precise
+        return StepResult(loss.detach(), used, *seen)
 
     def _record(self, function: Any, arguments: dict[str, Any]) -> Tensor:
         reduction = arguments.get("reduction", "mean")

@@ -14,15 +14,14 @@ from torch import Tensor, nn
 from torchstab.answers.task import Task
 from torchstab.data.fetching import progress
 from torchstab.data.samples import Sample
-from torchstab.data.unmixing import Unmixing
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.measures.discovery import TRIAL_EXAMPLES, discover, largest_batch
-from torchstab.measures.method import LossMethod, Reduction
+from torchstab.measures.method import LossMethod, Needs, Reduction
 from torchstab.measures.passes import Masks, Pass
 from torchstab.measures.readout import OutdatedReadoutError, Readout
 from torchstab.measures.readout_search import NoPredictionError, PredictError, find_readout
 from torchstab.measures.recording import TARGET, Origin
-from torchstab.measures.step import Needs, Scorer, Step, StepError, enable_training_outputs, loss_in
+from torchstab.measures.step import Scorer, Step, StepError, enable_training_outputs, loss_in
 from torchstab.measures.table import Detail, LossTable
 from torchstab.measures.traced import TracedBatch
 from torchstab.shadows.processes import Processes
@@ -110,12 +109,12 @@ class LossMeter:
 
     def calibrate(self, model: nn.Module, sample: Sample) -> None:
         """Find the method and the readout, or else the problem, from a few dozen examples."""
-        self.method, self.readout, self.problem = LossMethod(), None, None
+        self.method, self.readout, self.problem = LossMethod(has_loss=False), None, None
         errors = []
         for needs in (Needs.NOTHING, Needs.GRADIENTS, Needs.TRAINING_OUTPUTS, ~Needs.NOTHING):
             try:
                 with self._session(model, needs) as scorer:
-                    self._discover(Step(scorer, sample, needs))
+                    self._discover(Step(scorer, sample, LossMethod(needs)))
                 return
             except StepError as error:
                 errors.append(str(error))
@@ -130,7 +129,7 @@ class LossMeter:
         self.problem = errors[0]
         with suppress(UnsupportedSetupError), self._session(model, Needs.NOTHING) as scorer:
             rows = range(min(len(sample), sample.batch_size, TRIAL_EXAMPLES))
-            self._find_readout(Step(scorer, sample, Needs.NOTHING), rows)
+            self._find_readout(Step(scorer, sample, self.method), rows)
 
     def tables(
         self,
@@ -155,9 +154,10 @@ class LossMeter:
             progress("torchstab: scoring", sum(map(len, samples))) as bar,
             self._session(model, self.method.needs, adjust) as scorer,
         ):
+            steps = [Step(scorer, sample, self.method) for sample in samples]
             tables = [
-                self._table(scorer, sample, detail, among, bar.update, recheck and not number)
-                for number, sample in enumerate(samples)
+                self._table(step, detail, among, bar.update, recheck and step is steps[0])
+                for step in steps
             ]
         self.has_read_predictions |= bool(detail & (Detail.CLASSES | Detail.OUTPUTS))
         for table in tables:
@@ -192,48 +192,46 @@ class LossMeter:
         for parameter, value in zip(parameters, values, strict=True):
             parameter.data = value  # The session's end has freed the copy.
 
-    def _discover(self, step: Step) -> None:
+    def _discover(self, plain: Step) -> None:
         """Find the method and the readout. Shuffles of rows stay undone only if they are mixup."""
-        unmixing, is_mixup = Unmixing(), False
+        step, is_mixup, unmixing = plain, False, plain.unmixing
         with suppress(StepError):
-            self.method, rows = discover(replace(step, unmixing=unmixing))
-            self._find_readout(replace(step, unmixing=unmixing), rows)
-        readout = self.readout if self.task is not Task.OTHER else None
+            step, rows = discover(plain.changed(unmixes=True))
+            self._find_readout(step, rows)
+        readout = self.readout if step is not plain and self.task is not Task.OTHER else None
         if readout and readout.splits and unmixing.has_seen_shuffle:
-            mixed = TracedBatch(step, self.method, rows)
+            mixed = TracedBatch(step.changed(unmixes=False), rows)
             tries = (mixed.keeps_examples_apart(readout, seed) for seed in range(_MIXUP_TRIES))
             is_mixup = len(rows) < 3 or not all(tries)
-        if not self.method.unmixes or (unmixing.has_seen_shuffle and not is_mixup):
-            self.method, rows = discover(step)
+        if step is plain or (unmixing.has_seen_shuffle and not is_mixup):
+            step, rows = discover(plain)
             self._find_readout(step, rows)
         elif readout is None:
-            self.method = replace(self.method, unmixes=False)
-        found, method = self.readout, self.method
-        is_by_example = found and found.splits and found.label.place == TARGET
-        if is_by_example and self.task is Task.TOKENS and method.is_random:
+            step = step.changed(unmixes=False)
+        is_by_example = self.readout and self.readout.splits and self.readout.label.place == TARGET
+        if is_by_example and self.task is Task.TOKENS and step.method.is_random:
             # Random masks hide from `discover` that the terms, like their labels, are by example.
-            self.method = replace(self.method, splits=True)
-        self.method = replace(self.method, batch_size=largest_batch(step, self.method, rows))
+            step = step.changed(splits=True)
+        method = replace(step.method, batch_size=largest_batch(step, rows))
         self._inputs_note = "Mixup is turned off for scoring." if is_mixup else None
         if step.sample.data.description.eval_dataset is None and step.sample.is_augmented():
             self._inputs_note = (
                 "Augmented examples were scored, which are harder than new ones. Pass "
                 "eval_dataset= to score them without augmentation."
             )
-        elif readout and readout.splits and self.method.is_random and not is_mixup:
+        elif readout and readout.splits and method.is_random and not is_mixup:
             self._inputs_note = (
                 "The step or the collate function is random even in eval mode, so augmented or "
                 "masked examples were scored, the same each time. To score plain ones, augment "
                 "only while the model is in train mode."
             )
+        self.method = method
 
     def _find_readout(self, step: Step, rows: Sequence[int]) -> None:
         self.readout, self._no_prediction = None, _NOT_FOUND
         self._masks.clear()
         try:
-            self.readout = find_readout(
-                TracedBatch(step, None if self.problem else self.method, rows)
-            )
+            self.readout = find_readout(TracedBatch(step, rows))
         except NoPredictionError as error:
             self._no_prediction = str(error)
         except (PredictError, torch.OutOfMemoryError):
@@ -243,20 +241,18 @@ class LossMeter:
 
     def _table(
         self,
-        scorer: Scorer,
-        sample: Sample,
+        step: Step,
         detail: Detail,
         among: int,
         advance: Callable[[int], object],
         recheck: bool,
     ) -> LossTable:
         """One pass. If a batch does not fit the readout, find it again from that batch."""
-        step = Step(scorer, sample, self.method.needs, Unmixing() if self.method.unmixes else None)
+        sample = step.sample
 
         def take() -> LossTable:
-            method = None if self.problem else self.method
             masks = self._masks.setdefault(sample, {})
-            return Pass(step, method, self.readout, masks, detail, among).table(advance, recheck)
+            return Pass(step, self.readout, masks, detail, among).table(advance, recheck)
 
         try:
             return take()

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, Flag, auto
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchstab.measures.loss_capture import LossCall, LossCapture
-from torchstab.measures.step import Needs, StepResult
+from torchstab.measures.loss_capture import LossCall, StepResult, Watch
 
 
 class Reduction(Enum):
@@ -33,18 +32,14 @@ class Reduction(Enum):
         return self not in (Reduction.POOLED, Reduction.BATCH)
 
 
-class Watch(Enum):
-    """How much of the inside of a step is read."""
+class Needs(Flag):
+    """What a step needs, beyond eval mode without gradients, to give a loss."""
 
-    NOTHING = auto()
-    CALLS = auto()
-    """Its calls of torch's loss functions."""
-    MASKS = auto()
-    """Also which of their terms it masks. A clamp looks like a mask, so this needs evidence."""
-
-    def capture(self) -> LossCapture | None:
-        """What to run one batch under."""
-        return None if self is Watch.NOTHING else LossCapture(self is Watch.MASKS)
+    NOTHING = 0
+    GRADIENTS = auto()
+    """It takes gradients itself, as physics losses and adversarial training do."""
+    TRAINING_OUTPUTS = auto()
+    """It reads outputs that exist only in train mode: auxiliary heads, a detector's losses."""
 
 
 class WrittenMean(NamedTuple):
@@ -83,6 +78,7 @@ class LossMethod:
         least_batches: Where only batches' means may be known, an error needs this many.
         is_random: Whether the same examples give another loss under other random draws.
         unmixes: Whether shuffles of a batch's rows are undone, which turns off mixup.
+        has_loss: False if the step gives none, so that only predictions can be taken.
     """
 
     needs: Needs = Needs.NOTHING
@@ -96,6 +92,7 @@ class LossMethod:
     least_batches: int = 1
     is_random: bool = False
     unmixes: bool = False
+    has_loss: bool = True
 
     @property
     def tells_examples_apart(self) -> bool:
@@ -109,13 +106,6 @@ class LossMethod:
             return None
         return result.calls[self.main]
 
-    def can_split(self, result: StepResult, size: int) -> bool:
-        """Whether the main call's terms in `result` can be told apart by example."""
-        call = self.main_call(result)
-        if call is None or not self.splits:
-            return False
-        return divides(call, size)
-
     def columns(self, result: StepResult, size: int) -> Tensor:
         """For each example: the batch's loss, its own part in that, its weight and its count.
 
@@ -123,7 +113,7 @@ class LossMethod:
         """
         call = self.main_call(result)
         loss = result.loss.to(torch.promote_types(result.loss.dtype, torch.float32))
-        groups = size if self.can_split(result, size) else 1
+        groups = size if call is not None and self.splits and divides(call, size) else 1
         if call is None:
             is_known = self.reduction is Reduction.WEIGHTED_MEAN and result.divisor is not None
             divisor = torch.as_tensor(result.divisor if is_known else size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import torch
+from dataclasses import replace
 
 from torchstab.answers.estimates import Scores
 from torchstab.answers.metrics import jackknife
@@ -20,25 +20,10 @@ KEPT_PREDICTIONS = (
 
 def predictions_in(table: LossTable) -> Predictions | None:
     """The table's outputs and targets, if it has kept them. Examples with no loss do not count."""
-    if table.outputs is None or table.targets is None:
+    if (found := table.predictions()) is None:
         return None
-    rows = torch.arange(len(table)) if table.output_rows is None else table.output_rows
-    counted, loss = table.counted, table.class_loss
-    if counted is None:
-        shape = table.targets.shape if table.task is Task.REGRESSION else rows.shape
-        counted = torch.ones(shape, dtype=torch.bool)
-    counted = counted & ~table.left_out[rows].view(-1, *[1] * (counted.ndim - 1))
-    return Predictions(
-        table.task,
-        table.outputs,
-        table.targets,
-        counted,
-        rows,
-        table.units,
-        table.output_places,
-        loss is not None and loss.gives_probabilities,
-        loss is not None and loss.of_probabilities,
-    )
+    left_out = table.left_out[found.rows].view(-1, *[1] * (found.counted.ndim - 1))
+    return replace(found, counted=found.counted & ~left_out)
 
 
 def storable(predictions: Predictions | None) -> Predictions | None:
@@ -60,6 +45,8 @@ def storable(predictions: Predictions | None) -> Predictions | None:
 
 def metric_scores(table: LossTable, metric: Score) -> Scores:
     """Scores whose mean is a metric of one number, and whose spread gives its standard error."""
-    if (predictions := predictions_in(table)) is None:
+    if (predictions := predictions_in(table)) is not None:
+        return jackknife(metric, predictions)
+    if not table.left_out.all():
         raise ValueError("This table holds no outputs to take a metric of.")
-    return jackknife(metric, predictions)
+    return table.scores()  # The step skipped every batch, so there is no figure.

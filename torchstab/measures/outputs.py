@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchstab.answers.predictions import Predictions
 from torchstab.answers.task import Task
 from torchstab.measures.classes import are_correct, counted_means, losses_at_temperatures
 from torchstab.measures.loss_capture import LossCall
@@ -17,16 +18,17 @@ from torchstab.measures.table import (
     MAX_TAGS,
     MAX_TARGETS,
     OUTPUT_LIMIT,
-    TEMPERATURES,
     TOKEN_LIMIT,
     ClassLoss,
     Detail,
-    flatten_outputs,
+    joined_predictions,
+    joined_summaries,
 )
 
 _ON_DEVICE = 2**24
 """Outputs move to the CPU, which waits for the device, once there are this many numbers."""
 _CHUNK_ON_CPU, _CHUNK = 2**18, 2**25
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class OutputCollector:
@@ -42,9 +44,10 @@ class OutputCollector:
     def __init__(self, readout: Readout, detail: Detail, size: int, among: int) -> None:
         self._readout, self._task = readout, readout.task
         self._for_metric, self._size, self._among = Detail.OUTPUTS in detail, size, among
+        self._units = torch.arange(size)
         self._class_loss: ClassLoss | None = None
-        self._kept: dict[int, dict[str, Tensor]] = {}
-        self._summaries: dict[int, tuple[Sequence[int], Tensor]] = {}
+        self._kept: dict[int, Predictions] = {}
+        self._summaries: dict[int, tuple[Tensor, Tensor]] = {}
         self._numbers = self._moved = 0
         self._is_sampled = False
 
@@ -72,7 +75,8 @@ class OutputCollector:
         if self._task.is_classifier:
             loss = self._class_loss = self._class_loss or _class_loss(self._readout, call)
             if self._task is Task.TOKENS or not fits:
-                self._summaries[batch] = rows, _summary(read, loss, groups).expand(len(rows), -1)
+                summary = _summary(read, loss, groups).expand(len(rows), -1)
+                self._summaries[batch] = torch.tensor(rows), summary
             if self._task is Task.TOKENS:
                 fits = loss.is_binary or read.outputs.shape[1] <= MAX_TAGS
                 share = TOKEN_LIMIT * len(rows) / max(self._among * read.outputs.numel(), 1)
@@ -80,28 +84,26 @@ class OutputCollector:
             fits &= width <= MAX_TARGETS
         if fits or self._for_metric:
             owners = torch.tensor(rows[:groups]).repeat_interleave(len(read.outputs) // groups)
-            columns = {"output_rows": owners, **read._asdict()}
+            kept = Predictions(self._task, *read, owners, self._units)
             if share < 1 and not self._for_metric:
-                columns, self._is_sampled = flatten_outputs(columns, share), True
-            self._kept[batch] = columns
-            self._count(columns["outputs"].numel())
+                kept, self._is_sampled = _sampled(kept, share), True
+            self._kept[batch] = kept
+            self._count(kept.outputs.numel())
 
     def discard(self, batch: int) -> None:
         """Forget a batch, whose examples will come again one by one."""
         self._summaries.pop(batch, None)
         if batch in self._kept:
-            self._numbers -= self._kept.pop(batch)["outputs"].numel()
+            self._numbers -= self._kept.pop(batch).outputs.numel()
 
     def columns(self) -> dict[str, Any]:
         """The fields of the table."""
-        fields: dict[str, Any] = {"class_loss": self._class_loss and self._class_loss.cpu()}
-        if self._summaries:
-            rows, parts = zip(*self._summaries.values(), strict=True)
-            summary = torch.full((self._size, len(TEMPERATURES) + 1), torch.nan)
-            summary[[row for run in rows for row in run]] = torch.cat(parts).cpu().float()
-            fields |= {"tempered": summary[:, :-1], "correct": summary[:, -1]}
-            fields["is_sampled"] = self._is_sampled
-        return fields | (self._joined(list(self._kept.values())) if self._kept else {})
+        kept = [batch.cpu() if self._moved else batch for batch in self._kept.values()]
+        return joined_predictions(kept, self._size) | {
+            "class_loss": self._class_loss and self._class_loss.cpu(),
+            "summary": joined_summaries(list(self._summaries.values()), self._size),
+            "is_sampled": self._is_sampled,
+        }
 
     def _count(self, numbers: int) -> None:
         self._numbers += numbers
@@ -112,32 +114,15 @@ class OutputCollector:
                 f"the loss."
             )
         if self._numbers - self._moved > _ON_DEVICE:
-            self._kept = {number: _on_cpu(batch) for number, batch in self._kept.items()}
+            self._kept = {number: batch.cpu() for number, batch in self._kept.items()}
             self._moved = self._numbers
 
-    def _joined(self, batches: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        batches = list(map(_on_cpu, batches)) if self._moved else batches
-        is_ragged = len({batch["outputs"].shape[1:] for batch in batches}) > 1
-        is_flat = self._task is Task.TOKENS and any(each["counted"].ndim == 1 for each in batches)
-        if is_ragged or is_flat:
-            batches = list(map(flatten_outputs, batches))
-        columns = {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
-        for name in ("outputs", "targets"):  # NumPy, and so many a metric, has no bfloat16.
-            if (column := columns[name]).is_floating_point():
-                columns[name] = column.to(torch.promote_types(column.dtype, torch.float32))
-        rows = columns["output_rows"]
-        if is_ragged or self._task is Task.TOKENS or len(rows.unique()) < len(rows):
-            order = rows.argsort(stable=True)
-            return {name: column[order] for name, column in columns.items()}
-        del columns["output_rows"]
-        return {
-            name: column.new_zeros(self._size, *column.shape[1:]).index_copy_(0, rows, column)
-            for name, column in columns.items()
-        }
 
-
-def _on_cpu(columns: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: column.cpu() for name, column in columns.items()}
+def _sampled(predictions: Predictions, share: float) -> Predictions:
+    """That `share` of each example's tokens or pixels, evenly spread, on the CPU."""
+    flat = predictions.flattened()
+    assert flat.places is not None
+    return flat.take(flat.places.double() * _GOLDEN_RATIO % 1 < share).cpu()
 
 
 def _class_loss(readout: Readout, call: LossCall | None) -> ClassLoss:

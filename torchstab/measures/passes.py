@@ -64,7 +64,6 @@ class Pass:
 
     Args:
         step: The model's step on the sample.
-        method: How the loss is taken. None if there is none, and only predictions are wanted.
         readout: How the predictions are read, if they can be.
         masks: What earlier passes over the sample found, which holds for every model.
         detail: What is wanted.
@@ -72,29 +71,20 @@ class Pass:
     """
 
     def __init__(
-        self,
-        step: Step,
-        method: LossMethod | None,
-        readout: Readout | None,
-        masks: Masks,
-        detail: Detail,
-        among: int,
+        self, step: Step, readout: Readout | None, masks: Masks, detail: Detail, among: int
     ) -> None:
-        self._step, self._masks, self._size = step, masks, len(step.sample)
-        among = max(among, self._size)
-        self._has_loss, self._method = method is not None, method or LossMethod()
+        method, size = step.method, len(step.sample)
+        if readout is None and Detail.OUTPUTS in detail and not method.has_loss:
+            raise ValueError("no prediction was found. Pass predict= to say how to get it")
+        self._step, self._method, self._masks, self._size = step, method, masks, size
         self._task = readout.task if readout else Task.OTHER
         wanted = Detail.OUTPUTS | (Detail.NONE if self._task is Task.OTHER else Detail.CLASSES)
-        if readout is None and Detail.OUTPUTS in detail and method is None:
-            raise ValueError("no prediction was found. Pass predict= to say how to get it")
-        self._readout = readout if detail & wanted else None
-        self._outputs: OutputCollector | None = None
-        if self._readout is not None:
-            self._outputs = OutputCollector(self._readout, detail, self._size, among)
-        is_own = self._method.reduction is not Reduction.BATCH
-        self._least = self._method.copies
-        if self._has_loss and not is_own:  # Such a loss grows with the size of its batch.
-            self._least = max(self._least, min(self._size, step.sample.batch_size))
+        self._readout = readout = readout if detail & wanted else None
+        self._outputs = readout and OutputCollector(readout, detail, size, max(among, size))
+        is_own = method.reduction is not Reduction.BATCH
+        self._least = method.copies
+        if method.has_loss and not is_own:  # Such a loss grows with the size of its batch.
+            self._least = max(self._least, min(size, step.sample.batch_size))
         self._needs_own = Detail.OWN_LOSSES in detail and is_own
         self._batches: dict[int, _Batch] = {}
         self._taken, self._rechecks = 0, False
@@ -127,7 +117,7 @@ class Pass:
         if method.reduction is Reduction.BATCH:  # The last batch was filled from the one before.
             numbers = numbers.clamp(max=max(size // self._least - 1, 0))
         losses, weights, counts = columns
-        counts_in = (weights > 0) & ~losses.isnan() if self._has_loss else weights > 0
+        counts_in = (weights > 0) & ~losses.isnan() if self._method.has_loss else weights > 0
         return LossTable(
             self._step.sample.keys,
             torch.zeros(size, dtype=torch.long),
@@ -151,7 +141,7 @@ class Pass:
         seen, read = self._run(members)
         self._taken += 1
         if seen.result is None:
-            weight = float(not self._has_loss)
+            weight = float(not self._method.has_loss)
             columns = torch.tensor([[math.nan], [0], [weight], [weight]]).expand(4, size)
         else:
             columns = method.columns(seen.result, size)
@@ -181,14 +171,13 @@ class Pass:
 
     def _run(self, rows: Sequence[int]) -> tuple[Recording, BatchPredictions | None]:
         step, readout = self._step, self._readout
-        method = self._method if self._has_loss else None
         if readout is None:
-            return record(step, rows, method), None
+            return record(step, rows), None
         flow = DataFlow() if self._rechecks and readout.ignores_label and not self._taken else None
         draws = step.streams.capture() if readout.probed else None
         try:
-            seen = record(step, rows, method, readout.places, flow=flow)
-            if seen.result is None and self._has_loss:
+            seen = record(step, rows, readout.places, flow=flow)
+            if seen.result is None and self._method.has_loss:
                 return seen, None
             read = readout.read(seen)
             if flow is not None and readout.uses_label(seen, flow):
@@ -247,12 +236,12 @@ class Pass:
         columns = torch.cat([part.to(device) for part in parts], 1).cpu().double()[:, order]
         losses, is_own = _losses(self._method.reduction, columns, numbers)
         weights, counts = columns[2] * (columns[3] > 0), columns[3]
-        return torch.stack([losses, weights, counts]), numbers, is_own or not self._has_loss
+        return torch.stack([losses, weights, counts]), numbers, is_own or not self._method.has_loss
 
     def _to_repeat(self, columns: Tensor, numbers: Tensor, lacks_own: bool) -> dict[int, int]:
         """The batches that must be taken again, each with the number of pieces to cut it into."""
         method = self._method
-        if not self._has_loss or method.reduction is Reduction.BATCH:
+        if method.reduction is Reduction.BATCH:
             return {}
         several = {n: batch for n, batch in self._batches.items() if len(batch.rows) > 1}
         # One example's NaN spoils the rest of its batch.

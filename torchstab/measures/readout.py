@@ -193,11 +193,10 @@ class Readout:
         batch, such as a table's last column.
         """
         labels = recording.tensors[self.label.place]
-        sources = {s for s in flow.sources(labels) if isinstance(s, PythonValues)}
-        if fields := batch_sources(flow, labels):
-            if any(recording.tensors[field].numel() > labels.numel() for field in fields):
-                return False
-            return fields <= flow.sources(recording.tensors[self.prediction.place])
+        fields = batch_sources(flow, labels)
+        if any(recording.tensors[field].numel() > labels.numel() for field in fields):
+            return False
+        sources = fields or {s for s in flow.sources(labels) if isinstance(s, PythonValues)}
         return bool(sources) and sources <= flow.sources(recording.tensors[self.prediction.place])
 
     def _arranged(self, targets: Tensor) -> Tensor:

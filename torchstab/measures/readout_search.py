@@ -49,12 +49,12 @@ def find_readout(batch: TracedBatch) -> Readout | None:
     if _has_blended_labels(batch, found):
         raise NoPredictionError("the data set blends labels. Pass eval_dataset= without that")
     splits = batch.keeps_examples_apart(found)
-    reduction = batch.method.reduction if batch.method else Reduction.MEAN
-    is_pooled_class = reduction is Reduction.POOLED and found.task.is_classifier
-    can_be_told_apart = splits or reduction.is_additive or is_pooled_class
+    method = batch.step.method
+    is_pooled_class = method.reduction is Reduction.POOLED and found.task.is_classifier
+    is_by_example = method.reduction.is_additive or is_pooled_class or not method.has_loss
     return replace(
         found,
-        task=_task(batch, found) if can_be_told_apart else Task.OTHER,
+        task=_task(batch, found) if splits or is_by_example else Task.OTHER,
         splits=splits,
         ignores_label=not found.uses_label(batch.recording, batch.flow),
         label_fields=tuple(batch.inputs(found.label.place)),
@@ -123,7 +123,7 @@ def _confirmed(
         is_cut = pair.prediction.class_axis and argument.shape[1:2] != read.outputs.shape[1:2]
         if is_cut or not batch.leads_to(place, given):
             return None
-    elif batch.method and batch.method.reduction is Reduction.BATCH and not batch.has_several(pair):
+    elif batch.step.method.reduction is Reduction.BATCH and not batch.has_several(pair):
         return None  # A loss that ranks the examples of a batch, as Cox's does, predicts no label.
     probing, masks = replace(pair, probed=pair.prediction), []
     for sign in (1, -1):
@@ -222,7 +222,7 @@ def _has_blended_labels(batch: TracedBatch, pair: Readout) -> bool:
     # An example's random draws go by its row.
     twice = Sample(sample.data, sample.dataset, [sample.keys[row] for row in batch.rows] * 2)
     step = replace(batch.step, sample=twice)
-    versions = (TracedBatch(step, batch.method, range(at, at + size)) for at in (0, size))
+    versions = (TracedBatch(step, range(at, at + size)) for at in (0, size))
     first, second = (each.tensors[pair.label.place] for each in versions)
     is_soft = first.ndim <= 2 and not (is_whole(first) and is_whole(second))
     return is_soft and not _is_same(first, second)
@@ -309,7 +309,7 @@ def _task(batch: TracedBatch, pair: Readout) -> Task:
         return Task.OTHER  # An autoencoder.
     if pair.task is Task.REGRESSION:
         return pair.task
-    copies, together = batch.method.copies if batch.method else 1, batch.read(pair)
+    copies, together = batch.step.method.copies, batch.read(pair)
     alone = [read for row in batch.rows[:4] if (read := batch.read_again(pair, [row] * copies))]
     has_several = batch.has_several(pair) or any(len(read.counted) > copies for read in alone)
     is_ragged = len({read.outputs.shape[1:] for read in (together, *alone)}) > 1

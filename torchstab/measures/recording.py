@@ -17,9 +17,8 @@ from torchstab.data.batches import BatchContents
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.torch_internals import tree_flatten, tree_leaves, tree_unflatten
 from torchstab.measures.flow import DataFlow
-from torchstab.measures.loss_capture import LossCall, LossCapture
-from torchstab.measures.method import LossMethod
-from torchstab.measures.step import Step, StepResult
+from torchstab.measures.loss_capture import LossCall, LossCapture, StepResult
+from torchstab.measures.step import Step
 
 _LATEST_OUTPUTS = 32
 """A prediction is among the last things that a model computes, so only these are held."""
@@ -92,7 +91,6 @@ def module_at(model: nn.Module, name: str) -> nn.Module:
 def record(
     step: Step,
     rows: Sequence[int],
-    method: LossMethod | None,
     places: Collection[TensorPlace] = (),
     seed: int | None = None,
     flow: DataFlow | None = None,
@@ -100,9 +98,8 @@ def record(
     """Run the step on a batch.
 
     Args:
-        step: The step.
+        step: It is not run itself if it has no loss.
         rows: The examples.
-        method: How the loss is taken. With None, the step itself is not run.
         places: What to record besides the loss function's arguments. Of a module, every output.
         seed: As for `Step.batch`.
         flow: If given, it follows the step, with each recorded tensor marked by its place.
@@ -113,7 +110,7 @@ def record(
         if place.is_outside_step:
             tensors[place] = call_outside_step(step, step.batch(rows, seed), place, flow)
     following = _following(flow, batch)
-    if method is None:
+    if not step.method.has_loss:
         return Recording(None, None, tensors)
 
     def note(place: TensorPlace, output: Tensor) -> Tensor:
@@ -126,8 +123,8 @@ def record(
 
     modules = {place.name for place in places if place.origin is Origin.MODULE}
     with following, _intercepting(step.scorer.model, modules, note):
-        result = step.run(batch, method.watch.capture())
-    if call := method.main_call(result) if result else None:
+        result = step.run(batch)
+    if call := step.method.main_call(result) if result else None:
         tensors[INPUT], tensors[TARGET] = call.arguments["input"], call.arguments["target"]
     return Recording(result, call, tensors | outputs)
 

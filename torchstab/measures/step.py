@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from enum import Flag, auto
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +17,8 @@ from torchstab.data.samples import Sample
 from torchstab.data.unmixing import Unmixing
 from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.randomness import RandomStreams
-from torchstab.measures.loss_capture import LossCall, LossCapture
+from torchstab.measures.loss_capture import LossCapture, StepResult, Watch
+from torchstab.measures.method import LossMethod, Needs
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
@@ -35,43 +35,23 @@ class Scorer:
     """A prepared batch's loss: one number, one for each example, or None to skip the batch."""
 
 
-class Needs(Flag):
-    """What a step needs, beyond eval mode without gradients, to give a loss."""
-
-    NOTHING = 0
-    GRADIENTS = auto()
-    """It takes gradients itself, as physics losses and adversarial training do."""
-    TRAINING_OUTPUTS = auto()
-    """It reads outputs that exist only in train mode: auxiliary heads, a detector's losses."""
-
-
 class StepError(Exception):
     """The user's step gives no loss. The message ends a sentence about it."""
 
 
 @dataclass
-class StepResult:
-    """A step's loss, and what a `LossCapture` saw of how it came about."""
-
-    loss: Tensor
-    calls: list[LossCall] = field(default_factory=list)
-    divisor: Tensor | float | None = None
-    is_plain: bool = False
-    totals: list[Tensor] = field(default_factory=list)
-
-
-@dataclass
 class Step:
-    """The user's step, on examples of one sample.
-
-    Attributes:
-        unmixing: Turns off mixup, if given.
-    """
+    """The user's step, on examples of one sample, and the method by which its loss is taken."""
 
     scorer: Scorer
     sample: Sample
-    needs: Needs
-    unmixing: Unmixing | None = None
+    method: LossMethod
+    unmixing: Unmixing = field(default_factory=Unmixing)
+    """Turns off mixup, if the method says so."""
+
+    def changed(self, **fields: Any) -> Step:
+        """The same step, with these fields of its method changed."""
+        return replace(self, method=replace(self.method, **fields))
 
     @cached_property
     def streams(self) -> RandomStreams:
@@ -81,22 +61,19 @@ class Step:
 
     def batch(self, rows: Sequence[int], seed: int | None = None) -> Any:
         """A prepared batch of the sample's `rows`. A `seed` changes the collator's draws."""
-        if self.unmixing is not None:
-            self.unmixing.begin_batch(len(rows))
-        if seed is None:
-            batch = self.sample.batch(rows, self.unmixing)
-        else:
-            batch = self.sample.read(rows, seed, self.unmixing)
-        with self.unmixing or nullcontext():
+        self.unmixing.begin_batch(len(rows))
+        sample, unmixing = self.sample, self.unmixing if self.method.unmixes else None
+        batch = sample.batch(rows, unmixing) if seed is None else sample.read(rows, seed, unmixing)
+        with unmixing or nullcontext():
             return self.scorer.prepare(batch)
 
     def loss(self, batch: Any, capture: LossCapture | None = None) -> Tensor | None:
         """The loss of the latest `batch`, with any graph, or None if the step skips the batch."""
         try:
             with (
-                torch.set_grad_enabled(Needs.GRADIENTS in self.needs),
-                _WithoutDropout() if Needs.TRAINING_OUTPUTS in self.needs else nullcontext(),
-                self.unmixing or nullcontext(),
+                torch.set_grad_enabled(Needs.GRADIENTS in self.method.needs),
+                _WithoutDropout() if Needs.TRAINING_OUTPUTS in self.method.needs else nullcontext(),
+                self.unmixing if self.method.unmixes else nullcontext(),
                 capture or nullcontext(),
             ):
                 output = self.scorer.loss(batch)
@@ -106,14 +83,12 @@ class Step:
         except Exception as error:
             raise StepError(f"in eval mode it fails with {describe(error)}") from error
 
-    def run(self, batch: Any, capture: LossCapture | None) -> StepResult | None:
-        """The `loss`, without a graph, and with what `capture` saw."""
+    def run(self, batch: Any) -> StepResult | None:
+        """The `loss`, with what the method watches of how it came about."""
+        capture = None if self.method.watch is Watch.NOTHING else LossCapture(self.method.watch)
         if (loss := self.loss(batch, capture)) is None:
             return None
-        if capture is None:
-            return StepResult(loss.detach())
-        calls = capture.used(loss)
-        return StepResult(loss.detach(), calls, capture.divisor, capture.is_plain, capture.totals)
+        return capture.result(loss) if capture else StepResult(loss.detach())
 
 
 def enable_training_outputs(model: nn.Module) -> None:

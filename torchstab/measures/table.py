@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Flag, auto
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchstab.answers.estimates import Scores
-from torchstab.answers.predictions import places_in_runs
+from torchstab.answers.predictions import Predictions
 from torchstab.answers.task import Task
 from torchstab.swaps import Key
 
@@ -28,7 +28,6 @@ MAX_TARGETS = 512
 
 TEMPERATURES = tuple(2 ** (half / 2) for half in range(7, -5, -1))
 """Where outputs are not kept, losses are taken at these temperatures: 11.3 down to 0.25."""
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Detail(Flag):
@@ -75,15 +74,15 @@ class LossTable:
         counts: The same without class weights.
         task: The kind of model.
         batches: Where `losses` holds only the mean of each example's batch: that batch's number.
-        outputs: The model's own predictions, laid out as torch's losses take them. A classifier's
-            are logits or log-probabilities.
-        targets: The examples' own labels, likewise.
+        outputs: The model's own predictions, if they are kept. It and the next four are as in
+            `Predictions`. Where an example has one row of them, they have the table's rows.
+        targets: The examples' own labels.
         counted: Which predictions are neither ignored nor masked. The others' labels are arbitrary.
+        rows: The example of each of their rows.
+        places: Where each of their rows is one token or pixel: its position in its example.
         class_loss: The other arguments of a classifier's cross-entropy.
-        output_rows: Unless `outputs` has one row for each example: the example of each row.
-        output_places: Once `flattened`: the position of each row within its example.
-        tempered: For tokens, and in place of too many outputs: the losses at `TEMPERATURES`.
-        correct: And the share of each example's predictions that are right.
+        summary: For tokens, and in place of too many outputs: each example's losses at
+            `TEMPERATURES`, and last the share of its predictions that are right.
         is_sampled: Whether `outputs` holds only some of each example's tokens or pixels.
     """
 
@@ -98,11 +97,10 @@ class LossTable:
     outputs: Tensor | None = None
     targets: Tensor | None = None
     counted: Tensor | None = None
+    rows: Tensor | None = None
+    places: Tensor | None = None
     class_loss: ClassLoss | None = None
-    output_rows: Tensor | None = None
-    output_places: Tensor | None = None
-    tempered: Tensor | None = None
-    correct: Tensor | None = None
+    summary: Tensor | None = None
     is_sampled: bool = False
 
     def __len__(self) -> int:
@@ -132,61 +130,73 @@ class LossTable:
         """The same table, in which each example counts `factors` times as much."""
         return replace(self, weights=self.weights * factors, counts=self.counts * factors)
 
-    def flattened(self) -> LossTable:
-        """The same table with one row of outputs for each token or pixel that counts."""
-        if self.outputs is None or self.output_places is not None:
-            return self
-        rows = torch.arange(len(self)) if self.output_rows is None else self.output_rows
-        columns = {name: getattr(self, name) for name in ("outputs", "targets", "counted")}
-        flat: dict[str, Any] = flatten_outputs(columns | {"output_rows": rows})
-        return replace(self, **flat)
+    def predictions(self) -> Predictions | None:
+        """The outputs and targets, if they are kept, with those of examples that are left out."""
+        outputs, targets, counted, rows = self.outputs, self.targets, self.counted, self.rows
+        if outputs is None or targets is None or counted is None or rows is None:
+            return None
+        loss = self.class_loss or ClassLoss()
+        kind = loss.gives_probabilities, loss.of_probabilities
+        return Predictions(
+            self.task, outputs, targets, counted, rows, self.units, self.places, *kind
+        )
 
     @classmethod
     def joined(cls, tables: Sequence[LossTable]) -> LossTable:
         """The tables' rows, one table after another. `shadows` says which a row came from."""
-        kept = [table for table in tables if table.outputs is not None]
-        if len({(t.outputs.shape[1:], t.output_places is None) for t in kept}) > 1:  # type: ignore[union-attr]
-            tables = [table.flattened() for table in tables]
-        sizes = torch.tensor([len(table) for table in tables])
-        starts = (sizes.cumsum(0) - sizes).tolist()
-
-        def column(name: str) -> Any:
-            parts = [getattr(table, name) for table in tables]
-            if name in ("batches", "output_rows") and any(part is not None for part in parts):
-                parts = [
-                    start + (torch.arange(len(table)) if part is None else part)
-                    for table, part, start in zip(tables, parts, starts, strict=True)
-                ]
-            if any(part is None for part in parts):
-                return None
-            return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-        names = vars(tables[0]).keys() - {"keys", "shadows", "task", "class_loss", "is_sampled"}
+        if len(tables) == 1:
+            return tables[0]
+        sizes = [len(table) for table in tables]
+        placed = list(zip(tables, torch.arange(sum(sizes)).split(sizes), strict=True))
+        fields: dict[str, Any] = {
+            name: torch.cat([getattr(table, name) for table in tables])
+            for name in ("units", "losses", "weights", "counts")
+        }
+        if any(table.batches is not None for table in tables):
+            batches = [rows if t.batches is None else rows[0] + t.batches for t, rows in placed]
+            fields["batches"] = torch.cat(batches)
+        # A table of batches that the step skipped has no predictions, and spoils no other's.
+        if all(table.outputs is not None or table.left_out.all() for table in tables):
+            kept = [replace(p, rows=rows[p.rows]) for t, rows in placed if (p := t.predictions())]
+            fields |= joined_predictions(kept, sum(sizes))
+        summaries = [(rows, table.summary) for table, rows in placed if table.summary is not None]
         return cls(
             keys=[key for table in tables for key in table.keys],
-            shadows=torch.repeat_interleave(sizes),
+            shadows=torch.repeat_interleave(torch.tensor(sizes)),
             task=tables[0].task,
-            class_loss=tables[0].class_loss,
+            class_loss=next((table.class_loss for table in tables if table.class_loss), None),
+            summary=joined_summaries(summaries, sum(sizes)),
             is_sampled=any(table.is_sampled for table in tables),
-            **{name: column(name) for name in names},
+            **fields,
         )
 
 
-def flatten_outputs(columns: Mapping[str, Tensor], share: float = 1.0) -> dict[str, Tensor]:
-    """A table's columns of outputs on the CPU, with a row for each prediction that counts.
+def joined_predictions(parts: Sequence[Predictions], size: int) -> dict[str, Any]:
+    """The fields of a table of `size` examples, from the predictions for some of them each."""
+    if not parts:
+        return {}
+    is_tokens = parts[0].task is Task.TOKENS
+    is_ragged = len({(part.outputs.shape[1:], part.places is None) for part in parts}) > 1
+    if is_ragged or (is_tokens and any(part.counted.ndim == 1 for part in parts)):
+        parts = [part.flattened().cpu() for part in parts]
+    columns = {n: torch.cat([getattr(part, n) for part in parts]).cpu() for n in parts[0].columns}
+    for name in ("outputs", "targets"):  # NumPy, and so many a metric, has no bfloat16.
+        if (column := columns[name]).is_floating_point():
+            columns[name] = column.to(torch.promote_types(column.dtype, torch.float32))
+    rows = columns["rows"]
+    if not is_tokens and "places" not in columns and size > len(rows) == len(rows.unique()):
+        # An example of a skipped batch gets a row that does not count.
+        return {
+            name: column.new_zeros(size, *column.shape[1:]).index_copy_(0, rows, column)
+            for name, column in columns.items()
+        } | {"rows": torch.arange(size)}
+    order = rows.argsort(stable=True) if (rows.diff() < 0).any() else slice(None)
+    return {name: column[order] for name, column in columns.items()}
 
-    With a `share` below 1, only that share of each example's positions is taken, evenly spread.
-    """
-    if "output_places" in columns:
-        return dict(columns)
-    counted = columns["counted"].cpu()
-    rows = columns["output_rows"].repeat_interleave(counted.shape[1:].numel())
-    places = places_in_runs(rows)
-    taken = counted.flatten() & (places.double() * _GOLDEN_RATIO % 1 < share)
-    flat = {"output_rows": rows[taken], "output_places": places[taken]}
-    for name in ("outputs", "targets", "counted"):
-        column = columns[name]
-        has_classes = column.ndim > counted.ndim
-        column = column.movedim(1, -1).flatten(0, -2) if has_classes else column.flatten()
-        flat[name] = column[taken].cpu()
-    return flat
+
+def joined_summaries(parts: Sequence[tuple[Tensor, Tensor]], size: int) -> Tensor | None:
+    """The `summary` of a table of `size` examples, from pairs of some examples and theirs."""
+    if not parts:
+        return None
+    rows, values = (torch.cat(column) for column in zip(*parts, strict=True))
+    return torch.full((size, values.shape[1]), torch.nan).index_put_((rows,), values.cpu().float())

@@ -12,7 +12,6 @@ from torch import Tensor
 from torchstab.answers.task import Task
 from torchstab.measures.flow import DataFlow
 from torchstab.measures.loss_capture import MULTI_CLASS, REGRESSION, LossCall, LossCapture
-from torchstab.measures.method import LossMethod
 from torchstab.measures.readout import (
     BatchPredictions,
     OutdatedReadoutError,
@@ -41,17 +40,14 @@ class TracedBatch:
 
     Every later run gets the same random draws as the first, unless it is given a seed.
 
-    Args:
-        step: The step.
-        method: How its loss is taken. None if it has none: then only the batch is recorded.
-        rows: The examples, of the step's sample.
-
     Attributes:
+        rows: The examples, of the step's sample.
         tensors: Those of the batch, the modules' last outputs, and the main `call`'s arguments.
+            If the step has no loss, only those of the batch.
     """
 
-    def __init__(self, step: Step, method: LossMethod | None, rows: Sequence[int]) -> None:
-        self.step, self.method, self.rows, self.flow = step, method, list(rows), DataFlow()
+    def __init__(self, step: Step, rows: Sequence[int]) -> None:
+        self.step, self.rows, self.flow = step, list(rows), DataFlow()
         for parameter in step.scorer.model.parameters():
             if parameter.requires_grad:
                 self.flow.mark(parameter, _TRAINED)
@@ -59,7 +55,7 @@ class TracedBatch:
             TensorPlace(Origin.MODULE, name) for name, _ in step.scorer.model.named_modules()
         ]
         with step.streams.preserved(seed=0):
-            self.recording = record(step, rows, method, modules, 0, self.flow)
+            self.recording = record(step, rows, modules, 0, self.flow)
         self.tensors, self.call = self.recording.tensors, self.recording.call
 
     def places(self, origin: Origin) -> list[TensorPlace]:
@@ -128,7 +124,7 @@ class TracedBatch:
     ) -> BatchPredictions | None:
         """The predictions for other rows of the sample, if the step takes those."""
         with suppress(StepError, OutdatedReadoutError), self.step.streams.preserved(seed):
-            return readout.read(record(self.step, rows, self.method, readout.places, seed))
+            return readout.read(record(self.step, rows, readout.places, seed))
         return None
 
     def call_outside_step(self, place: TensorPlace) -> Tensor:
