@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
+from torchmetrics.classification import MulticlassAccuracy
 
 from tests.callbacks.data_setups import TwoLoaders
 from tests.callbacks.projects import (
@@ -23,7 +24,7 @@ from tests.callbacks.projects import (
 )
 from tests.callbacks.training_setups import Gan
 from torchstab import StabilityWarning, Swap
-from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
+from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
 
 PROBE = range(200, 230)
 
@@ -266,3 +267,26 @@ def test_a_loss_is_taken_under_mixed_precision():
     fit(stopping, precision="bf16-mixed", max_epochs=1)
     heldout = losses(stopping.shadows[0], range(10)).mean().item()
     assert last(stopping, "early_stopping/heldout_loss") == pytest.approx(heldout, rel=1e-2)
+
+
+class SkipsAnEpoch(Net):
+    def training_step(self, batch, batch_idx):
+        return None if self.current_epoch == 1 else self.loss(batch)
+
+
+@pytest.mark.filterwarnings("error::torchstab.StabilityWarning")
+def test_an_audit_goes_on_after_an_epoch_in_which_the_step_skips_every_batch():
+    audit = StabilityAudit(2, stack=False)
+    fit(audit, module=SkipsAnEpoch, max_epochs=3)
+    assert [np.isnan(value) for _, value in audit.history["audit/loss"]] == [False, True, False]
+    folds = zip(audit.shadows, audit.splits(), strict=True)
+    heldout = torch.cat([losses(shadow, test.tolist()) for shadow, (_, test) in folds])
+    assert audit.estimates()["loss"].value == pytest.approx(heldout.mean().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("metric", [None, MulticlassAccuracy(3)])
+def test_stopping_goes_on_after_an_epoch_in_which_the_step_skips_every_batch(metric):
+    stopping = StabilityEarlyStopping(block=range(10), metric=metric, restore_best=False)
+    fit(stopping, module=SkipsAnEpoch, max_epochs=3)
+    heldout = losses(stopping.shadows[0], range(10)).mean().item()
+    assert last(stopping, "early_stopping/heldout_loss") == pytest.approx(heldout, rel=1e-4)

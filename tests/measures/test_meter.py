@@ -11,9 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy
 
 from tests.measures.harness import Metered, X, Y, mlp, seeded
+from torchstab.data.samples import Sample
 from torchstab.measures import classes, loss_capture, outputs, passes
 from torchstab.measures.metrics import metric_scores
-from torchstab.measures.table import Detail, Task
+from torchstab.measures.table import Detail, LossTable, Task
 
 WEIGHT = torch.tensor([1.0, 5.0, 0.2])
 SOFT = torch.rand(45, 3, generator=seeded(2)).softmax(1)
@@ -250,6 +251,21 @@ def test_only_the_batches_that_the_step_skips_are_left_out(step):
     assert 0 < skipped == table.left_out.sum() < 30
     rest = ~table.left_out
     assert table.mean == pytest.approx(loss_of(step, metered.model, X[rest], y[rest]), rel=1e-5)
+
+
+@pytest.mark.parametrize("limit", [2**28, 10])
+def test_a_block_that_the_step_skips_whole_leaves_the_others_their_figures(limit, monkeypatch):
+    monkeypatch.setattr(outputs, "OUTPUT_LIMIT", limit)
+    data = X, Y, torch.arange(45) >= 3
+    metered = Metered(lambda m, b: cross_entropy(m, b) if b[2].any() else None, data=data)
+    blocks = [Sample(metered.data, metered.sample.dataset, k) for k in (range(3), range(3, 45))]
+    parts = metered.meter.tables(metered.model, *blocks, detail=Detail.CLASSES, among=45)
+    table, logits = LossTable.joined(parts), metered.model(X[3:])
+    assert table.left_out.nonzero().flatten().tolist() == [0, 1, 2]
+    right = (logits.argmax(1) == Y[3:]).double().mean().item()
+    assert classes.accuracy(table).mean == pytest.approx(right)
+    expected = F.cross_entropy(logits / 2, Y[3:]).item()
+    assert classes.tempered(table, 2.0).mean == pytest.approx(expected, rel=1e-5)
 
 
 def dice(model, batch):

@@ -13,19 +13,17 @@ _Path = tuple[str, ...]
 class LayerGroups:
     """Maps a parameter's name to a layer's. Deep models get blocks, or ranges such as `body.0-11`.
 
-    Args:
-        names: The model's parameter names, in its own order.
-        limit: The most layers to make.
+    It takes the model's parameter names, in their own order.
     """
 
-    def __init__(self, names: Iterable[str], limit: int = MAX_LAYERS) -> None:
+    def __init__(self, names: Iterable[str]) -> None:
         modules = list(dict.fromkeys(map(_owner, names)))
         final: dict[str, list[_Path]] = {}
         # Split the largest group first, for as long as there is room.
         pending = [(-len(modules), modules)]
         while pending:
             _, group = heapq.heappop(pending)
-            room = limit - len(final) - len(pending)
+            room = MAX_LAYERS - len(final) - len(pending)
             # Small groups that still wait need one place for each of their modules.
             wanted = sum(len(other) - 1 for _, other in pending)
             share = (
@@ -35,7 +33,7 @@ class LayerGroups:
             if 1 < len(children) <= room:
                 for child in children:
                     heapq.heappush(pending, (-len(child), child))
-            elif (len(children) > max(share, limit // 2) and share >= 4) or _depth(group) == 0:
+            elif (len(children) > max(share, MAX_LAYERS // 2) and share >= 4) or _depth(group) == 0:
                 final |= _ranges(children, _depth(group), max(share, 1))
             else:
                 final[".".join(group[0][: _depth(group)])] = group

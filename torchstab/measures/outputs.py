@@ -43,7 +43,7 @@ class OutputCollector:
 
     def __init__(self, readout: Readout, detail: Detail, size: int, among: int) -> None:
         self._readout, self._task = readout, readout.task
-        self._for_metric, self._size, self._among = Detail.OUTPUTS in detail, size, among
+        self._for_metric, self._size, self._among = Detail.OUTPUTS in detail, size, max(among, size)
         self._units = torch.arange(size)
         self._class_loss: ClassLoss | None = None
         self._kept: dict[int, Predictions] = {}
@@ -127,9 +127,10 @@ def _sampled(predictions: Predictions, share: float) -> Predictions:
 
 def _class_loss(readout: Readout, call: LossCall | None) -> ClassLoss:
     is_binary = readout.prediction.class_axis is None
-    given = readout.prediction.scale is Scale.PROBABILITY
+    gives = readout.prediction.scale is Scale.PROBABILITY
     if call is None or call.is_binary != is_binary or not call.is_classifying:
-        return ClassLoss(is_binary, of_probabilities=is_binary and given, gives_probabilities=given)
+        takes = is_binary and gives
+        return ClassLoss(is_binary, takes_probabilities=takes, gives_probabilities=gives)
 
     def by_class(name: str) -> Tensor | None:
         weight: Tensor | None = call.arguments.get(name)
@@ -144,8 +145,8 @@ def _class_loss(readout: Readout, call: LossCall | None) -> ClassLoss:
         by_class("weight"),
         by_class("pos_weight"),
         float(call.arguments.get("label_smoothing", 0.0)),
-        of_probabilities=call.function is F.binary_cross_entropy,
-        gives_probabilities=given,
+        takes_probabilities=call.function is F.binary_cross_entropy,
+        gives_probabilities=gives,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 
 import numpy as np
@@ -14,13 +14,12 @@ from torch import Tensor
 
 from torchstab.answers.task import Task
 from torchstab.data.samples import Sample
-from torchstab.isolation.randomness import RandomState
 from torchstab.isolation.weights import is_finite
 from torchstab.measures.flow import DataFlow
-from torchstab.measures.method import LossMethod, Reduction
+from torchstab.measures.method import Reduction
 from torchstab.measures.outputs import OutputCollector
 from torchstab.measures.readout import BatchPredictions, OutdatedReadoutError, Readout
-from torchstab.measures.recording import Recording, gradient_at, record
+from torchstab.measures.recording import Recording
 from torchstab.measures.step import Step
 from torchstab.measures.table import Detail, LossTable
 
@@ -28,17 +27,6 @@ Masks = MutableMapping[tuple[int, ...], Tensor]
 """For the rows of each batch that has been probed: which of its predictions count."""
 
 _ROUNDING = 1e-5
-
-
-def fixed_batches(sample: Sample, method: LossMethod) -> list[list[int]]:
-    """Batches that are the same every time, and as even as the step allows."""
-    size, limit = len(sample), max(sample.batch_size, method.batch_size)
-    order = _mixed_rows(sample)
-    if method.copies == limit or method.reduction is Reduction.BATCH:
-        runs = np.split(order, range(limit, size, limit))
-    else:
-        runs = np.array_split(order, max(-(-size // limit), min(method.least_batches, size)))
-    return [sorted(run.tolist()) for run in runs]
 
 
 def _mixed_rows(sample: Sample) -> NDArray[np.int64]:
@@ -80,7 +68,7 @@ class Pass:
         self._task = readout.task if readout else Task.OTHER
         wanted = Detail.OUTPUTS | (Detail.NONE if self._task is Task.OTHER else Detail.CLASSES)
         self._readout = readout = readout if detail & wanted else None
-        self._outputs = readout and OutputCollector(readout, detail, size, max(among, size))
+        self._outputs = OutputCollector(readout, detail, size, among) if readout else None
         is_own = method.reduction is not Reduction.BATCH
         self._least = method.copies
         if method.has_loss and not is_own:  # Such a loss grows with the size of its batch.
@@ -97,38 +85,38 @@ class Pass:
             recheck: Whether to test on the first batch that the prediction does not use the label.
         """
         self._rechecks = recheck
-        method, size, readout = self._method, self._size, self._readout
-        is_mixed = readout is not None and not readout.splits and self._task is not Task.OTHER
-        if is_mixed or (self._needs_own and not method.tells_examples_apart):
-            runs = [[row] for row in range(size)]
-        else:
-            runs = fixed_batches(self._step.sample, method)
-        for rows in runs:
+        for rows in self._fixed_batches():
             self._take(rows)
             advance(len(rows))
-        columns, numbers, is_own = self._gathered()
-        while again := self._to_repeat(columns, numbers, self._needs_own and not is_own):
+        table, numbers = self._gathered()
+        while again := self._to_repeat(table, numbers):
             for number, count in again.items():
                 if self._outputs is not None:
                     self._outputs.discard(number)
                 for part in np.array_split(self._batches.pop(number).rows, count):
                     self._take(part.tolist())
-            columns, numbers, is_own = self._gathered()
-        if method.reduction is Reduction.BATCH:  # The last batch was filled from the one before.
-            numbers = numbers.clamp(max=max(size // self._least - 1, 0))
-        losses, weights, counts = columns
-        counts_in = (weights > 0) & ~losses.isnan() if self._method.has_loss else weights > 0
-        return LossTable(
-            self._step.sample.keys,
-            torch.zeros(size, dtype=torch.long),
-            torch.arange(size),
-            losses.where(counts_in, math.nan),
-            weights.where(counts_in, 0.0),
-            counts.where(counts_in, 0.0),
-            self._task,
-            None if is_own else numbers.unique(return_inverse=True)[1],
+            table, numbers = self._gathered()
+        is_scored = (table.weights > 0) & ~(table.losses.isnan() & self._method.has_loss)
+        return replace(
+            table,
+            losses=table.losses.where(is_scored, math.nan),
+            weights=table.weights.where(is_scored, 0.0),
+            counts=table.counts.where(is_scored, 0.0),
             **(self._outputs.columns() if self._outputs else {}),
         )
+
+    def _fixed_batches(self) -> list[list[int]]:
+        """Batches that are the same every time, and as even as the step allows."""
+        method, size, sample = self._method, self._size, self._step.sample
+        is_mixed = self._readout and not self._readout.splits and self._task is not Task.OTHER
+        if is_mixed or (self._needs_own and not method.tells_examples_apart):
+            return [[row] for row in range(size)]
+        order, limit = _mixed_rows(sample), max(sample.batch_size, method.batch_size)
+        if method.copies == limit or method.reduction is Reduction.BATCH:
+            runs = np.split(order, range(limit, size, limit))
+        else:
+            runs = np.array_split(order, max(-(-size // limit), min(method.least_batches, size)))
+        return [sorted(run.tolist()) for run in runs]
 
     def _take(self, rows: Sequence[int]) -> None:
         method = self._method
@@ -170,43 +158,31 @@ class Pass:
         return torch.stack([whole, parts, weights, counts * (counted > 0)])
 
     def _run(self, rows: Sequence[int]) -> tuple[Recording, BatchPredictions | None]:
-        step, readout = self._step, self._readout
-        if readout is None:
-            return record(step, rows), None
+        if (readout := self._readout) is None:
+            return Recording(self._step, rows), None
         flow = DataFlow() if self._rechecks and readout.ignores_label and not self._taken else None
-        draws = step.streams.capture() if readout.probed else None
+        is_probed = readout.probed is not None
+        seen = Recording(self._step, rows, readout.places, flow=flow, can_replay=is_probed)
+        if seen.result is None and self._method.has_loss:
+            return seen, None
         try:
-            seen = record(step, rows, readout.places, flow=flow)
-            if seen.result is None and self._method.has_loss:
-                return seen, None
             read = readout.read(seen)
-            if flow is not None and readout.uses_label(seen, flow):
+            if flow is not None and readout.uses_label(seen):
                 raise OutdatedReadoutError
-            if draws is not None:
-                read = read._replace(counted=self._mask(readout, rows, seen, read, draws))
+            if is_probed:
+                seen.flow = None  # Following the probe too would only cost time.
+                read = read._replace(counted=self._mask(readout, seen, read))
         except OutdatedReadoutError as error:
             error.rows = rows
             raise
         return seen, read
 
-    def _mask(
-        self,
-        readout: Readout,
-        rows: Sequence[int],
-        seen: Recording,
-        read: BatchPredictions,
-        draws: RandomState,
-    ) -> Tensor:
+    def _mask(self, readout: Readout, seen: Recording, read: BatchPredictions) -> Tensor:
         """Which predictions the loss acts on. It is probed once, and then in each first batch."""
-        step, masks, key = self._step, self._masks, tuple(rows)
+        masks, key = self._masks, tuple(seen.rows)
         known = masks.get(key)
         if known is None or known.shape != read.counted.shape or not self._taken:
-            assert readout.probed is not None
-            values = readout.probe_values(seen, read.targets)
-            with step.streams.preserved():
-                step.streams.restore(draws)
-                gradient = gradient_at(step, step.batch(rows), readout.probed.place, values)
-            counted, agreement = readout.pulls(gradient, read)
+            _, counted, agreement = readout.probe(seen, read)
             if agreement < 0.5 and seen.call is None:
                 raise OutdatedReadoutError
             if known is not None and not torch.equal(known, counted.cpu()):
@@ -225,8 +201,9 @@ class Pass:
         filler = (row for row in others if row not in rows)
         return list(islice(chain(rows, filler, cycle(others)), least))
 
-    def _gathered(self) -> tuple[Tensor, Tensor, bool]:
-        """Each example's loss, weight and count; its batch; and whether the losses are its own."""
+    def _gathered(self) -> tuple[LossTable, Tensor]:
+        """The losses so far, in which a NaN still has its weight, and each example's batch."""
+        method, size = self._method, self._size
         batches = self._batches.values()
         parts = [batch.columns for batch in batches]
         device = next((part.device for part in parts if not part.is_cpu), "cpu")
@@ -234,27 +211,32 @@ class Pass:
         sizes = torch.tensor([len(batch.rows) for batch in batches])
         numbers = torch.tensor(list(self._batches)).repeat_interleave(sizes)[order]
         columns = torch.cat([part.to(device) for part in parts], 1).cpu().double()[:, order]
-        losses, is_own = _losses(self._method.reduction, columns, numbers)
+        losses, is_own = _losses(method.reduction, columns, numbers)
         weights, counts = columns[2] * (columns[3] > 0), columns[3]
-        return torch.stack([losses, weights, counts]), numbers, is_own or not self._method.has_loss
+        keys, shadows = self._step.sample.keys, torch.zeros(size, dtype=torch.long)
+        table = LossTable(keys, shadows, torch.arange(size), losses, weights, counts, self._task)
+        if method.reduction is Reduction.BATCH:  # The last batch was filled from the one before.
+            numbers = numbers.clamp(max=max(size // self._least - 1, 0))
+        if method.has_loss and not is_own:
+            table.batches = numbers.unique(return_inverse=True)[1]
+        return table, numbers
 
-    def _to_repeat(self, columns: Tensor, numbers: Tensor, lacks_own: bool) -> dict[int, int]:
+    def _to_repeat(self, table: LossTable, numbers: Tensor) -> dict[int, int]:
         """The batches that must be taken again, each with the number of pieces to cut it into."""
-        method = self._method
+        method, lacks_own = self._method, self._needs_own and table.batches is not None
         if method.reduction is Reduction.BATCH:
             return {}
         several = {n: batch for n, batch in self._batches.items() if len(batch.rows) > 1}
         # One example's NaN spoils the rest of its batch.
-        spoilt = set(numbers[columns[0].isnan() & (columns[1] > 0)].tolist())
-        if method.reduction is Reduction.NONE or (
-            spoilt and not is_finite(self._step.scorer.model)
-        ):
+        spoilt = set(numbers[table.losses.isnan() & (table.weights > 0)].tolist())
+        model = self._step.scorer.model
+        if method.reduction is Reduction.NONE or (spoilt and not is_finite(model)):
             spoilt = set()
         again = {number: min(len(several[number].rows), 8) for number in spoilt & several.keys()}
         return again | {
             number: len(batch.rows)
             for number, batch in several.items()
-            if (lacks_own and columns[1, batch.rows].any() and not again)
+            if (lacks_own and table.weights[list(batch.rows)].any() and not again)
             or (self._task is not Task.OTHER and not batch.is_split)
         }
 

@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchstab.answers.task import Task
-from torchstab.measures.flow import DataFlow, PythonValues
-from torchstab.measures.loss_capture import LossCall
-from torchstab.measures.recording import Origin, Recording, TensorPlace
+from torchstab.measures.loss_capture import LossCall, LossCapture
+from torchstab.measures.recording import Recording, TensorPlace
 
 _NUDGE = 0.01
 
@@ -150,33 +149,42 @@ class Readout:
             targets = targets * counted
         return BatchPredictions(outputs, targets, counted)
 
-    def probe_values(self, recording: Recording, targets: Tensor, sign: int = 1) -> Tensor:
-        """Outputs at which no loss is flat: unsure of every class, or just beside every target."""
-        assert self.probed is not None
-        if (output := recording.tensors.get(self.probed.place)) is None:
-            raise OutdatedReadoutError
-        if self.task is Task.REGRESSION:
-            values = self.probed.arrange(targets.nan_to_num(0, 0, 0).float(), output.shape)
-            return values + sign * _NUDGE * (values.abs() + values.abs().mean() + _NUDGE)
-        noise = torch.arange(output.numel(), device=output.device).float().sin().view(output.shape)
-        # A step may divide logits by their norm, or take them for cosines.
-        level = 0.0 if self.probed.class_axis is None else 0.3
-        return self.probed.from_logits(level + sign * _NUDGE * noise)
+    def probe(
+        self,
+        recording: Recording,
+        read: BatchPredictions,
+        sign: int = 1,
+        capture: LossCapture | None = None,
+    ) -> tuple[Tensor, Tensor, float]:
+        """Run the step again, with values at which no loss is flat for the `probed` output.
 
-    def pulls(
-        self, gradient: Tensor, read: BatchPredictions, sign: int = 1
-    ) -> tuple[Tensor, float]:
-        """Which predictions the loss acts on, and the share of them that it pulls to their label.
+        Those are unsure of every class, or just beside every target.
 
         Args:
-            gradient: Of the loss, at `probe_values`.
-            read: The predictions of the same batch.
-            sign: As it was given to `probe_values`.
+            recording: Of a batch that can be replayed.
+            read: Its predictions.
+            sign: Which way the values are nudged.
+            capture: Is shown the run.
+
+        Returns:
+            The loss's gradient, which predictions the loss acts on, and the share of those that it
+            pulls towards their label.
         """
-        assert self.probed is not None
-        gradient, targets = self.probed.arrange(gradient, read.counted.shape), read.targets
+        probed, targets = self.probed, read.targets
+        if probed is None or (output := recording.tensors.get(probed.place)) is None:
+            raise OutdatedReadoutError
+        if self.task is Task.REGRESSION:
+            values = probed.arrange(targets.nan_to_num(0, 0, 0).float(), output.shape)
+            values = values + sign * _NUDGE * (values.abs() + values.abs().mean() + _NUDGE)
+        else:
+            noise = torch.arange(output.numel(), device=output.device).float().sin()
+            # A step may divide logits by their norm, or take them for cosines.
+            level = 0.0 if probed.class_axis is None else 0.3
+            values = probed.from_logits(level + sign * _NUDGE * noise.view(output.shape))
+        whole = recording.gradient_at(probed.place, values, capture)
+        gradient = probed.arrange(whole, read.counted.shape)
         is_pulled = gradient.abs() > 0
-        if self.probed.class_axis is not None:
+        if probed.class_axis is not None:
             labels = targets.argmax(1) if targets.is_floating_point() else targets
             is_pulled, agrees = is_pulled.any(1), gradient.argmin(1) == labels
         elif self.task is Task.REGRESSION:
@@ -184,20 +192,20 @@ class Readout:
         else:
             agrees = (gradient < 0) == (targets > 0.5)
         counted = read.counted & is_pulled
-        return counted, float(agrees[counted].float().mean())
+        return whole, counted, float(agrees[counted].float().mean())
 
-    def uses_label(self, recording: Recording, flow: DataFlow) -> bool:
+    def uses_label(self, recording: Recording) -> bool:
         """Whether the prediction was computed from the label.
 
         That cannot be told, and is denied, where the label is a part of a larger tensor of the
         batch, such as a table's last column.
         """
-        labels = recording.tensors[self.label.place]
-        fields = batch_sources(flow, labels)
-        if any(recording.tensors[field].numel() > labels.numel() for field in fields):
+        tensors, label = recording.tensors, self.label.place
+        fields = recording.inputs(label)
+        if any(tensors[field].numel() > tensors[label].numel() for field in fields):
             return False
-        sources = fields or {s for s in flow.sources(labels) if isinstance(s, PythonValues)}
-        return bool(sources) and sources <= flow.sources(recording.tensors[self.prediction.place])
+        sources = fields or recording.python_values(label)
+        return bool(sources) and sources <= recording.sources(self.prediction.place)
 
     def _arranged(self, targets: Tensor) -> Tensor:
         if (axis := self.label.class_axis) is not None:
@@ -210,13 +218,6 @@ class Readout:
         if self.prediction.class_axis is not None:
             return (targets.flatten() if targets.numel() == len(targets) else targets).long()
         return targets if targets.is_floating_point() else targets.float()
-
-
-def batch_sources(flow: DataFlow, tensor: Tensor) -> set[TensorPlace]:
-    """The tensors of the batch that `tensor` was computed from."""
-    return {
-        s for s in flow.sources(tensor) if isinstance(s, TensorPlace) and s.origin is Origin.BATCH
-    }
 
 
 def is_whole(labels: Tensor) -> bool:

@@ -7,7 +7,6 @@ output and the loss. And the output must not have been computed from the label.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,8 +17,7 @@ from torch import Tensor
 from torchstab.answers.task import Task
 from torchstab.data.samples import Sample
 from torchstab.errors import describe
-from torchstab.measures.flow import PythonValues
-from torchstab.measures.loss_capture import REGRESSION, LossCall
+from torchstab.measures.loss_capture import REGRESSION, LossCall, LossCapture
 from torchstab.measures.method import Reduction
 from torchstab.measures.readout import OutdatedReadoutError, Readout, Scale, Source, is_whole
 from torchstab.measures.recording import INPUT, TARGET, Origin, TensorPlace, module_at
@@ -56,7 +54,7 @@ def find_readout(batch: TracedBatch) -> Readout | None:
         found,
         task=_task(batch, found) if splits or is_by_example else Task.OTHER,
         splits=splits,
-        ignores_label=not found.uses_label(batch.recording, batch.flow),
+        ignores_label=not found.uses_label(batch),
         label_fields=tuple(batch.inputs(found.label.place)),
     )
 
@@ -70,14 +68,14 @@ def _trained_pair(batch: TracedBatch) -> Readout | None:
             given, target = TARGET, INPUT
         if not _is_only_label(batch, call, target):
             return None
-        labels = [target, *(place for place in labels if batch.leads_to(place, target))]
+        labels = [target, *(place for place in labels if place in batch.sources(target))]
         if call.is_classifying:  # The step may have smoothed the example's own label.
             labels.sort(key=lambda place: not is_whole(batch.tensors[place]))
     pulls: dict[Readout, float] = {}
     for place in _outputs(batch):
         good = [pair.prediction.place for pair in pulls if not _is_given_away(batch, pair)]
         # An earlier or a later stage of a good output is no other head.
-        if any(call or batch.leads_to(place, p) or batch.leads_to(p, place) for p in good):
+        if any(call or place in batch.sources(p) or p in batch.sources(place) for p in good):
             continue
         for pair in batch.pairs(place, labels):
             if confirmed := _confirmed(batch, pair, given):
@@ -112,7 +110,7 @@ def _confirmed(
 
     `given` is the argument in which the main loss function, if any, gets the prediction.
     """
-    call, read, place = batch.call, batch.read(pair), pair.prediction.place
+    call, read, place = batch.call, pair.read(batch), pair.prediction.place
     call_shows_masks = False
     if call is not None:
         argument, has_same_inputs = batch.tensors[given], batch.inputs(place) == batch.inputs(given)
@@ -121,20 +119,20 @@ def _confirmed(
         if call_shows_masks and _is_same(read.outputs, argument) and _is_as_called(batch, pair):
             return pair, 1.0
         is_cut = pair.prediction.class_axis and argument.shape[1:2] != read.outputs.shape[1:2]
-        if is_cut or not batch.leads_to(place, given):
+        if is_cut or place not in batch.sources(given):
             return None
     elif batch.step.method.reduction is Reduction.BATCH and not batch.has_several(pair):
         return None  # A loss that ranks the examples of a batch, as Cox's does, predicts no label.
     probing, masks = replace(pair, probed=pair.prediction), []
     for sign in (1, -1):
+        capture = LossCapture() if call else None
         try:
-            gradient, calls = batch.probe(probing, sign)
+            gradient, counted, agreement = probing.probe(batch, read, sign, capture)
         except StepError:
             return None
-        counted, agreement = probing.pulls(gradient, read, sign)
         if call and call.arguments.get("label_smoothing") and counted.any():
             agreement = 1.0  # Smoothing can pull harder towards a class of great weight.
-        if not (agreement >= _LEAST_AGREEMENT and _is_whole_model(batch, pair, gradient, calls)):
+        if not (agreement >= _LEAST_AGREEMENT and _is_whole_model(batch, pair, gradient, capture)):
             return None
         masks.append(counted)
     # A step that trains only on its hardest predictions leaves out other ones in each run.
@@ -146,7 +144,7 @@ def _confirmed(
 
 
 def _is_whole_model(
-    batch: TracedBatch, pair: Readout, gradient: Tensor, calls: Sequence[LossCall]
+    batch: TracedBatch, pair: Readout, gradient: Tensor, capture: LossCapture | None
 ) -> bool:
     """From a probe: whether only labels and constants join the output on its way to the loss."""
     if pair.task is Task.REGRESSION:
@@ -156,8 +154,8 @@ def _is_whole_model(
         is_used = gradient.movedim(output.class_axis, 0).flatten(1).any(1)
         if not is_used.all():
             return False  # The step cuts off some of the classes.
-    if calls:
-        arguments = (call.arguments["input"] for call in calls)
+    if capture and capture.calls:
+        arguments = (call.arguments["input"] for call in capture.calls)
         labels = batch.inputs(TARGET)
         return any(not batch.is_trained(a) and batch.inputs(a) <= labels for a in arguments)
     # An attention mask may enter both the model and the loss.
@@ -168,10 +166,10 @@ def _is_whole_model(
 
 def _is_only_label(batch: TracedBatch, main: LossCall, target: TensorPlace) -> bool:
     """Whether the main loss function's target is a label, and no other call has one to rival it."""
-    labels, result = batch.tensors[target], batch.recording.result
-    is_made = any(isinstance(source, PythonValues) for source in batch.flow.sources(labels))
+    labels, result = batch.tensors[target], batch.result
+    is_from_data = batch.inputs(target) or batch.python_values(target)
     is_rewarded = bool((torch.as_tensor(main.slopes) < 0).any())
-    if is_rewarded or batch.is_trained(labels) or not (is_made or batch.inputs(labels)):
+    if is_rewarded or batch.is_trained(labels) or not is_from_data:
         return False
     rivals = [
         call
@@ -197,12 +195,12 @@ def _is_as_called(batch: TracedBatch, pair: Readout) -> bool:
     if batch.call.function is F.nll_loss and pair.prediction.scale is not Scale.LOG_PROBABILITY:
         return False
     is_softmax = pair.prediction.class_axis is not None and not pair.is_one_hot
-    return not is_softmax or _is_same(batch.read(pair).outputs, batch.tensors[INPUT], 0.05)
+    return not is_softmax or _is_same(pair.read(batch).outputs, batch.tensors[INPUT], 0.05)
 
 
 def _is_given_away(batch: TracedBatch, pair: Readout) -> bool:
     """Whether the output is computed from its label, and not as a decoder's is."""
-    if not pair.uses_label(batch.recording, batch.flow):
+    if not pair.uses_label(batch):
         return False
     output, labels = pair.prediction.place, batch.inputs(pair.label.place)
     # A decoder takes its label in at the start, and a margin at the end.
@@ -232,9 +230,10 @@ def _with_forward(batch: TracedBatch, pair: Readout) -> Readout:
     """`pair` with `model(input)` as its prediction, if that is much like the step's output."""
     with suppress(Exception):  # The model may need the label, or have no `forward`.
         (only,) = batch.inputs(pair.prediction.place) - batch.inputs(pair.label.place)
-        batch.call_outside_step(place := TensorPlace(Origin.FORWARD, only.name))
+        with batch.replayed() as again:
+            batch.call_outside_step(place := TensorPlace(Origin.FORWARD, only.name), again)
         plain = _with_output(batch, pair, place)
-        both = torch.stack([batch.read(each).outputs.flatten() for each in (pair, plain)])
+        both = torch.stack([each.read(batch).outputs.flatten() for each in (pair, plain)])
         if both.float().corrcoef()[0, 1] > 0.5:
             return plain
     raise NoPredictionError(
@@ -247,7 +246,8 @@ def _with_predict(batch: TracedBatch, pair: Readout | None) -> Readout:
     """Pair what `predict=` returns with the label of `pair`, or else with the one that fits."""
     place, found = TensorPlace(Origin.PREDICT), None
     try:
-        output = batch.call_outside_step(place)
+        with batch.replayed() as again:
+            output = batch.call_outside_step(place, again)
     except Exception as error:
         raise PredictError(
             f"predict= fails on a training batch ({describe(error)}). It is given the model and "
@@ -283,17 +283,18 @@ def _with_output(batch: TracedBatch, pair: Readout, place: TensorPlace) -> Reado
     shape, axis = batch.tensors[place].shape, pair.prediction.class_axis
     if axis is not None:
         axes = [each for each in (axis, -1, 1 - len(shape)) if -len(shape) <= each < 0]
-        axis = next((a for a in axes if shape[a] == batch.read(pair).outputs.shape[1]), None)
+        axis = next((a for a in axes if shape[a] == pair.read(batch).outputs.shape[1]), None)
         if axis is None:
             raise OutdatedReadoutError
     source = Source(place) if pair.task is Task.REGRESSION else batch.source(place, axis)
-    batch.read(found := replace(pair, prediction=source))
+    found = replace(pair, prediction=source)
+    found.read(batch)  # It raises if the sizes differ.
     return found
 
 
 def _for_metric(batch: TracedBatch) -> Readout | None:
     """Outputs and targets for a metric: the only loss function's, or model(x) and y of (x, y)."""
-    result, second = batch.recording.result, TensorPlace(Origin.BATCH, (1,))
+    result, second = batch.result, TensorPlace(Origin.BATCH, (1,))
     if result is not None and batch.call is not None and len(result.calls) == 1:
         found = Readout(Task.OTHER, Source(INPUT), Source(TARGET))
         return None if _is_given_away(batch, found) else found
@@ -309,7 +310,7 @@ def _task(batch: TracedBatch, pair: Readout) -> Task:
         return Task.OTHER  # An autoencoder.
     if pair.task is Task.REGRESSION:
         return pair.task
-    copies, together = batch.step.method.copies, batch.read(pair)
+    copies, together = batch.step.method.copies, pair.read(batch)
     alone = [read for row in batch.rows[:4] if (read := batch.read_again(pair, [row] * copies))]
     has_several = batch.has_several(pair) or any(len(read.counted) > copies for read in alone)
     is_ragged = len({read.outputs.shape[1:] for read in (together, *alone)}) > 1

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from functools import reduce, wraps
 from itertools import count
@@ -16,8 +15,8 @@ from torch import Tensor, nn
 from torchstab.data.batches import BatchContents
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.torch_internals import tree_flatten, tree_leaves, tree_unflatten
-from torchstab.measures.flow import DataFlow
-from torchstab.measures.loss_capture import LossCall, LossCapture, StepResult
+from torchstab.measures.flow import DataFlow, PythonValues
+from torchstab.measures.loss_capture import LossCapture
 from torchstab.measures.step import Step
 
 _LATEST_OUTPUTS = 32
@@ -47,11 +46,6 @@ class TensorPlace(NamedTuple):
     call: int = 0
     output: int = 0
 
-    @property
-    def is_outside_step(self) -> bool:
-        """Whether it takes a call of its own: see `call_outside_step`."""
-        return self.origin in (Origin.PREDICT, Origin.FORWARD)
-
     def __str__(self) -> str:
         if self.origin is Origin.MODULE:
             return f"the output of `{self.name}`" if self.name else "the model's output"
@@ -66,13 +60,120 @@ class TensorPlace(NamedTuple):
 INPUT, TARGET = TensorPlace(Origin.LOSS, "input"), TensorPlace(Origin.LOSS, "target")
 
 
-@dataclass
 class Recording:
-    """One run of the step: its result, its main call of a loss function, and its tensors."""
+    """Runs the step on a batch, unless it has no loss, and holds its result and its tensors.
 
-    result: StepResult | None
-    call: LossCall | None
-    tensors: dict[TensorPlace, Tensor]
+    Args:
+        step: The step.
+        rows: The examples, of the step's sample.
+        places: What to record besides the loss function's arguments. Of a module, every output.
+        seed: As for `Step.batch`.
+        flow: If given, it follows every run, with each recorded tensor marked by its place.
+        can_replay: Whether to note the random state, which `replayed` needs.
+
+    Attributes:
+        result: None if there is no loss, or the step skipped the batch.
+        call: The step's main call of a loss function, if any.
+        tensors: What was recorded, in the order in which it was computed.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        rows: Sequence[int],
+        places: Collection[TensorPlace] = (),
+        seed: int | None = None,
+        flow: DataFlow | None = None,
+        can_replay: bool = False,
+    ) -> None:
+        self.step, self.rows, self.flow, self._seed = step, rows, flow, seed
+        self._draws = step.streams.capture() if can_replay else None
+        batch, outputs = self._batch(), dict[TensorPlace, Tensor]()
+        self.tensors = fields_of(batch) if places else {}
+        for place in places:
+            if place.origin in (Origin.PREDICT, Origin.FORWARD):
+                self.call_outside_step(place, self._batch())
+
+        def note(place: TensorPlace, output: Tensor) -> Tensor:
+            if flow is not None:
+                flow.mark(output, place)
+            outputs[place] = output.detach().clone()  # The step may go on to change it in place.
+            if len(outputs) > _LATEST_OUTPUTS:
+                del outputs[next(iter(outputs))]
+            return output
+
+        modules = {place.name for place in places if place.origin is Origin.MODULE}
+        with flow or nullcontext(), _intercepting(step.scorer.model, modules, note):
+            self.result = step.run(batch) if step.method.has_loss else None
+        self.call = call = step.method.main_call(self.result) if self.result else None
+        if call is not None:
+            self.tensors |= {INPUT: call.arguments["input"], TARGET: call.arguments["target"]}
+        self.tensors |= outputs
+
+    def sources(self, of: TensorPlace | Tensor) -> frozenset[Hashable]:
+        """The marks of all that a tensor was computed from."""
+        assert self.flow is not None
+        return self.flow.sources(of if isinstance(of, Tensor) else self.tensors[of])
+
+    def inputs(self, of: TensorPlace | Tensor) -> set[TensorPlace]:
+        """The tensors of the batch that one was computed from."""
+        places = (source for source in self.sources(of) if isinstance(source, TensorPlace))
+        return {place for place in places if place.origin is Origin.BATCH}
+
+    def python_values(self, of: TensorPlace) -> set[PythonValues]:
+        """The lists, numbers and arrays that a tensor was computed from."""
+        return {source for source in self.sources(of) if isinstance(source, PythonValues)}
+
+    @contextmanager
+    def replayed(self) -> Iterator[Any]:
+        """Yield the batch once more. Inside, the random draws are those of the recorded run."""
+        assert self._draws is not None
+        with self.step.streams.preserved():
+            self.step.streams.restore(self._draws)
+            yield self._batch()
+
+    def call_outside_step(self, place: TensorPlace, batch: Any) -> Tensor:
+        """Record the first tensor that `predict=`, or the model itself, returns for `batch`."""
+        model, predict = self.step.scorer.model, self.step.sample.data.description.predict
+        with torch.no_grad(), self.flow or nullcontext():
+            if place.origin is Origin.FORWARD:
+                output = model(BatchContents(batch).leaves[place.name])
+            else:
+                assert predict is not None
+                output = predict(model, batch)
+        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+        if not tensors:
+            raise TypeError(f"it returned {type(output).__name__}, not a tensor")
+        # A model of transformers returns its loss first.
+        self.tensors[place] = next((tensor for tensor in tensors if tensor.ndim), tensors[0])
+        return self.tensors[place]
+
+    def gradient_at(
+        self, place: TensorPlace, values: Tensor, capture: LossCapture | None
+    ) -> Tensor:
+        """The gradient of the loss with respect to a module's output, if that were `values`."""
+        leaf = values.detach().clone().requires_grad_()
+
+        def replace(found: TensorPlace, output: Tensor) -> Tensor:
+            if found != place:
+                return output
+            torch.set_grad_enabled(True)
+            return leaf.clone()
+
+        with self.replayed() as batch, self.flow or nullcontext():
+            with _intercepting(self.step.scorer.model, [place.name], replace):
+                loss = self.step.loss(batch, capture)
+            if loss is None or not loss.requires_grad:
+                return torch.zeros_like(leaf)
+            seed = torch.ones_like(loss)
+            return torch.autograd.grad(loss, leaf, seed, materialize_grads=True)[0]
+
+    def _batch(self) -> Any:
+        batch = self.step.batch(self.rows, self._seed)
+        if self.flow is not None:
+            for place, tensor in fields_of(batch).items():
+                self.flow.mark(tensor, place)
+        return batch
 
 
 def fields_of(batch: Any) -> dict[TensorPlace, Tensor]:
@@ -86,99 +187,6 @@ def fields_of(batch: Any) -> dict[TensorPlace, Tensor]:
 def module_at(model: nn.Module, name: str) -> nn.Module:
     """As `get_submodule`, which a scripted module lacks."""
     return reduce(getattr, filter(None, name.split(".")), model)
-
-
-def record(
-    step: Step,
-    rows: Sequence[int],
-    places: Collection[TensorPlace] = (),
-    seed: int | None = None,
-    flow: DataFlow | None = None,
-) -> Recording:
-    """Run the step on a batch.
-
-    Args:
-        step: It is not run itself if it has no loss.
-        rows: The examples.
-        places: What to record besides the loss function's arguments. Of a module, every output.
-        seed: As for `Step.batch`.
-        flow: If given, it follows the step, with each recorded tensor marked by its place.
-    """
-    batch, outputs = step.batch(rows, seed), dict[TensorPlace, Tensor]()
-    tensors = fields_of(batch) if places else {}
-    for place in places:
-        if place.is_outside_step:
-            tensors[place] = call_outside_step(step, step.batch(rows, seed), place, flow)
-    following = _following(flow, batch)
-    if not step.method.has_loss:
-        return Recording(None, None, tensors)
-
-    def note(place: TensorPlace, output: Tensor) -> Tensor:
-        if flow is not None:
-            flow.mark(output, place)
-        outputs[place] = output.detach().clone()  # The step may go on to change it in place.
-        if len(outputs) > _LATEST_OUTPUTS:
-            del outputs[next(iter(outputs))]
-        return output
-
-    modules = {place.name for place in places if place.origin is Origin.MODULE}
-    with following, _intercepting(step.scorer.model, modules, note):
-        result = step.run(batch)
-    if call := step.method.main_call(result) if result else None:
-        tensors[INPUT], tensors[TARGET] = call.arguments["input"], call.arguments["target"]
-    return Recording(result, call, tensors | outputs)
-
-
-def call_outside_step(
-    step: Step, batch: Any, place: TensorPlace, flow: DataFlow | None = None
-) -> Tensor:
-    """The first tensor that `predict=`, or the model itself, returns for a prepared batch."""
-    model, predict = step.scorer.model, step.sample.data.description.predict
-    with torch.no_grad(), _following(flow, batch):
-        if place.origin is Origin.FORWARD:
-            output = model(BatchContents(batch).leaves[place.name])
-        else:
-            assert predict is not None
-            output = predict(model, batch)
-    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
-    if not tensors:
-        raise TypeError(f"it returned {type(output).__name__}, not a tensor")
-    # A model of transformers returns its loss first.
-    return next((tensor for tensor in tensors if tensor.ndim), tensors[0])
-
-
-def gradient_at(
-    step: Step,
-    batch: Any,
-    place: TensorPlace,
-    values: Tensor,
-    capture: LossCapture | None = None,
-    flow: DataFlow | None = None,
-) -> Tensor:
-    """The gradient of the step's loss with respect to a module's output, if that were `values`."""
-    leaf = values.detach().clone().requires_grad_()
-
-    def replace(found: TensorPlace, output: Tensor) -> Tensor:
-        if found != place:
-            return output
-        torch.set_grad_enabled(True)
-        return leaf.clone()
-
-    with _following(flow, batch):
-        with _intercepting(step.scorer.model, [place.name], replace):
-            loss = step.loss(batch, capture)
-        if loss is None or not loss.requires_grad:
-            return torch.zeros_like(leaf)
-        seed = torch.ones_like(loss)
-        return torch.autograd.grad(loss, leaf, seed, materialize_grads=True)[0]
-
-
-def _following(flow: DataFlow | None, batch: Any) -> AbstractContextManager[object]:
-    if flow is None:
-        return nullcontext()
-    for place, tensor in fields_of(batch).items():
-        flow.mark(tensor, place)
-    return flow
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class ClassLoss:
     weight: Tensor | None = None
     pos_weight: Tensor | None = None
     label_smoothing: float = 0.0
-    of_probabilities: bool = False
+    takes_probabilities: bool = False
     """Whether the binary loss was given probabilities, which the table holds as logits."""
     gives_probabilities: bool = False
     """Whether the model itself ends with a sigmoid or a softmax."""
@@ -136,7 +136,7 @@ class LossTable:
         if outputs is None or targets is None or counted is None or rows is None:
             return None
         loss = self.class_loss or ClassLoss()
-        kind = loss.gives_probabilities, loss.of_probabilities
+        kind = loss.gives_probabilities, loss.takes_probabilities
         return Predictions(
             self.task, outputs, targets, counted, rows, self.units, self.places, *kind
         )
@@ -199,4 +199,5 @@ def joined_summaries(parts: Sequence[tuple[Tensor, Tensor]], size: int) -> Tenso
     if not parts:
         return None
     rows, values = (torch.cat(column) for column in zip(*parts, strict=True))
-    return torch.full((size, values.shape[1]), torch.nan).index_put_((rows,), values.cpu().float())
+    values = values.cpu().float()
+    return values.new_full((size, values.shape[1]), torch.nan).index_put_((rows,), values)

@@ -11,68 +11,46 @@ from torch import Tensor
 
 from torchstab.answers.task import Task
 from torchstab.measures.flow import DataFlow
-from torchstab.measures.loss_capture import MULTI_CLASS, REGRESSION, LossCall, LossCapture
+from torchstab.measures.loss_capture import MULTI_CLASS, REGRESSION
 from torchstab.measures.readout import (
     BatchPredictions,
     OutdatedReadoutError,
     Readout,
     Scale,
     Source,
-    batch_sources,
     is_one_hot,
     is_whole,
 )
-from torchstab.measures.recording import (
-    INPUT,
-    Origin,
-    TensorPlace,
-    call_outside_step,
-    gradient_at,
-    record,
-)
+from torchstab.measures.recording import INPUT, Origin, Recording, TensorPlace
 from torchstab.measures.step import Step, StepError
 
 _TRAINED = "trained weights"
 
 
-class TracedBatch:
-    """Runs the step on a few examples, and knows what each of its tensors was computed from.
+class TracedBatch(Recording):
+    """A recording of the modules' last outputs too, which knows what each was computed from.
 
     Every later run gets the same random draws as the first, unless it is given a seed.
-
-    Attributes:
-        rows: The examples, of the step's sample.
-        tensors: Those of the batch, the modules' last outputs, and the main `call`'s arguments.
-            If the step has no loss, only those of the batch.
     """
 
+    flow: DataFlow
+
     def __init__(self, step: Step, rows: Sequence[int]) -> None:
-        self.step, self.rows, self.flow = step, list(rows), DataFlow()
-        for parameter in step.scorer.model.parameters():
+        model, flow = step.scorer.model, DataFlow()
+        for parameter in model.parameters():
             if parameter.requires_grad:
-                self.flow.mark(parameter, _TRAINED)
-        modules = [
-            TensorPlace(Origin.MODULE, name) for name, _ in step.scorer.model.named_modules()
-        ]
+                flow.mark(parameter, _TRAINED)
+        modules = [TensorPlace(Origin.MODULE, name) for name, _ in model.named_modules()]
         with step.streams.preserved(seed=0):
-            self.recording = record(step, rows, modules, 0, self.flow)
-        self.tensors, self.call = self.recording.tensors, self.recording.call
+            super().__init__(step, list(rows), modules, 0, flow, can_replay=True)
 
     def places(self, origin: Origin) -> list[TensorPlace]:
         """The recorded tensors of one origin, in the order in which they were computed."""
         return [place for place in self.tensors if place.origin is origin]
 
-    def inputs(self, of: TensorPlace | Tensor) -> set[TensorPlace]:
-        """The tensors of the batch that one was computed from."""
-        return batch_sources(self.flow, of if isinstance(of, Tensor) else self.tensors[of])
-
     def is_trained(self, of: TensorPlace | Tensor) -> bool:
         """Whether a tensor was computed from weights that are trained."""
-        return _TRAINED in self.flow.sources(of if isinstance(of, Tensor) else self.tensors[of])
-
-    def leads_to(self, first: TensorPlace, second: TensorPlace) -> bool:
-        """Whether `second` was computed from `first`."""
-        return first in self.flow.sources(self.tensors[second])
+        return _TRAINED in self.sources(of)
 
     def source(self, place: TensorPlace, class_axis: int | None) -> Source:
         """The output at `place`, with what its numbers are seen to be."""
@@ -108,41 +86,20 @@ class TracedBatch:
                 pairs.insert(position, Readout(Task.REGRESSION, Source(place), Source(name)))
             for pair in pairs:
                 with suppress(OutdatedReadoutError):
-                    self.read(pair)
+                    pair.read(self)
                     yield pair
-
-    def read(self, readout: Readout) -> BatchPredictions:
-        """This batch's predictions."""
-        return readout.read(self.recording)
 
     def has_several(self, readout: Readout) -> bool:
         """Whether an example has several predictions."""
-        return self.read(readout).counted.numel() > len(self.rows)
+        return readout.read(self).counted.numel() > len(self.rows)
 
     def read_again(
         self, readout: Readout, rows: Sequence[int], seed: int = 0
     ) -> BatchPredictions | None:
         """The predictions for other rows of the sample, if the step takes those."""
         with suppress(StepError, OutdatedReadoutError), self.step.streams.preserved(seed):
-            return readout.read(record(self.step, rows, readout.places, seed))
+            return readout.read(Recording(self.step, rows, readout.places, seed))
         return None
-
-    def call_outside_step(self, place: TensorPlace) -> Tensor:
-        """Add the output of `predict=`, or of the model itself, to `tensors`."""
-        with self.step.streams.preserved(seed=0):
-            batch = self.step.batch(self.rows, seed=0)
-            self.tensors[place] = call_outside_step(self.step, batch, place, self.flow)
-        return self.tensors[place]
-
-    def probe(self, readout: Readout, sign: int) -> tuple[Tensor, list[LossCall]]:
-        """The gradient at `Readout.probe_values`, and the calls of loss functions on the way."""
-        assert readout.probed is not None
-        values = readout.probe_values(self.recording, self.read(readout).targets, sign)
-        capture = LossCapture() if self.call else None
-        with self.step.streams.preserved(seed=0):
-            batch, place = self.step.batch(self.rows, seed=0), readout.probed.place
-            gradient = gradient_at(self.step, batch, place, values, capture, self.flow)
-        return gradient, capture.calls if capture else []
 
     def keeps_examples_apart(self, readout: Readout, seed: int = 0) -> bool:
         """Whether swapping two examples of a batch changes their predictions and no others."""
