@@ -16,7 +16,7 @@ from tests.callbacks.projects import QUIET, assert_same_weights, seed_all, share
 from torchstab import Audit, StabilityLoop, StabilityWarning
 from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping
 from torchstab.shadows.frozen import cache
-from torchstab.shadows.frozen.calls import row_digests
+from torchstab.shadows.frozen.rows import row_digests
 
 SIZE, EPOCHS, SHARED = 48, 3, "computed once and shared"
 _generator = torch.Generator().manual_seed(0)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -22,26 +21,19 @@ from torchstab.shadows.frozen.calls import (
     Arguments,
     ModuleState,
     Result,
-    autocast_state,
+    TensorLayout,
     is_trained,
     recomputation,
-    row_digests,
 )
 from torchstab.shadows.frozen.independence import RowTrial, are_close
-from torchstab.shadows.frozen.lazy import LazyTensor, TensorLayout, ValueSource
+from torchstab.shadows.frozen.lazy import LazyTensor
+from torchstab.shadows.frozen.rows import row_digests
 
 MEMORY_LIMIT = 2**30
 """Bytes of outputs, in the host's memory. The batches that come after are computed each time."""
 
 
-@dataclass(eq=False)
-class _CachedCall:
-    result: Result
-    kept: dict[int, Tensor] = field(default_factory=dict)
-
-
-@dataclass
-class _Function:
+class _Function(NamedTuple):
     """What a module computed when its outputs were kept."""
 
     state: object
@@ -61,13 +53,13 @@ class OutputCache:
 
     def __init__(self, streams: RandomStreams) -> None:
         self._streams = streams
-        self._entries: dict[Hashable, _CachedCall] = {}
+        self._results: dict[Hashable, Result] = {}
         self._functions: dict[str, _Function] = {}
         self._bytes = 0
 
     def clear(self) -> None:
         """Forget everything."""
-        self._entries, self._functions, self._bytes = {}, {}, 0
+        self._results, self._functions, self._bytes = {}, {}, 0
 
     def handler(self, paths: Collection[str]) -> Callable[..., Any]:
         """A handler of one copy's module calls, which serves the frozen modules at `paths`."""
@@ -90,10 +82,10 @@ class OutputCache:
     def _verified_state(
         self, path: str, module: nn.Module, arguments: Arguments
     ) -> ModuleState | None:
-        if is_trained(module) or (state := ModuleState.of(module)) is None:
+        if is_trained(module) or (state := ModuleState.of(module, arguments)) is None:
             return None
-        trial = RowTrial(module, self._streams, has_dropout=False)
-        summary = state.settings, [*map(_fingerprint, state.tensors)], autocast_state(arguments)
+        trial = RowTrial(module, self._streams)
+        summary = state.settings, [*map(_fingerprint, state.tensors)]
         if (known := self._functions.get(path)) is not None:
             row, output = known.row, known.row_output
             if known.state == summary and are_close(trial.run(row), output, row):
@@ -110,35 +102,21 @@ class OutputCache:
     ) -> Any:
         with without_modes():
             key = path, str(arguments.structure), *arguments.mapped(_identity).leaves
-            entry = self._entries.get(key)
-            if entry is not None and entry.result.can_replay(arguments):
-                return self._replay(entry, arguments, recomputation(module, state, arguments))
+            known = self._results.get(key)
+            if known is not None and known.can_replay(arguments):
+                compute = recomputation(module, state, arguments)
+                return known.replay(arguments, compute, partial(self._keep, known))
         random = self._streams.capture()
         output, values, result = Result.observe(module, arguments.mapped(_values))
         if result is None or not (result.can_replay(arguments) and self._streams.is_at(random)):
             return output
-        return self._replay(
-            self._entries.setdefault(key, _CachedCall(result)), arguments, values.copy
-        )
+        result = self._results.setdefault(key, result)
+        return result.replay(arguments, values.copy, partial(self._keep, result))
 
-    def _replay(
-        self, entry: _CachedCall, arguments: Arguments, compute: Callable[[], list[Any]]
-    ) -> Any:
-        def fetch(place: int) -> Any:
-            if (kept := entry.kept.get(place)) is None:
-                return compute()[place]
-            leaf = entry.result.leaves[place]
-            return kept.to(getattr(leaf, "layout", leaf).device, copy=True)
-
-        def keep(place: int, value: Tensor) -> None:
-            if place not in entry.kept and self._bytes + value.nbytes <= MEMORY_LIMIT:
-                entry.kept[place] = value.to("cpu", copy=True)
-                self._bytes += value.nbytes
-
-        def source(place: int) -> ValueSource:
-            return ValueSource((entry, place), partial(fetch, place), partial(keep, place))
-
-        return entry.result.replay(arguments, source)
+    def _keep(self, result: Result, place: int, value: Tensor) -> None:
+        if place not in result.kept and self._bytes + value.nbytes <= MEMORY_LIMIT:
+            result.keep(place, value.to("cpu", copy=True))
+            self._bytes += value.nbytes
 
 
 def _values(tensor: Tensor) -> Tensor:
@@ -147,7 +125,7 @@ def _values(tensor: Tensor) -> Tensor:
 
 def _identity(tensor: Tensor) -> Hashable:
     if type(tensor) is LazyTensor:
-        return tensor.source.origin
+        return tensor.origin
     return TensorLayout.of(tensor), tuple(row_digests(tensor))
 
 

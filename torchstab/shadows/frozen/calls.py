@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,17 +13,18 @@ from torch import Tensor, nn
 from torchstab.isolation.equality import are_equal
 from torchstab.isolation.torch_internals import (
     MODULE_BOOKKEEPING,
-    call_directly,
     has_call_hooks,
     own_buffers,
     own_parameters,
     storage_identity,
+    tensor_without_data,
     tree_flatten,
     tree_unflatten,
     version_of,
 )
-from torchstab.shadows.frozen.interception import not_intercepted
-from torchstab.shadows.frozen.lazy import LazyObject, LazyTensor, TensorLayout, ValueSource
+from torchstab.shadows.frozen.interception import call_unintercepted
+from torchstab.shadows.frozen.lazy import LazyObject, LazyTensor, Origin
+from torchstab.shadows.frozen.rows import corner, is_by_row, rows_of
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 
@@ -61,82 +62,122 @@ class Arguments:
 
     def rows(self, places: Sequence[int], count: int) -> Arguments:
         """A copy with only some of its `count` rows."""
-        return self.mapped(lambda t: t[list(places)] if is_by_row(t.shape, count) else t.clone())
+        return self.mapped(lambda t: rows_of(t, places, count))
 
     def pass_to(self, module: nn.Module) -> Any:
         """Call `module`, which really computes."""
-        args, kwargs = tree_unflatten(self.leaves, self.structure)
-        with not_intercepted():
-            return call_directly(module)(*args, **kwargs)
+        return call_unintercepted(module, *tree_unflatten(self.leaves, self.structure))
 
 
-class Argument(NamedTuple):
-    """A result that is the very tensor at this place among the arguments."""
+class TensorLayout(NamedTuple):
+    """All of a tensor but its values."""
 
-    place: int
-    layout: TensorLayout
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> TensorLayout:
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
 
 
-@dataclass
+@dataclass(eq=False)
 class Result:
-    """The form of what a call returned.
+    """What a call returned, to answer other calls with.
 
     Attributes:
-        leaves: For each tensor its `TensorLayout`, or an `Argument`. Other values are kept.
+        leaves: The flattened output, with a `TensorLayout` in the place of each tensor.
+        row_count: The size of the call's batch.
+        passed_on: For each output that is one of the arguments itself, its place among those.
+        kept: The values of some outputs, by their place, each with its version.
     """
 
-    leaves: list[Any]
     structure: Any
+    row_count: int
+    leaves: list[Any] = field(default_factory=list)
+    passed_on: dict[int, int] = field(default_factory=dict)
+    kept: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
 
     @classmethod
     def observe(
         cls, module: nn.Module, arguments: Arguments
     ) -> tuple[Any, list[Any], Result | None]:
-        """Call `module`. Return its output, that flattened, and its form if it can be replayed."""
-        tensors = {at: t for at, t in enumerate(arguments.leaves) if isinstance(t, Tensor)}
-        versions = {at: version_of(tensor) for at, tensor in tensors.items()}
-        output = arguments.pass_to(module)
+        """Call `module`. Return its output, that flattened, and a result if it can be replayed."""
+        tensors = {id(t): (at, t) for at, t in enumerate(arguments.leaves) if isinstance(t, Tensor)}
+        versions = {key: version_of(tensor) for key, (_, tensor) in tensors.items()}
+        row_count, output = arguments.row_count, arguments.pass_to(module)
         values, structure = tree_flatten(output)
-        places = {id(tensor): at for at, tensor in tensors.items()}
-        storages = {storage_identity(tensor.untyped_storage()) for tensor in tensors.values()}
-        leaves: list[Any] = []
-        for value in values:
-            if id(value) in places:
-                leaves.append(Argument(places[id(value)], TensorLayout.of(value)))
-                versions.pop(places[id(value)], None)
-            elif _is_constant(value) and storage_identity(value.untyped_storage()) not in storages:
-                leaves.append(TensorLayout.of(value))
-            elif type(value) in _PLAIN:
-                leaves.append(value)
+        storages = {storage_identity(tensor.untyped_storage()) for _, tensor in tensors.values()}
+        result = cls(structure, row_count)
+        for place, value in enumerate(values):
+            if id(value) in tensors:
+                result.passed_on[place] = tensors[id(value)][0]
+                versions.pop(id(value), None)
+            if place in result.passed_on or (
+                _is_constant(value) and storage_identity(value.untyped_storage()) not in storages
+            ):
+                value = TensorLayout.of(value)
             elif LazyObject.can_replace(value):
-                leaves.append(LazyObject)
-            else:
+                value = LazyObject
+            elif type(value) not in _PLAIN:
                 return output, values, None
-        is_written = any(version_of(tensors[at]) != old for at, old in versions.items())
-        return output, values, None if is_written else cls(leaves, structure)
+            result.leaves.append(value)
+        is_written = any(version_of(tensors[key][1]) != old for key, old in versions.items())
+        return output, values, None if is_written else result
+
+    def keep(self, place: int, tensor: Tensor) -> None:
+        """Answer with `tensor` as the output at `place`, unless it is changed before that."""
+        self.kept[place] = tensor, version_of(tensor)
 
     def can_replay(self, arguments: Arguments) -> bool:
         """A module may have worked in place, which can only be replayed on a lazy tensor."""
-        returned = (arguments.leaves[leaf.place] for leaf in self.leaves if type(leaf) is Argument)
+        returned = (arguments.leaves[place] for place in self.passed_on.values())
         return all(type(tensor) is LazyTensor and not tensor.is_read for tensor in returned)
 
     def replay(
         self,
         arguments: Arguments,
-        source: Callable[[int], ValueSource],
-        shape: Callable[[int, tuple[int, ...]], tuple[int, ...]] = lambda _, shape: shape,
+        compute: Callable[[], list[Any]],
+        on_read: Callable[[int, Tensor], object],
+        rows: tuple[int, ...] | None = None,
+        shapes: Sequence[tuple[int, ...]] | None = None,
     ) -> Any:
-        """An output of this form, whose tensor at each place has that `source` and `shape`."""
-        values = []
+        """The output of a call with `arguments`, made of lazy tensors.
+
+        Args:
+            arguments: Equal to those that gave this result, or to some of their rows.
+            compute: Gives the flattened output, where a value is read that was not kept.
+            on_read: Gets the place and the values of each output that is read.
+            rows: Which rows the arguments are, if not all.
+            shapes: Of each output for one row, if the arguments have less padding.
+        """
+
+        def shape_at(place: int) -> tuple[int, ...]:
+            whole: tuple[int, ...] = self.leaves[place].shape
+            own = whole if shapes is None else shapes[place]
+            return (len(rows), *own[1:]) if rows and is_by_row(whole, self.row_count) else own
+
+        def fetch(place: int) -> Any:
+            whole, version = self.kept.get(place, (None, 0))
+            if whole is None or version_of(whole) != version:
+                return compute()[place]
+            if rows is None:
+                return whole.to(self.leaves[place].device, copy=True)
+            own = rows_of(whole, rows, self.row_count)
+            return own if shapes is None else corner(own, shape_at(place)).contiguous()
+
+        values = list(self.leaves)
         for place, leaf in enumerate(self.leaves):
-            if type(leaf) is TensorLayout:
-                leaf = LazyTensor.of(leaf._replace(shape=shape(place, leaf.shape)), source(place))
-            elif type(leaf) is Argument:
-                leaf = arguments.leaves[leaf.place]
-                leaf.become(source(place))
-            elif leaf is LazyObject:
-                leaf = LazyObject(source(place).fetch)
-            values.append(leaf)
+            if leaf is LazyObject:
+                values[place] = LazyObject(partial(fetch, place))
+            elif type(leaf) is TensorLayout:
+                if place in self.passed_on:
+                    values[place] = arguments.leaves[self.passed_on[place]]
+                else:
+                    values[place] = tensor_without_data(LazyTensor, shape_at(place), *leaf[1:])
+                # With less padding, they are not rows of what this call returned.
+                origin = Origin(self if shapes is None else object(), place, rows)
+                values[place].become(origin, partial(fetch, place), partial(on_read, place))
         return tree_unflatten(values, self.structure)
 
 
@@ -149,14 +190,13 @@ class ModuleState:
     modes: list[tuple[nn.Module, bool]]
 
     @classmethod
-    def of(cls, module: nn.Module) -> ModuleState | None:
+    def of(cls, module: nn.Module, arguments: Arguments) -> ModuleState | None:
         """None if the module has hooks, which would not run if its call were skipped."""
-        state, seen = cls([], [], []), set[int]()
+        state, seen = cls([autocast_state(arguments)], [], []), set[int]()
         for part in module.modules():
             if has_call_hooks(part):
                 return None
             state.modes.append((part, part.training))
-            state.settings.append(part.training)
             for name, value in vars(part).items():
                 if name not in MODULE_BOOKKEEPING:
                     state._add(value, seen, depth=2)
@@ -220,28 +260,6 @@ def is_trained(module: nn.Module) -> bool:
     return torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
 
 
-def is_by_row(shape: Sequence[int], count: int) -> bool:
-    """Whether a tensor of `shape` has one row for each of `count` examples."""
-    return len(shape) > 0 and shape[0] == count
-
-
-def row_digests(tensor: Tensor) -> list[int]:
-    """A 64-bit hash of each row, computed on the tensor's device."""
-    if not tensor.numel():
-        return []
-    rows = torch.atleast_1d(tensor)
-    words = rows.flatten().contiguous().view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
-    words = words.view(len(rows), -1)
-    factors = _random_factors(words.shape[1]).to(tensor.device)
-    blocks = words.split(max(1, 2**20 // len(factors)))
-    return torch.cat([block.long().mul_(factors).sum(1) for block in blocks]).tolist()
-
-
-@lru_cache(maxsize=4)
-def _random_factors(count: int) -> Tensor:
-    return torch.randint(2**62, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
-
-
 def _is_one_view(first: Tensor, second: Tensor) -> bool:
     """A quick test for the weights that copies share."""
     is_plain = type(first) is type(second) is nn.Parameter and first.layout is torch.strided
@@ -260,7 +278,7 @@ def _supplier(tensor: Tensor) -> Callable[[], Tensor]:
     """Gives copies of `tensor` as it is now, whatever happens to it later."""
     if type(tensor) is not LazyTensor:
         return tensor.clone().clone
-    fetch = tensor.source.fetch
+    fetch = tensor.fetch
     return tensor.peek().clone().clone if tensor.is_read else lambda: fetch().clone()
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torchstab.isolation.equality import are_equal
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.isolation.torch_internals import tree_flatten
-from torchstab.shadows.frozen.calls import Arguments, autocast_state, is_by_row
+from torchstab.shadows.frozen.calls import Arguments, autocast_state
 from torchstab.shadows.frozen.lazy import LazyObject
+from torchstab.shadows.frozen.rows import corner, rows_of
 
 # Shares of a row's norm by which kernels for batches of different sizes may disagree.
 _ROUNDING = 1e-4
@@ -22,36 +25,30 @@ _COARSE_ROUNDING = 2e-2
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.multi_head_attention_forward}
 
 
+@dataclass
 class RowTrial:
     """Runs a module on a row or two, and leaves the random streams as they were.
 
-    Args:
+    Attributes:
         module: Its calls must not change it.
         streams: The run's random streams.
         has_dropout: Whether to switch dropout off. Any other random draw fails the trial.
     """
 
-    def __init__(self, module: nn.Module, streams: RandomStreams, has_dropout: bool) -> None:
-        self._module, self._streams, self._has_dropout = module, streams, has_dropout
+    module: nn.Module
+    streams: RandomStreams
+    has_dropout: bool = False
 
     def run(self, arguments: Arguments) -> list[Any] | None:
         """The flattened output; or None if the module raised, or drew random numbers."""
-        before = self._streams.capture()
-        arguments = arguments.mapped(Tensor.clone)
-        try:
-            with torch.no_grad():
-                if self._has_dropout:
-                    with _KeepEverything():
-                        output = arguments.pass_to(self._module)
-                else:
-                    output = arguments.pass_to(self._module)
-        except Exception:  # It may count on the size of its batch.
-            self._streams.restore(before)
-            return None
-        if not are_equal(before, self._streams.capture()):
-            self._streams.restore(before)
-            return None
-        return [None if LazyObject.can_replace(v) else v for v in tree_flatten(output)[0]]
+        before, arguments = self.streams.capture(), arguments.mapped(Tensor.clone)
+        with suppress(Exception):  # It may count on the size of its batch.
+            with torch.no_grad(), _KeepEverything() if self.has_dropout else nullcontext():
+                output = arguments.pass_to(self.module)
+            if are_equal(before, self.streams.capture()):
+                return [None if LazyObject.can_replace(v) else v for v in tree_flatten(output)[0]]
+        self.streams.restore(before)
+        return None
 
     def gives_alone(
         self, pair: Arguments, changes: Mapping[int, Any], in_batch: Sequence[Any], is_strict: bool
@@ -67,13 +64,25 @@ class RowTrial:
         row = pair.rows([1], 2)
         row.leaves = [changes.get(place, leaf) for place, leaf in enumerate(row.leaves)]
         alone = self.run(row)
-        if self._has_dropout or is_strict:
-            beside = _second_row(self.run(pair))
-            if is_strict and not are_equal(beside, _second_row(self.run(pair.rows([1, 1], 2)))):
+        if self.has_dropout or is_strict:
+            beside = self._second_row(pair)
+            if is_strict and not are_equal(beside, self._second_row(pair.rows([1, 1], 2))):
                 return False
-            if self._has_dropout:  # The batch's own output had other draws.
+            if self.has_dropout:  # The batch's own output had other draws.
                 return _shapes(alone) == _shapes(in_batch) and are_close(alone, beside, pair)
         return are_close(alone, in_batch, pair)
+
+    def unpadded_shapes(self, row: Arguments, padded: Arguments) -> list[tuple[int, ...]] | None:
+        """The shapes of the outputs for one `row`, if more padding does not change their values."""
+        own, longer = self.run(row), self.run(padded)
+        if own is None or longer is None or len(own) != len(longer):
+            return None
+        shapes = [tuple(getattr(value, "shape", ())) for value in own]
+        return shapes if are_close(own, [*map(corner, longer, shapes)], row) else None
+
+    def _second_row(self, pair: Arguments) -> list[Any] | None:
+        values = self.run(pair)
+        return values and [rows_of(value, [1], 2) for value in values]
 
 
 def are_close(ours: Sequence[Any] | None, theirs: Sequence[Any] | None, call: Arguments) -> bool:
@@ -95,12 +104,6 @@ def are_close(ours: Sequence[Any] | None, theirs: Sequence[Any] | None, call: Ar
 
 def _shapes(values: Sequence[Any] | None) -> list[object] | None:
     return None if values is None else [getattr(value, "shape", None) for value in values]
-
-
-def _second_row(values: list[Any] | None) -> list[Any] | None:
-    if values is None:
-        return None
-    return [v[1:] if isinstance(v, Tensor) and is_by_row(v.shape, 2) else v for v in values]
 
 
 class _KeepEverything(TorchFunctionMode):

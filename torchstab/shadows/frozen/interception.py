@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -25,7 +24,8 @@ Handler = Callable[[str, nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 """Takes a module's path in its model, the module and its arguments, and returns its output."""
 
 _holders: set[int] = set()
-_routes: dict[int, tuple[Interceptor, str]] = {}
+"""The route stays between turns, since changing a class slows Python down for a while."""
+_routes: dict[int, tuple[Interceptor, Handler, str]] = {}
 
 
 class _Thread(threading.local):
@@ -44,26 +44,26 @@ class Interceptor:
 
     def __init__(self) -> None:
         self.has_met_compiled_code = False
-        self.handler: Handler | None = None
         self._modules: list[nn.Module] = []  # They are held so that their ids stay theirs.
 
     def start(self, model: nn.Module, handler: Handler) -> None:
         """Give `handler` the calls of `model` and of each of its modules."""
         self.stop()
+        if not _holders:
+            never_compile(_route)
+            route_module_calls(_route)
         if id(self) not in _holders:
-            _hold(id(self))
+            _holders.add(id(self))
             self._release = weakref.finalize(self, _release, id(self))
-        self.handler = handler
         for path, module in model.named_modules():
             self.has_met_compiled_code |= is_compiled(module)
             self._modules.append(module)
-            _routes[id(module)] = self, path
+            _routes[id(module)] = self, handler, path
 
     def stop(self) -> None:
         """Let the modules answer their own calls again."""
-        for module in self._modules:
-            _routes.pop(id(module), None)
-        self._modules, self.handler = [], None
+        while self._modules:
+            _routes.pop(id(self._modules.pop()), None)
 
     def close(self) -> None:
         """Stop, and leave nothing installed."""
@@ -72,22 +72,13 @@ class Interceptor:
             self._release()
 
 
-@contextmanager
-def not_intercepted() -> Iterator[None]:
-    """Inside, this thread's modules answer their own calls."""
+def call_unintercepted(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Have `module`, and each module that it calls, answer its own call."""
     outer, _thread.is_bypassing = _thread.is_bypassing, True
     try:
-        yield
+        return call_directly(module)(*args, **kwargs)
     finally:
         _thread.is_bypassing = outer
-
-
-def _hold(holder: int) -> None:
-    """The route stays between turns, since changing a class slows Python down for a while."""
-    if not _holders:
-        never_compile(_route)
-        route_module_calls(_route)
-    _holders.add(holder)
 
 
 def _release(holder: int) -> None:
@@ -98,9 +89,8 @@ def _release(holder: int) -> None:
 
 def _route(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (route := _routes.get(id(module))) is not None and not _thread.is_bypassing:
-        interceptor, path = route
-        if is_under_compile():
-            interceptor.has_met_compiled_code = True
-        elif interceptor.handler is not None:
-            return interceptor.handler(path, module, args, kwargs)
+        interceptor, handler, path = route
+        if not is_under_compile():
+            return handler(path, module, args, kwargs)
+        interceptor.has_met_compiled_code = True
     return call_directly(module)(*args, **kwargs)

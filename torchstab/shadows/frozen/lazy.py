@@ -6,18 +6,12 @@ along the chain for free, and show which of them the rest of the model needs.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from torchstab.isolation.torch_internals import (
-    as_plain_tensors,
-    tensor_without_data,
-    tree_map_only,
-    version_of,
-)
+from torchstab.isolation.torch_internals import as_plain_tensors, tree_map_only, version_of
 
 _DESCRIPTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
@@ -26,40 +20,26 @@ _DESCRIPTIONS = {
 }
 
 
-class TensorLayout(NamedTuple):
-    """All of a tensor but its values."""
+class Origin(NamedTuple):
+    """Which output of which call a tensor is. Equal origins mean equal values."""
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> TensorLayout:
-        return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
-
-
-class ValueSource(NamedTuple):
-    """Where a `LazyTensor` gets its values."""
-
-    origin: Hashable
-    """Equal origins mean equal values."""
-    fetch: Callable[[], Tensor]
-    on_read: Callable[[Tensor], object]
-    """Is given the values when code outside the frozen part first reads them."""
+    result: object
+    place: int
+    rows: tuple[int, ...] | None = None
+    """None for all of them."""
 
 
 class LazyTensor(Tensor):
-    """Acts as the tensor that its `source` fetches, on the first operation that needs values."""
+    """Acts as the tensor that it fetches, on the first operation that needs values."""
 
-    source: ValueSource
     _value: Tensor | None
     _version_read: int
 
-    @classmethod
-    def of(cls, layout: TensorLayout, source: ValueSource) -> LazyTensor:
-        lazy: LazyTensor = tensor_without_data(cls, *layout)
-        lazy.become(source)
-        return lazy
+    def become(
+        self, origin: Origin, fetch: Callable[[], Tensor], on_read: Callable[[Tensor], object]
+    ) -> None:
+        """Take other values. `on_read` gets them when code outside the frozen part reads them."""
+        self.origin, self.fetch, self._on_read, self._value = origin, fetch, on_read, None
 
     @property
     def is_read(self) -> bool:
@@ -68,24 +48,20 @@ class LazyTensor(Tensor):
 
     @property
     def is_unchanged(self) -> bool:
-        """Whether it still has its source's values."""
+        """Whether it still has the values of its origin."""
         value = self._value
         return value is None or not (value.requires_grad or version_of(value) != self._version_read)
 
-    def become(self, source: ValueSource) -> None:
-        """Take other values, as from an operation in place."""
-        self.source, self._value = source, None
-
     def peek(self) -> Tensor:
-        """Its values, without telling the source that they were read."""
-        return self.source.fetch() if self._value is None else self._value
+        """Its values, without reporting that they were read."""
+        return self.fetch() if self._value is None else self._value
 
     def read(self) -> Tensor:
         """The tensor that it stands for from now on."""
         if self._value is None:
-            self._value = value = self.source.fetch()
+            self._value = value = self.fetch()
             self._version_read = version_of(value)
-            self.source.on_read(value)
+            self._on_read(value)
         return self._value
 
     @classmethod

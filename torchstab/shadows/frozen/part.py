@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from torchstab.isolation.torch_internals import call_directly, has_call_hooks, version_of
 from torchstab.shadows.frozen.cache import OutputCache
-from torchstab.shadows.frozen.interception import Interceptor
-from torchstab.shadows.frozen.recording import Call, CallRecorder
-from torchstab.shadows.frozen.serving import Serving
+from torchstab.shadows.frozen.calls import Arguments, ModuleState, Result, is_trained
+from torchstab.shadows.frozen.independence import RowTrial
+from torchstab.shadows.frozen.interception import Handler, Interceptor
+from torchstab.shadows.frozen.lazy import LazyObject, Origin
+from torchstab.shadows.frozen.recorded import RecordedCall
+from torchstab.shadows.frozen.rows import rows_of
 from torchstab.shadows.original import Original
 from torchstab.shadows.shadow import Shadow
 from torchstab.swaps import LeaveOut
@@ -21,6 +27,7 @@ _FIRST_BATCHES = 3
 """A model with no frozen weight is watched this long, for parts that run under `no_grad`."""
 _LONGEST_PAUSE = 256
 _RECENT_TURNS = 8
+_STRICT_EVERY = 16
 
 
 class FrozenPart:
@@ -41,10 +48,13 @@ class FrozenPart:
         self._original = original
         self._interceptor = Interceptor()
         self._cache: OutputCache | None = None
-        self._recording: CallRecorder | None = None
-        self._calls: list[Call] = []
         self._batches = self._turns = 0
-        self._needed: dict[str, set[int]] = {}
+        # Of the present turn.
+        self._calls: list[RecordedCall] = []
+        self._tried: set[str] = set()
+        self._outputs = WeakIdKeyDictionary()  # The calls' tensors, with their origin and version.
+        # By a module's path.
+        self._needed: dict[str, set[int]] = {}  # The places of the outputs that folds have read.
         self._last_shared: dict[str, int] = {}
         self._failures: Counter[str] = Counter()
         self._paused_until: dict[str, int] = {}
@@ -55,16 +65,14 @@ class FrozenPart:
 
     def watch(self, shadows: Sequence[Shadow]) -> None:
         """The model's turn begins, and `shadows` will follow."""
-        self._interceptor.stop()
-        self._recording, model = None, self._original.model
+        self._forget_turn()
+        model = self._original.model
         is_wanted = self._batches and torch.is_grad_enabled() and any(map(_may_share, shadows))
         if not is_wanted or self._interceptor.has_met_compiled_code:
             return
         may_be_frozen = self._batches <= _FIRST_BATCHES or self._last_shared
         if may_be_frozen or not all(p.requires_grad for p in model.parameters()):
-            surroundings = self._original.surroundings
-            self._recording = CallRecorder(surroundings, self._is_paused, self._needed, self._turns)
-            self._interceptor.start(model, self._recording)
+            self._interceptor.start(model, self._record)
         else:
             self._interceptor.close()
 
@@ -72,32 +80,30 @@ class FrozenPart:
     def sharing(self) -> Iterator[None]:
         """The model's turn is over. Hold what it computed while the shadows take theirs."""
         self._interceptor.stop()
-        recording, self._recording = self._recording, None
-        if recording is None or not recording.tried or self._interceptor.has_met_compiled_code:
+        if not self._tried or self._interceptor.has_met_compiled_code:
+            self._forget_turn()
             yield
             return
         self._turns += 1
-        self._calls = recording.calls
+        # The dropout that follows the last frozen weights is each fold's own.
+        calls = self._calls
+        end = max((at + 1 for at, call in enumerate(calls) if call.state.tensors), default=0)
+        del calls[next((at for at in range(end, len(calls)) if calls[at].is_random), len(calls)) :]
         try:
             yield
         finally:
-            self._learn(recording.tried)
-            self._calls = []
+            self._pause_unshared()
+            self._forget_turn()
 
     @contextmanager
     def serving(self, shadow: Shadow) -> Iterator[None]:
         """Inside, `shadow`'s frozen modules answer with its rows of the model's outputs."""
-        if not (self._calls and _may_share(shadow)):
-            yield
-            return
-        serving = Serving(self._calls, self._original.surroundings.streams, self._needed)
-        self._interceptor.start(shadow.model, serving)
+        if self._calls and _may_share(shadow):
+            self._interceptor.start(shadow.model, self._handler_for(shadow))
         try:
             yield
         finally:
             self._interceptor.stop()
-            self._last_shared |= dict.fromkeys(serving.shared, self._turns)
-            shadow.has_shared_frozen |= bool(serving.shared)
 
     @contextmanager
     def cached(self, copy: nn.Module) -> Iterator[None]:
@@ -118,20 +124,92 @@ class FrozenPart:
     def close(self) -> None:
         """Training is over."""
         self._interceptor.close()
-        self._recording = self._cache = None
+        self._forget_turn()
+        self._cache = None
         self._last_shared.clear()
 
-    def _is_paused(self, path: str) -> bool:
-        return self._turns < self._paused_until.get(path, 0)
+    def _record(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Let the model compute, and note the outermost calls that no gradient can flow through."""
+        is_paused = self._turns < self._paused_until.get(path, 0)
+        given = None if is_paused or is_trained(module) else Arguments.of(args, kwargs)
+        if given is None or not self._may_skip(module, given):
+            return call_directly(module)(*args, **kwargs)
+        self._tried.add(path)
+        arguments = given.mapped(lambda tensor: self._origin(tensor) or tensor.clone())
+        count, surroundings = given.row_count, self._original.surroundings
+        row = count - 1 - self._turns % max(1, count - 1)  # Each turn tries another.
+        pair = given.rows([row - 1, row], count) if count > 1 else None
+        random = surroundings.streams.capture()
+        with surroundings.record_side_effects() as effects:
+            output, values, result = Result.observe(module, given)
+        if result is None or effects.new_values or (state := ModuleState.of(module, given)) is None:
+            return output
+        self._keep(result, values, self._needed.get(path))
+        is_random = not surroundings.streams.is_at(random)
+        row_output = [
+            None if LazyObject.can_replace(v) else rows_of(v, [row], count) for v in values
+        ]
+        is_strict = path not in self._needed or self._turns % _STRICT_EVERY == 0
+        self._calls.append(
+            RecordedCall(path, arguments, result, state, is_random, pair, row_output, is_strict)
+        )
+        return output
 
-    def _learn(self, tried: set[str]) -> None:
-        shared = {path for path in tried if self._last_shared.get(path) == self._turns}
-        for path in shared:
-            del self._failures[path]
-        for path in tried - shared:
-            pause = min(2 ** self._failures[path], _LONGEST_PAUSE)
-            self._paused_until[path] = self._turns + pause
-            self._failures[path] += 1
+    def _may_skip(self, module: nn.Module, arguments: Arguments) -> bool:
+        """Whether it has weights or goes on from frozen ones, and has no hook that must run."""
+        tensors = (leaf for leaf in arguments.leaves if isinstance(leaf, Tensor))
+        is_frozen = next(module.parameters(), None) is not None or any(map(self._origin, tensors))
+        return is_frozen and not any(map(has_call_hooks, module.modules()))
+
+    def _keep(self, result: Result, values: list[Any], needed: set[int] | None) -> None:
+        """Copy the outputs that folds are known to read. Until that is known, hold them all."""
+        for place, value in enumerate(values):
+            if isinstance(value, Tensor):
+                self._outputs[value] = Origin(result, place), version_of(value)
+                if needed is None or place in needed:
+                    result.keep(place, value.detach() if needed is None else value.clone())
+
+    def _origin(self, tensor: Tensor) -> Origin | None:
+        """Which recorded call returned `tensor`, if it has not changed since."""
+        origin, version = self._outputs.get(tensor, (None, 0))
+        return origin if version_of(tensor) == version else None
+
+    def _handler_for(self, fold: Shadow) -> Handler:
+        """Answers `fold`'s calls of each module from the model's, in order, or computes them."""
+        waiting: dict[str, deque[RecordedCall]] = defaultdict(deque)
+        for call in self._calls:
+            waiting[call.path].append(call)
+        latest: tuple[int, ...] = ()
+
+        def handle(path: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+            nonlocal latest
+            if waiting.get(path) and (arguments := Arguments.of(args, kwargs)):
+                call, needed = waiting[path].popleft(), self._needed.get(path, set())
+                is_frozen = not is_trained(module) and call.result.can_replay(arguments)
+                if is_frozen and (rows := call.find_rows(arguments, latest)):
+                    latest = rows
+                    trial = RowTrial(module, self._original.surroundings.streams, call.is_random)
+                    if (answer := call.answer(trial, arguments, rows, needed)) is not None:
+                        self._needed[path], self._last_shared[path] = needed, self._turns
+                        fold.has_shared_frozen = True
+                        return answer
+            return call_directly(module)(*args, **kwargs)
+
+        return handle
+
+    def _pause_unshared(self) -> None:
+        for path in self._tried:
+            if self._last_shared.get(path) == self._turns:
+                del self._failures[path]
+            else:
+                pause = min(2 ** self._failures[path], _LONGEST_PAUSE)
+                self._paused_until[path] = self._turns + pause
+                self._failures[path] += 1
+
+    def _forget_turn(self) -> None:
+        self._interceptor.stop()
+        if self._tried:
+            self._calls, self._tried, self._outputs = [], set(), WeakIdKeyDictionary()
 
 
 def _may_share(shadow: Shadow) -> bool:
