@@ -62,7 +62,7 @@ class Stack:
     """
 
     def __init__(self) -> None:
-        self._updates: list[_Update] = []
+        self._updates: dict[object, _Update] = {}
 
     def add(self, optimizer: Optimizer) -> None:
         """Put off the step of an optimizer that has no `optimizer_obstacle`.
@@ -74,7 +74,8 @@ class Stack:
             settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
             if type(optimizer) in _FUSABLE and all(_can_fuse(p, optimizer) for p in trained):
                 settings |= {"fused": True, "foreach": False}
-            update = self._update_with(optimizer, settings, is_idle=not trained)
+            kind = type(optimizer), repr(settings), bool(trained)  # A setting may be a list.
+            update = self._updates.setdefault(kind, _Update(optimizer, settings))
             update.groups.append(group)
             # SGD without momentum has no state, and must not get empty entries.
             is_stateless = type(optimizer) is torch.optim.SGD and not group["momentum"]
@@ -82,8 +83,8 @@ class Stack:
 
     def step(self) -> None:
         """Take all the steps that were put off."""
-        updates, self._updates = self._updates, []
-        for update in updates:
+        updates, self._updates = self._updates, {}
+        for update in updates.values():
             group = update.settings | {"params": list(update.state)}
             joint = object.__new__(type(update.optimizer))
             vars(joint).update(vars(update.optimizer), param_groups=[group])
@@ -94,16 +95,6 @@ class Stack:
             counters = {k: group[k] for k, old in update.settings.items() if group[k] is not old}
             for own in update.groups:
                 own.update(counters)
-
-    def _update_with(
-        self, optimizer: Optimizer, settings: dict[str, Any], is_idle: bool
-    ) -> _Update:
-        for update in self._updates:
-            is_alike = type(update.optimizer) is type(optimizer) and update.settings == settings
-            if is_alike and is_idle == (not update.state):
-                return update
-        self._updates.append(_Update(optimizer, settings))
-        return self._updates[-1]
 
 
 def _can_fuse(parameter: Tensor, optimizer: Optimizer) -> bool:
