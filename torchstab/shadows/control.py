@@ -6,7 +6,7 @@ control is copied and run in the very same way, and whatever it misses, the shad
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
@@ -54,6 +54,7 @@ class Controls:
 
     Attributes:
         can_fork: Whether the run can still be copied. If not, one control stays for good.
+        is_noisy: Whether two runs on the same data have been seen to part by rounding.
         suspects: The names of those attributes, each with a sentence on what changed it.
     """
 
@@ -63,7 +64,7 @@ class Controls:
         self._original = original
         self._copies = [Control(original), Control(original)]
         self._agreement = Agreement(may_vary=False)
-        self._is_noisy = False
+        self.is_noisy = False
         self._steps_to_follow = TRIAL_STEPS
         self._trial_weights: Fingerprint | None = None
 
@@ -71,11 +72,6 @@ class Controls:
     def awake(self) -> list[Control]:
         """The controls that have to be trained."""
         return [control for control in self._copies if control.is_awake]
-
-    @property
-    def is_noisy(self) -> bool:
-        """Whether two runs on the same data have been seen to part by rounding."""
-        return self._is_noisy
 
     def start(self) -> None:
         """Training starts, with the model on its device."""
@@ -92,7 +88,7 @@ class Controls:
         if self.awake or not (is_wanted and self.can_fork):
             return
         is_unknown = self._trial_weights is not None and self._agreement.may_vary
-        for control in self._copies[: 2 if self._is_noisy or is_unknown else 1]:
+        for control in self._copies[: 2 if self.is_noisy or is_unknown else 1]:
             if self._fork(control) and self.suspects:
                 forker = Forker(self._original.surroundings.shared)
                 source = shadows[0].replica.state
@@ -105,25 +101,25 @@ class Controls:
             if part := self._agreement.fault(model, *states):
                 cause = self._explain(part)
             differing = model.differing_attributes(states[0])
-            if self._is_noisy and len(states) > 1:
+            if self.is_noisy and len(states) > 1:
                 differing -= states[0].differing_attributes(states[1]) - self.suspects.keys()
             verdicts = self._original.processes.gather((cause, self._agreement.noise, differing))
             cause = next(filter(None, (verdict[0] for verdict in verdicts)), None)
-            self._is_noisy = any(verdict[1] > 0 for verdict in verdicts)
+            self.is_noisy = any(verdict[1] > 0 for verdict in verdicts)
             differing = differing.union(*(verdict[2] for verdict in verdicts))
             self.suspects = {name: why for name, why in self.suspects.items() if name in differing}
-            self.suspect(differing, "")
+            self.suspect(dict.fromkeys(sorted(differing), ""))
         return cause
 
-    def suspect(self, names: Iterable[str], cause: str) -> None:
-        """These attributes have changed for the model alone. `cause` says how, if that is known."""
-        for name in sorted(set(names) - self.suspects.keys()):
-            self.suspects[name] = cause
+    def suspect(self, causes: Mapping[str, str]) -> None:
+        """These attributes have changed for the model alone. Each has its cause, if it is known."""
+        if new := {name: why for name, why in causes.items() if name not in self.suspects}:
+            self.suspects |= new
             self._steps_to_follow = max(self._steps_to_follow, _STEPS_AFTER_A_SUSPICION)
 
     def end(self) -> None:
         """A phase is over. Drop the controls, unless they can serve for the next one."""
-        if self._is_noisy or not (self._steps_to_follow or not self.can_fork):
+        if self.is_noisy or (self.can_fork and not self._steps_to_follow):
             self._drop()
 
     def count_step(self) -> None:

@@ -14,6 +14,7 @@ from torchstab.shadows.shadow import Shadow
 from torchstab.swaps import DataChange
 
 STORED = ("swaps", "shadows", "checksum")
+"""The keys of a group's `state_dict`."""
 
 
 class ShadowGroup:
@@ -87,7 +88,7 @@ class ShadowGroup:
         self._original, self._final_checksum = original, None
         for shadow in self:
             shadow.follow(original)
-        obstacle = self._obstacle(saved, original.model)
+        obstacle = self._obstacle(saved, original)
         if obstacle is None:
             for shadow, state in zip(self, saved["shadows"], strict=True):
                 shadow.load_state_dict(state)
@@ -129,15 +130,15 @@ class ShadowGroup:
             for shadow in self
         ]
 
-    def _obstacle(self, saved: Mapping[str, Any], model: nn.Module) -> str | None:
+    def _obstacle(self, saved: Mapping[str, Any], original: Original) -> str | None:
         if not saved:
-            is_resumed = self._original is not None and self._original.is_resumed
+            is_resumed = original.is_resumed
             return "the checkpoint holds no shadows" if is_resumed else "an earlier fit came first"
         if saved["swaps"] != self._swap_records():
             return "the saved shadows were trained with other swaps"
         if saved["checksum"] is None:
             return "the shadows were out of step with the model when they were saved"
-        if not Checksum(*saved["checksum"]).fits(model):
+        if not Checksum(*saved["checksum"]).fits(original.model):
             return "the model's weights were changed or restored since its shadows last trained"
         return None
 

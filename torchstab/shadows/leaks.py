@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from itertools import cycle
 from typing import Any
 
@@ -23,7 +24,7 @@ from torchstab.isolation.randomness import RandomStreams
 from torchstab.isolation.sharing import has_storage
 from torchstab.shadows.original import Original
 from torchstab.shadows.provenance import TrainedWeights
-from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.shadow import Shadow, Work
 from torchstab.shadows.state import TrainingState
 from torchstab.swaps import LeaveOut
 
@@ -77,10 +78,6 @@ class Leaks:
         self.loaders_read = 0
         self.fills_loaders = self._has_doubted = False
 
-    def start(self) -> None:
-        """Training starts."""
-        self.trained.start(self._original.model, self._data)
-
     def add_caveat(self, sentence: str) -> None:
         """Have `sentence` stand beside the estimates, once."""
         if sentence not in self.caveats:
@@ -131,7 +128,7 @@ class Leaks:
             f"of Lightning's, or save the file in a hook of the module with no test of the rank."
         )
 
-    def run_hooks(self, shadow: Shadow, work: Callable[[Shadow], object]) -> None:
+    def run_hooks(self, shadow: Shadow, work: Work) -> None:
         """Do `work`, in which `dataset[i]` gives another example for one that `shadow` lacks."""
         if not isinstance(shadow.swap, LeaveOut):
             work(shadow)
@@ -154,11 +151,17 @@ class Leaks:
         dataset, thread = self._data.dataset, threading.get_ident()
         if self._data.is_stream or not isinstance(dataset, Dataset):
             return nullcontext()
-        read, substitutes = type(dataset).__getitem__, _Substitutes(change, self._data)
+        read = type(dataset).__getitem__
+
+        @cache
+        def substitutes() -> dict[Any, Any]:  # Most hooks never ask.
+            left_out = set(change.indices)
+            others = [key for key in self._data.candidates if key not in left_out]
+            return dict(zip(change.indices, cycle(others), strict=False))
 
         def getitem(own: Any, index: Any) -> Any:
             is_shadows = own is dataset and threading.get_ident() == thread
-            return read(own, substitutes.of(index) if is_shadows else index)
+            return read(own, _substitute(index, substitutes()) if is_shadows else index)
 
         return class_attribute(type(dataset), "__getitem__", getitem)
 
@@ -180,21 +183,10 @@ class Leaks:
         return False
 
 
-class _Substitutes:
-    """The example that stands in for each one that is left out. Most hooks never ask."""
-
-    def __init__(self, change: LeaveOut, data: TrainingData) -> None:
-        self._change, self._data = change, data
-        self._pairs: dict[Any, Any] | None = None
-
-    def of(self, index: Any) -> Any:
-        if self._pairs is None:
-            left_out = set(self._change.indices)
-            others = [key for key in self._data.candidates if key not in left_out]
-            self._pairs = dict(zip(self._change.indices, cycle(others), strict=False))
-        if isinstance(index, list):
-            return [self.of(each) for each in index]
-        return self._pairs.get(key, index) if type(key := plain(index)) is int else index
+def _substitute(index: Any, substitutes: Mapping[Any, Any]) -> Any:
+    if isinstance(index, list):
+        return [_substitute(each, substitutes) for each in index]
+    return substitutes.get(key, index) if type(key := plain(index)) is int else index
 
 
 def hold_same_numbers(first: Mapping[str, list[Any]], second: Mapping[str, list[Any]]) -> bool:

@@ -1,9 +1,9 @@
-"""The runner of shadows, for every trainer: who is awake, and their turns after the model's."""
+"""Waking the shadows, and giving each its turn after the model's, under any trainer."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from torchstab.shadows.frozen.part import FrozenPart
 from torchstab.shadows.guards import RANDOM_STATE, GuardWatch
 from torchstab.shadows.leaks import HookSpan, Leaks, hold_same_numbers
 from torchstab.shadows.original import Original
-from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.shadow import Shadow, Work
 from torchstab.shadows.sizing import SizeTrial, Sizing, TrainOnBatch
 from torchstab.shadows.versions import Versions
 from torchstab.swaps import DataChange, LeaveOut, Swap
@@ -62,7 +62,6 @@ class Lockstep:
         self.frozen = FrozenPart(original)
         self.checks_next_batch = self.has_lost_track = False
         self._who = who
-        self._data: TrainingData | None = None
         self.controls = Controls(original)
         self.guards = GuardWatch(original)
         self._drifter = Control(original)  # Lives on, to show how far kernel noise leads.
@@ -107,13 +106,13 @@ class Lockstep:
         """Wake the shadows. With `measures_noise`, keep a copy to show where noise alone leads."""
         self._measures_noise = measures_noise
         self.controls.start()
-        self.leaks.start()
+        self.leaks.trained.start(self.original.model, self._data)
         for shadow in self.shadows:
             if not (shadow.swap is None or shadow.has_ended or shadow.is_awake):
                 with self.guard(shadow):
                     shadow.wake()
 
-    def redo(self, span: HookSpan, work: Callable[[Shadow], object]) -> None:
+    def redo(self, span: HookSpan, work: Work) -> None:
         """Hooks ran before there were shadows. If they can be repeated, each shadow does so.
 
         Args:
@@ -137,7 +136,7 @@ class Lockstep:
         if not any(gather(bool(span.changed))):
             return
         self._rehearse(compare)
-        self._has_hooks, self._span = True, span
+        self._has_hooks = True
         if all(gather(outcome["is_same"])):
             self.follow(self.original.surroundings.mark(), rewound)
         elif all(gather(outcome["is_alike"])):  # A sampler has moved on to another order.
@@ -148,7 +147,8 @@ class Lockstep:
                 "A hook read all the training examples before there were shadows, and cannot be "
                 "repeated. The estimates may be too good: move it to the start of the first epoch."
             )
-        self._look_for_leaks()
+        self._has_hooks = False
+        self._report(self.leaks.find(self.shadows, span))
 
     def begin(self, has_hooks: bool, is_frequent: bool = False) -> None:
         """A phase that is no batch is about to begin.
@@ -160,9 +160,9 @@ class Lockstep:
         self._has_hooks = has_hooks
         if has_hooks:
             self.leaks.record(self.shadows)
-        if has_hooks and not is_frequent:
+        if is_checked := has_hooks and not is_frequent:
             self._span = HookSpan(lambda: self.original.state, self.original.surroundings.streams)
-        self._fork_controls(has_hooks and not is_frequent)
+        self._fork_controls(is_checked)
 
     def meet(self, batch: Any, variants: Mapping[int, Variant], step: TrainOnBatch) -> Versions:
         """The model is about to get `batch`. Copy it for each shadow whose data first differs.
@@ -186,7 +186,7 @@ class Lockstep:
             else:
                 self._faults.setdefault(position, variant.fault)
         # With several processes no shadow sleeps, so the news can wait for the next reading.
-        if self.original.processes.count == 1:
+        if processes.count == 1:
             self.agree()
         for shadow in self.shadows:
             if not (shadow.is_awake or shadow.has_ended):
@@ -212,7 +212,7 @@ class Lockstep:
     def follow(
         self,
         start: Mark | None,
-        work: Callable[[Shadow], object],
+        work: Work,
         shadows: Sequence[Shadow] | None = None,
     ) -> Mark | None:
         """Give each shadow its turn at `work`, and return the state that the model's turn left.
@@ -247,7 +247,8 @@ class Lockstep:
         if self._has_hooks:
             if self._span is not None:
                 self._span.end()
-            self._look_for_leaks()
+            self._report(self.leaks.find(self.shadows, self._span))
+            self._has_hooks, self._span = False, None
 
     def shadow_of(self, model: nn.Module) -> Shadow | None:
         """The shadow that trains `model`, if one does."""
@@ -255,7 +256,6 @@ class Lockstep:
 
     def loader_for(self, shadow: Shadow | None, loader: DataLoader[Any]) -> DataLoader[Any]:
         """What `shadow`'s own code, or a copy of the model's, gets when it iterates `loader`."""
-        assert self._data is not None
         is_swapped = shadow is not None and loader.dataset is self.dataset
         self.leaks.loaders_read += is_swapped
         change = shadow.swap if shadow and is_swapped else None
@@ -267,8 +267,7 @@ class Lockstep:
         own = (self._hits, self._faults, self._trouble, self._suspects)
         self._hits, self._faults, self._trouble, self._suspects = Counter(), {}, None, {}
         for hits, faults, trouble, suspects in self.original.processes.gather(own):
-            for name, cause in suspects.items():
-                self.controls.suspect([name], cause)
+            self.controls.suspect(suspects)
             if trouble is not None:
                 self.abandon(trouble)
             for position, count in hits.items():
@@ -289,8 +288,8 @@ class Lockstep:
         """The studies are about to take a check. Call `agree` next."""
         self.leaks.record(self.shadows)
         span, self.leaks.before_first_check = self.leaks.before_first_check, None
-        if span is not None and (cause := self.leaks.find(self.shadows, span)):
-            self.report_trouble(cause)
+        if span is not None:
+            self._report(self.leaks.find(self.shadows, span))
 
     def noise_floor(self) -> float:
         """How far kernels that do not repeat have taken a copy on the same data from the model."""
@@ -315,14 +314,9 @@ class Lockstep:
         if self.original.state.attributes().keys() >= set(names):
             self._suspects |= dict.fromkeys(names, cause)
         else:
-            self.report_trouble(cause)
+            self._report(cause)
         if self.original.processes.count == 1:
-            for name in self._suspects:
-                self.controls.suspect([name], cause)
-
-    def report_trouble(self, cause: str) -> None:
-        """This process found that shadows no longer train as the model does."""
-        self._trouble = self._trouble or cause
+            self.controls.suspect(self._suspects)
 
     def abandon(self, cause: str) -> None:
         """No shadow can be trusted: refuse a run that has just begun, and else let it go on."""
@@ -364,10 +358,9 @@ class Lockstep:
         with self.guard(self._drifter):
             self.controls.begin(is_wanted, shadows)
 
-    def _look_for_leaks(self) -> None:
-        if cause := self.leaks.find(self.shadows, self._span):
-            self.report_trouble(cause)
-        self._has_hooks, self._span = False, None
+    def _report(self, cause: str | None) -> None:
+        """Note why this process found that shadows no longer train as the model does, if it did."""
+        self._trouble = self._trouble or cause
 
     def _let_shadows_sleep(self) -> None:
         """Free the shadows that have not met their swap: they equal the model until they do."""
@@ -386,7 +379,7 @@ class Lockstep:
             f"or swaps, or freeze more of the model."
         )
 
-    def _rehearse(self, work: Callable[[Shadow], object]) -> None:
+    def _rehearse(self, work: Work) -> None:
         copy = Control(self.original)
         copy.wake()
         try:

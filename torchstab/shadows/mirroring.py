@@ -7,10 +7,9 @@ turn comes first, so those copies still take part in the very call that gave the
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
@@ -37,15 +36,9 @@ from torchstab.shadows.lockstep import Lockstep
 
 _Call = tuple[int, str | None]
 """A callback's id and one of its hooks. None stands for all of them."""
-
-
-@dataclass
-class _Effect:
-    """The side effects of one call of an unmirrored callback, which shadows must replay."""
-
-    outside: SideEffects
-    emptied: list[str] = field(default_factory=list)
-    """The model's lists that it cleared, as Lightning's manual has callbacks do with outputs."""
+_Effects = dict[_Call, list[tuple[SideEffects, list[str]]]]
+"""What each call of an unmirrored callback did, which shadows must replay: its side effects, and
+the model's lists that it cleared, as Lightning's manual has callbacks do with outputs."""
 
 
 class Mirroring:
@@ -68,7 +61,7 @@ class Mirroring:
         self._lockstep, self._run, self._opaque = lockstep, lockstep.original, opaque
         self._mirrored = {id(callback): callback for callback in named}
         self._copies: list[CallbackCopies] = []
-        self._effects: dict[_Call, list[_Effect]] = {}
+        self._effects: _Effects = {}
         self._missed: set[_Call] = set()
         self._watched: list[_Call] = []
         for callback in callbacks:
@@ -117,7 +110,7 @@ class Mirroring:
             hook: The name of its method.
             fingerprint: Summarizes all that this hook could change of training.
         """
-        before, memory = fingerprint(), self._memory_of(callback)
+        before, memory = fingerprint(), memory_of(callback, self._opaque)
         self._watched.append((id(callback), hook))
         try:
             with (
@@ -130,8 +123,8 @@ class Mirroring:
         changed, own = changes(before, fingerprint()), vars(self._run.model)
         emptied = [name for name in changed if type(own.get(name)) is list and not own[name]]
         changed = [name for name in changed if name not in emptied]
-        self._effects.setdefault((id(callback), hook), []).append(_Effect(outside, emptied))
-        if has_learnt := self._memory_of(callback) != memory:
+        self._effects.setdefault((id(callback), hook), []).append((outside, emptied))
+        if has_learnt := memory_of(callback, self._opaque) != memory:
             self._missed.add((id(callback), None))
         left = reachable(outside.new_values, skip=self._opaque) if outside.new_values else ()
         has_left_arrays = any(isinstance(each, Tensor | np.ndarray) for each in left)
@@ -166,9 +159,6 @@ class Mirroring:
             ids = set(map(id, present))
             self._mirrored = {key: each for key, each in self._mirrored.items() if key in ids}
 
-    def _memory_of(self, callback: object) -> str:
-        return memory_of(callback, self._opaque)
-
 
 class CallbackCopies:
     """One shadow's copies of the user's callbacks.
@@ -177,12 +167,10 @@ class CallbackCopies:
         by_id: Each copy, by the id of the user's callback.
     """
 
-    def __init__(
-        self, effects: dict[_Call, list[_Effect]], on_release: Callable[[CallbackCopies], None]
-    ) -> None:
+    def __init__(self, effects: _Effects, on_release: Callable[[CallbackCopies], None]) -> None:
         self.by_id: dict[int, Any] = {}
         self._effects, self._on_release = effects, on_release
-        self._unplayed: dict[_Call, deque[_Effect]] = {}
+        self._played: Counter[_Call] = Counter()
         self._missed: set[_Call] = set()
 
     def can_join(self, callback: object, hook: str) -> bool:
@@ -193,16 +181,17 @@ class CallbackCopies:
     def replay(self, callback: object, hook: str, model: nn.Module) -> None:
         """In the shadow's turn, stand in for a call of a callback that is not mirrored."""
         call = id(callback), hook
-        unplayed = self._unplayed.setdefault(call, deque(self._effects.get(call, ())))
-        if unplayed:  # A shadow's line search can call a hook more often than the model's.
-            effect = unplayed.popleft()
-            effect.outside.replay()
-            vars(model).update({name: [] for name in effect.emptied})
+        # A shadow's line search can call a hook more often than the model's.
+        if self._played[call] < len(effects := self._effects.get(call, [])):
+            outside, emptied = effects[self._played[call]]
+            self._played[call] += 1
+            outside.replay()
+            vars(model).update({name: [] for name in emptied})
 
     def end_phase(self, missed: set[_Call]) -> None:
         """`missed` are the calls that would have left their mark on the idle copies."""
         self._missed |= missed
-        self._unplayed.clear()
+        self._played.clear()
 
     def release(self) -> None:
         """The shadow has ended."""

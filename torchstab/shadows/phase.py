@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from torchstab.isolation.signals import DeferredSignals
 from torchstab.isolation.surroundings import Mark
 from torchstab.shadows.lockstep import Lockstep
-from torchstab.shadows.shadow import Shadow
-
-Work = Callable[[Shadow], object]
+from torchstab.shadows.shadow import Work
 
 
 class Phase:

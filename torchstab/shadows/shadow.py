@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -186,3 +186,7 @@ class Shadow:
                     self.replica.load_state_dict({**state["replica"], "state_dict": weights})
             else:
                 load_weights(self.replica.model, weights)
+
+
+Work = Callable[[Shadow], object]
+"""Does for one shadow what the model has done."""

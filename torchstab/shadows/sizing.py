@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,11 @@ from torchstab.errors import UnsupportedSetupError, describe
 from torchstab.isolation.copying import copy_batch
 from torchstab.isolation.torch_internals import ExchangeRecorder, version_of
 from torchstab.shadows.processes import Processes
-from torchstab.shadows.shadow import Shadow
+from torchstab.shadows.shadow import Shadow, Work
 
 TrainOnBatch = Callable[[Shadow, Any], object]
 """Trains one shadow on one batch."""
-Rehearse = Callable[[Callable[[Shadow], object]], None]
+Rehearse = Callable[[Work], None]
 """Calls a function on a throw-away shadow, in a turn of its own."""
 
 
@@ -127,7 +127,7 @@ class SizeTrial:
                 outcome.exchanged = recorder.shapes
                 try:
                     with (
-                        _gradient_hooks(shadow.model, outcome.note),
+                        gradient_hooks(shadow.model, outcome.note),
                         recorder if records_exchanges else nullcontext(),
                     ):
                         self.step(shadow, copy_batch(batch))
@@ -137,13 +137,6 @@ class SizeTrial:
 
         self.rehearse(train)
         return outcomes
-
-
-def scaled_gradients(model: nn.Module, weight: float) -> AbstractContextManager[None]:
-    """While this lasts, every gradient that reaches `model` is multiplied by `weight`."""
-    if weight == 1:
-        return nullcontext()
-    return _gradient_hooks(model, lambda gradient: None if gradient is None else gradient * weight)
 
 
 def _updates_of(model: nn.Module) -> int:
@@ -167,7 +160,8 @@ def _step_obstacle(trial: SizeTrial, batch: Any, short: Any) -> str | None:
 
 
 @contextmanager
-def _gradient_hooks(model: nn.Module, hook: Callable[[Tensor | None], Any]) -> Iterator[None]:
+def gradient_hooks(model: nn.Module, hook: Callable[[Tensor | None], Any]) -> Iterator[None]:
+    """Inside, `hook` gets each gradient that reaches a weight of `model`, and may replace it."""
     with ExitStack() as stack:
         for parameter in model.parameters():
             if parameter.requires_grad and not is_lazy(parameter):

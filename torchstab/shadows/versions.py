@@ -1,13 +1,13 @@
 """One batch, as each shadow should get it."""
 
 from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torchstab.data.variants import Variant
 from torchstab.isolation.copying import copy_batch
 from torchstab.shadows.shadow import Shadow
-from torchstab.shadows.sizing import scaled_gradients
+from torchstab.shadows.sizing import gradient_hooks
 
 
 class Versions:
@@ -37,5 +37,7 @@ class Versions:
         return copy_batch(self._batch) if variant is None else variant.of(self._batch)
 
     def weighted(self, shadow: Shadow) -> AbstractContextManager[None]:
-        """`shadow` must train on its batch inside this."""
-        return scaled_gradients(shadow.model, self._weights.get(shadow, 1))
+        """`shadow` must train on its batch inside this, which scales its gradients."""
+        if (weight := self._weights.get(shadow, 1)) == 1:
+            return nullcontext()
+        return gradient_hooks(shadow.model, lambda grad: None if grad is None else grad * weight)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -85,10 +86,7 @@ class FrozenPart:
             yield
             return
         self._turns += 1
-        # The dropout that follows the last frozen weights is each fold's own.
-        calls = self._calls
-        end = max((at + 1 for at, call in enumerate(calls) if call.state.tensors), default=0)
-        del calls[next((at for at in range(end, len(calls)) if calls[at].is_random), len(calls)) :]
+        self._calls = _shareable(self._calls)
         try:
             yield
         finally:
@@ -114,12 +112,9 @@ class FrozenPart:
             yield
             return
         self._cache = self._cache or OutputCache(self._original.surroundings.streams)
-        interceptor = Interceptor()
-        interceptor.start(copy, self._cache.handler(paths))
-        try:
+        with closing(Interceptor()) as interceptor:
+            interceptor.start(copy, self._cache.handler(paths))
             yield
-        finally:
-            interceptor.close()
 
     def close(self) -> None:
         """Training is over."""
@@ -214,3 +209,9 @@ class FrozenPart:
 
 def _may_share(shadow: Shadow) -> bool:
     return shadow.may_stack and isinstance(shadow.swap, LeaveOut)
+
+
+def _shareable(calls: list[RecordedCall]) -> list[RecordedCall]:
+    """What folds may share. The dropout that follows the last frozen weights is their own."""
+    end = max((at + 1 for at, call in enumerate(calls) if call.state.tensors), default=0)
+    return [*calls[:end], *takewhile(lambda call: not call.is_random, calls[end:])]
