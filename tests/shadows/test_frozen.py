@@ -6,6 +6,7 @@ from functools import partial
 from unittest import mock
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -215,6 +216,29 @@ SHARING = {
 @pytest.mark.parametrize("name", SHARING)
 def test_folds_get_what_they_would_have_computed(name):
     assert SHARED in assert_as_unshared(SHARING[name])
+
+
+class Scales(nn.Module):
+    def __init__(self, factors):
+        super().__init__()
+        self.factors = factors
+
+    def forward(self, x):
+        return x * float(np.mean(self.factors))
+
+
+@pytest.mark.parametrize("hold", [np.float64, partial(np.full, 4), lambda factor: [factor] * 20])
+def test_a_folds_own_numbers_count_in_a_frozen_module_with_dropout(hold):
+    """The trial of such a module does not look at the model's output, so it cannot show this."""
+
+    class Rescales(Transfer):
+        def __init__(self):
+            super().__init__(nn.Dropout(1e-9), Scales(hold(1.0)))
+
+        def change(self):
+            self.body[2].factors = hold(1 + 9 * self.head.bias.abs().sum().item())
+
+    assert SHARED in assert_as_unshared(Rescales)
 
 
 def test_nothing_after_mixup_is_shared():

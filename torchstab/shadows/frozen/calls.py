@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,6 +24,7 @@ from torchstab.isolation.torch_internals import (
     tree_unflatten,
     version_of,
 )
+from torchstab.isolation.walk import BULK
 from torchstab.shadows.frozen.interception import call_unintercepted
 from torchstab.shadows.frozen.lazy import LazyObject, LazyTensor, Origin
 from torchstab.shadows.frozen.rows import corner, is_by_row, rows_of
@@ -216,11 +219,16 @@ class ModuleState:
             self.settings.append(value if value == value else "NaN")
         elif isinstance(value, Tensor):
             self.tensors.append(value)
+        elif isinstance(value, np.ndarray | np.generic):
+            self.settings.append(value.flat[:: value.size // BULK + 1].tobytes())
         elif isinstance(value, list | tuple | dict):
             self.settings.append(len(value))
+            items = value.values() if isinstance(value, dict) else value
             if depth and len(value) <= 16:
-                for item in value.values() if isinstance(value, dict) else value:
+                for item in items:
                     self._add(item, seen, depth - 1)
+            else:  # It may hold a statistic of each feature.
+                self.settings += [item for item in islice(items, BULK) if type(item) in _PLAIN]
         elif depth and not callable(value) and id(value) not in seen:
             seen.add(id(value))  # All the layers of a transformer hold one configuration.
             for item in getattr(value, "__dict__", {}).values():
