@@ -190,6 +190,13 @@ class ReadsOutside(Transfer):
         return self.head(features + PHASE["features"] if self.training else features)
 
 
+class GetsNoRows(Transfer):
+    """As a layer does that takes only the rows that pass some test."""
+
+    def forward(self, x):
+        return self.head(self.body(x[:0]).sum(0) + self.body(x))
+
+
 def ending_in(function):
     return lambda: Transfer(Function(function))
 
@@ -205,6 +212,7 @@ SHARING = {
     "own_setting": Tempers,
     "hooked": Hooked,
     "writes_a_global": ReadsOutside,
+    "empty_batch": GetsNoRows,
     "batch_statistics": lambda: Transfer(nn.BatchNorm1d(8, track_running_stats=False)),
     "mixes_later": ending_in(lambda x: x + x.roll(1, 0) if PHASE["is_late"] else x),
     "mixes_at_times": ending_in(lambda x: x + x.flip(0) if random.random() < 0.3 else x),

@@ -71,9 +71,9 @@ class OutputCache:
             if path in paths:
                 with without_modes():  # Scoring watches each operation, which is slow.
                     arguments = Arguments.of(args, kwargs)
-                    if arguments is not None and path not in states:
+                    if arguments is not None and path not in states and arguments.row_count:
                         states[path] = self._verified_state(path, module, arguments)
-                if arguments is not None and (state := states[path]) is not None:
+                if arguments is not None and (state := states.get(path)) is not None:
                     return self._answer(path, module, state, arguments)
             return call_directly(module)(*args, **kwargs)
 

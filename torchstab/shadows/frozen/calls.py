@@ -116,9 +116,8 @@ class Result:
             if id(value) in tensors:
                 result.passed_on[place] = tensors[id(value)][0]
                 versions.pop(id(value), None)
-            if place in result.passed_on or (
-                _is_constant(value) and storage_identity(value.untyped_storage()) not in storages
-            ):
+                value = TensorLayout.of(value)
+            elif _is_constant(value) and storage_identity(value.untyped_storage()) not in storages:
                 value = TensorLayout.of(value)
             elif LazyObject.can_replace(value):
                 value = LazyObject

@@ -141,9 +141,8 @@ class FrozenPart:
             return output
         self._keep(result, values, self._needed.get(path))
         is_random = not surroundings.streams.is_at(random)
-        row_output = [
-            None if LazyObject.can_replace(v) else rows_of(v, [row], count) for v in values
-        ]
+        compared = [None if LazyObject.can_replace(value) else value for value in values]
+        row_output = [rows_of(value, [row], count) for value in compared] if pair else []
         is_strict = path not in self._needed or self._turns % _STRICT_EVERY == 0
         self._calls.append(
             RecordedCall(path, arguments, result, state, is_random, pair, row_output, is_strict)
