@@ -151,12 +151,12 @@ class Leaks:
         dataset, thread = self._data.dataset, threading.get_ident()
         if self._data.is_stream or not isinstance(dataset, Dataset):
             return nullcontext()
-        read = type(dataset).__getitem__
+        read, data = type(dataset).__getitem__, self._data
 
         @cache
         def substitutes() -> dict[Any, Any]:  # Most hooks never ask.
             left_out = set(change.indices)
-            others = [key for key in self._data.candidates if key not in left_out]
+            others = [key for key in data.candidates if key not in left_out]
             return dict(zip(change.indices, cycle(others), strict=False))
 
         def getitem(own: Any, index: Any) -> Any:

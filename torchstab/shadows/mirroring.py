@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -36,9 +36,14 @@ from torchstab.shadows.lockstep import Lockstep
 
 _Call = tuple[int, str | None]
 """A callback's id and one of its hooks. None stands for all of them."""
-_Effects = dict[_Call, list[tuple[SideEffects, list[str]]]]
-"""What each call of an unmirrored callback did, which shadows must replay: its side effects, and
-the model's lists that it cleared, as Lightning's manual has callbacks do with outputs."""
+
+
+class _Effect(NamedTuple):
+    """The side effects of one call of an unmirrored callback, which shadows must replay."""
+
+    outside: SideEffects
+    emptied: list[str]
+    """The model's lists that it cleared, as Lightning's manual has callbacks do with outputs."""
 
 
 class Mirroring:
@@ -61,7 +66,7 @@ class Mirroring:
         self._lockstep, self._run, self._opaque = lockstep, lockstep.original, opaque
         self._mirrored = {id(callback): callback for callback in named}
         self._copies: list[CallbackCopies] = []
-        self._effects: _Effects = {}
+        self._effects: dict[_Call, list[_Effect]] = {}
         self._missed: set[_Call] = set()
         self._watched: list[_Call] = []
         for callback in callbacks:
@@ -123,7 +128,7 @@ class Mirroring:
         changed, own = changes(before, fingerprint()), vars(self._run.model)
         emptied = [name for name in changed if type(own.get(name)) is list and not own[name]]
         changed = [name for name in changed if name not in emptied]
-        self._effects.setdefault((id(callback), hook), []).append((outside, emptied))
+        self._effects.setdefault((id(callback), hook), []).append(_Effect(outside, emptied))
         if has_learnt := memory_of(callback, self._opaque) != memory:
             self._missed.add((id(callback), None))
         left = reachable(outside.new_values, skip=self._opaque) if outside.new_values else ()
@@ -167,7 +172,9 @@ class CallbackCopies:
         by_id: Each copy, by the id of the user's callback.
     """
 
-    def __init__(self, effects: _Effects, on_release: Callable[[CallbackCopies], None]) -> None:
+    def __init__(
+        self, effects: dict[_Call, list[_Effect]], on_release: Callable[[CallbackCopies], None]
+    ) -> None:
         self.by_id: dict[int, Any] = {}
         self._effects, self._on_release = effects, on_release
         self._played: Counter[_Call] = Counter()
