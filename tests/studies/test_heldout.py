@@ -5,7 +5,6 @@ from torch.testing import assert_close
 
 from tests.measures.harness import Metered, X, Y, mlp
 from torchstab import Swap
-from torchstab.data.samples import Sample
 from torchstab.data.splitter import Block
 from torchstab.measures.table import Detail
 from torchstab.studies.heldout import HeldOut
@@ -16,9 +15,8 @@ KEYS = [[9, 2, 4], [30, 31]]
 def held_out(step=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])):
     metered = Metered(step)
     blocks = [Block(Swap(keys, [0] * len(keys)), keys, [k // 4 for k in keys]) for keys in KEYS]
-    samples = [Sample(metered.data, metered.data.examples, keys) for keys in KEYS]
     metered.batches.clear()
-    return HeldOut(metered.meter, blocks, samples), metered.batches
+    return HeldOut(metered.meter, metered.data, blocks), metered.batches
 
 
 def shifted(by):

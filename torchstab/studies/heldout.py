@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchstab.data.samples import Sample
 from torchstab.data.splitter import Block
+from torchstab.data.training import TrainingData
 from torchstab.errors import describe
 from torchstab.measures.losses import LossMeter
 from torchstab.measures.table import Detail, LossTable
@@ -34,22 +35,20 @@ class HeldOut:
 
     Args:
         meter: Takes the losses.
+        data: The run's data.
         blocks: What each shadow leaves out.
-        samples: For each block, its scored examples.
     """
 
-    def __init__(
-        self, meter: LossMeter, blocks: Sequence[Block], samples: Sequence[Sample]
-    ) -> None:
-        self.meter = meter
-        self.blocks = blocks
-        self.samples = samples
+    def __init__(self, meter: LossMeter, data: TrainingData, blocks: Sequence[Block]) -> None:
+        self.meter, self.data, self.blocks = meter, data, blocks
         self._units = torch.tensor([unit for block in blocks for unit in block.units])
-        self._block_of = torch.repeat_interleave(torch.tensor(list(map(len, samples))))
+        self._block_of = torch.repeat_interleave(torch.tensor([len(b.scored) for b in blocks]))
         # A loss that is not a mean over examples must keep its batches.
         count = meter.processes.count if meter.method.reduction.is_additive else 1
         self._parts = [
-            (number, part) for number, sample in enumerate(samples) for part in _cut(sample, count)
+            (number, Sample(data, data.scored, [block.scored[row] for row in rows]))
+            for number, block in enumerate(blocks)
+            for rows in np.array_split(range(len(block.scored)), min(count, len(block.scored)))
         ]
         self._detail = Detail.NONE
         self._check: Hashable = None
@@ -75,9 +74,7 @@ class HeldOut:
         if not in_full:
             return self._once("first block", check, [model])
         # It can be large, and only an audit asks for it. So only its first block is kept.
-        parts = self._with_settled_readout(
-            partial(self._score_together, [model] * len(self.blocks))
-        )
+        parts = self._read_alike(self._score_together, [model] * len(self.blocks))
         first = {number: part for number, part in parts.items() if not self._parts[number][0]}
         self._tables_at(check)["first block"] = self._joined(first)
         return self._joined(parts)
@@ -96,9 +93,7 @@ class HeldOut:
             detail: What the table holds. By default, all that was asked for with `need`.
         """
         numbers = range(len(self._parts))
-        return self._joined(
-            self._with_settled_readout(partial(self._score_parts, numbers, models, adjust, detail))
-        )
+        return self._joined(self._read_alike(self._score_parts, numbers, models, adjust, detail))
 
     def _tables_at(self, check: Hashable) -> dict[str, LossTable]:
         if check != self._check:
@@ -107,15 +102,13 @@ class HeldOut:
 
     def _once(self, name: str, check: Hashable, models: Sequence[nn.Module]) -> LossTable:
         if name not in (tables := self._tables_at(check)):
-            tables[name] = self._joined(
-                self._with_settled_readout(partial(self._score_together, models))
-            )
+            tables[name] = self._joined(self._read_alike(self._score_together, models))
         return tables[name]
 
-    def _with_settled_readout(self, take: Callable[[], TablesByPart]) -> TablesByPart:
+    def _read_alike(self, take: Callable[..., TablesByPart], *args: object) -> TablesByPart:
         """Take the parts again if some were read in a way that others then disproved."""
-        readout, parts = self.meter.readout, take()
-        return parts if self.meter.readout == readout else take()
+        readout, parts = self.meter.readout, take(*args)
+        return parts if self.meter.readout == readout else take(*args)
 
     def _joined(self, parts: TablesByPart) -> LossTable:
         table = LossTable.joined([parts[number] for number in sorted(parts)])
@@ -131,7 +124,9 @@ class HeldOut:
         first, *_ = self._gather(lambda: [meter.buffers(m) for m in distinct if not processes.rank])
 
         def adjust(block: int, copy: nn.Module) -> None:
-            _load_buffers(copy, first[distinct.index(models[block])])
+            buffers = dict(copy.named_buffers())
+            for name, buffer in first[distinct.index(models[block])].items():
+                buffers[name].copy_(buffer)
 
         own = numbers[processes.rank :: processes.count]
         found = self._gather(lambda: (self._score_parts(own, models, adjust), meter.readout))
@@ -180,16 +175,3 @@ class HeldOut:
             )
             tables |= zip(job, found, strict=True)
         return tables
-
-
-def _cut(sample: Sample, count: int) -> list[Sample]:
-    """`sample` in up to `count` runs of equal length."""
-    runs = np.array_split(np.arange(len(sample)), min(count, len(sample)))
-    keys = [[sample.keys[row] for row in run] for run in runs]
-    return [sample] if count == 1 else [Sample(sample.data, sample.dataset, own) for own in keys]
-
-
-def _load_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
-    own = dict(model.named_buffers())
-    for name, buffer in buffers.items():
-        own[name].copy_(buffer)

@@ -25,10 +25,9 @@ from torchstab.measures.distances import Divergence, divergence, late_growth
 from torchstab.measures.layers import LayerGroups
 from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.shadow import Shadow
-from torchstab.studies.probes import choose_probe
+from torchstab.studies.probes import MOST_AFFECTED, SwapLosses, choose_probe, touched_keys
 from torchstab.studies.run import Progress, Run
 from torchstab.studies.study import Readings, Study
-from torchstab.studies.swap_losses import MOST_AFFECTED, SwapLosses
 from torchstab.swaps import DataChange, Key, Swap, draw_swaps
 
 
@@ -121,9 +120,7 @@ class Monitor(Study):
 
     def named_keys(self) -> list[Key]:
         """The training examples that the user's swaps name."""
-        own = [] if self._count else self.swaps
-        replacements = [key for swap in own if swap.source is None for key in swap.replacements]
-        return [key for swap in own for key in swap.indices] + replacements
+        return [] if self._count else touched_keys(self.swaps)
 
     def plan(self, data: TrainingData) -> list[Shadow]:
         """Draw the swaps, unless they were given."""
@@ -230,17 +227,14 @@ class Monitor(Study):
         if self._losses is None:
             return {}
         try:
-            found = self._losses.compare(shadows)
+            changes, probe_loss = self._losses.compare(shadows)
         except Exception as error:  # A reading is not worth the user's run.
             self._give_up_losses(f"at step {step} it failed with {describe(error)}.")
             return {}
-        held = {at: changes for at, changes in self._changes.items() if at == self._held_check}
-        self._changes = held | {step: found.changes}
-        rises = [rise for _, rise, _ in found.changes.swapped]
-        return self._spread(tags.SWAPPED_EXAMPLE, rises) | {
-            tags.MAX_LOSS_CHANGE: found.largest,
-            tags.PROBE_LOSS: found.probe_loss,
-        }
+        held = {at: own for at, own in self._changes.items() if at == self._held_check}
+        self._changes = held | {step: changes}
+        rises = self._spread(tags.SWAPPED_EXAMPLE, [rise for _, rise, _ in changes.swapped])
+        return rises | {tags.MAX_LOSS_CHANGE: changes.affected[0][1], tags.PROBE_LOSS: probe_loss}
 
     def _spread(self, tag: str, values: list[float]) -> Readings:
         if len(self.swaps) == 1:
@@ -288,8 +282,10 @@ class Monitor(Study):
         if self._bound is not None and progress.get("bound") is not None:
             self._bound.load_state_dict(progress["bound"])
 
-    def _from_format_1(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        old, checks = state["progress"], state["history"].get(tags.MAX_LOSS_CHANGE, [])
+    def _migrated(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        old: Mapping[str, Any] = state["progress"]
+        if state["format_version"] == 2:
+            return old
+        checks = state["history"].get(tags.MAX_LOSS_CHANGE, [])
         changes = {step: {"affected": old["most_affected"]} for step, _ in checks[-1:]}
-        progress = {"changes": changes, "bound": old["bound"]}
-        return super()._from_format_1({**state, "progress": progress})
+        return {"changes": changes, "bound": old["bound"]}

@@ -278,9 +278,6 @@ class Session:
             readings[tags.NOISE_FLOOR] = noise
         readings = self._original.processes.gather(readings)[0]
         study.record(readings, progress, is_check)
-        if is_check:
-            readings |= study.judge(readings, progress)
-            study.record(readings, progress, is_check)
         if readings:
             self._output.publish(readings, progress.step)
 

@@ -155,19 +155,18 @@ class Study(Sealed):
         """Take up a saved state. Its shadows come back when training starts."""
         if not state_dict:
             return
-        state = self._from_format_1(state_dict) if state_dict["format_version"] == 1 else state_dict
-        state = self._from_format_2(state) if state["format_version"] == 2 else state
-        if state["format_version"] != FORMAT_VERSION:
+        if (version := state_dict["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
-                f"This checkpoint holds {self.name} state of format {state['format_version']}, but "
+                f"This checkpoint holds {self.name} state of format {version}, but "
                 f"this torchstab reads formats up to {FORMAT_VERSION}. Upgrade torchstab."
             )
+        state = _with_additions_of_format_2(state_dict) if version == 1 else state_dict
         self._saved_group = {key: state[key] for key in STORED}
         self._last_check = tuple(state["last_check"])
         self.history = {tag: list(points) for tag, points in state["history"].items()}
         self.ending = Ending(state["ending"])
         vars(self).update(state["result"])
-        self._set_progress(state["progress"])
+        self._set_progress(self._migrated(state) if version < FORMAT_VERSION else state["progress"])
 
     # What a `Session` calls, in this order.
 
@@ -218,7 +217,7 @@ class Study(Sealed):
         return progress.updates // every > self._last_check[1] // every and self.can_check(progress)
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
-        """Take this process's readings, at a check or a logged step."""
+        """Take this process's readings, at a check or a logged step, and act on a check's."""
         raise NotImplementedError
 
     def record(self, readings: Mapping[str, float], progress: Progress, is_check: bool) -> None:
@@ -231,10 +230,6 @@ class Study(Sealed):
             while points and points[-1][0] >= progress.step:
                 points.pop()
             points.append((progress.step, float(value)))
-
-    def judge(self, readings: Mapping[str, float], progress: Progress) -> Readings:
-        """Act on a check's readings, and return any more that follow from them."""
-        return {}
 
     @property
     def held_step(self) -> int | None:
@@ -279,20 +274,9 @@ class Study(Sealed):
         """Go on from `_progress`, or start afresh if it is empty."""
         raise NotImplementedError
 
-    def _from_format_1(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A stored state of format 1, in format 2. Subclasses convert its "progress"."""
-        return {
-            **state,
-            "format_version": 2,
-            "checksum": None if state["checksum"] is None else (state["checksum"], None),
-            "shadows": [{**shadow, "sandbox": {}} for shadow in state["shadows"]],
-            "ending": Ending.RUNNING.value,
-            "result": dict.fromkeys(_RESULT),
-        }
-
-    def _from_format_2(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A stored state of format 2, in format 3. Subclasses convert its "progress"."""
-        return {**state, "format_version": 3}
+    def _migrated(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The "progress" of a stored state of an earlier format, as `_progress` gives it."""
+        raise NotImplementedError
 
     def _note_meter(self) -> None:
         if self._run is not None and self._run.meter.has_read_predictions:
@@ -321,3 +305,13 @@ class Study(Sealed):
         from torchstab.dashboard.page import in_notebook
 
         return in_notebook(self.report())
+
+
+def _with_additions_of_format_2(state: Mapping[str, Any]) -> State:
+    return {
+        **state,
+        "checksum": None if state["checksum"] is None else (state["checksum"], None),
+        "shadows": [{**shadow, "sandbox": {}} for shadow in state["shadows"]],
+        "ending": Ending.RUNNING.value,
+        "result": dict.fromkeys(_RESULT),
+    }

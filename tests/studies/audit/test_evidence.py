@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from torchstab.studies.audit.evidence import Evidence
+from torchstab.studies.audit.flags import Evidence
 from torchstab.studies.audit.record import Record
 
 

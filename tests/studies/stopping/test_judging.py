@@ -11,9 +11,10 @@ import torch
 from torchstab import tags
 from torchstab.dashboard.report import Ending
 from torchstab.studies.run import Progress, Stage
-from torchstab.studies.stopping.judging import IDLE_CHECKS, Judge
+from torchstab.studies.stopping.judging import IDLE_CHECKS, Check, Judge
 from torchstab.studies.stopping.reason import explain
-from torchstab.studies.stopping.rules import Check, WithinNoiseRule
+from torchstab.studies.stopping.rules import WithinNoiseRule
+from torchstab.studies.storing import from_state, to_state
 
 
 def check(score, margin=0.0, training=1.0, **flags):
@@ -21,13 +22,13 @@ def check(score, margin=0.0, training=1.0, **flags):
     return Check(readings=readings, score=score, margin=margin, scored=50, **flags)
 
 
-def follow(checks, judge=None, anneals=False, first=0, **progress):
+def follow(checks, judge=None, anneals=False, first=0, train_to_end=None, **progress):
     judge = judge or Judge(WithinNoiseRule())
-    judge.schedule.holds = lambda progress, run: anneals
+    judge.schedule.is_unfinished = lambda progress, run: anneals
     for epoch, each in enumerate(checks, first):
         now = Progress(epoch, epoch, epoch, epoch, Stage.EPOCH, epoch_fraction=1.0, **progress)
         judge.take(replace(each, epoch=epoch, step=epoch, position=epoch + 1.0), now)
-        if judge.decide(now, None):
+        if judge.decide(now, None, train_to_end):
             break
     kept, stopped = judge.kept or Check(epoch=None), judge.stopped or Check(epoch=None)
     return SimpleNamespace(
@@ -52,7 +53,8 @@ def test_the_latest_check_within_noise_is_kept_and_patience_counts_from_the_lowe
     ("patience", "train_to_end", "stop"), [(None, None, None), (None, False, 11), (10, None, 11)]
 )
 def test_only_the_default_patience_waits_for_a_schedule(patience, train_to_end, stop):
-    outcome = follow(VALLEY, Judge(WithinNoiseRule(patience), train_to_end), anneals=True)
+    judge = Judge(WithinNoiseRule(patience))
+    outcome = follow(VALLEY, judge, anneals=True, train_to_end=train_to_end)
     assert outcome.stopped_epoch == stop
     assert ("schedule" in outcome.reason) == (stop is None)
 
@@ -119,9 +121,11 @@ def test_no_check_from_before_a_deliberate_change_is_kept():
 
 @pytest.mark.parametrize("cut", range(1, 11))
 def test_a_resumed_judge_goes_on_as_an_unbroken_one(cut):
-    first, second, file = Judge(WithinNoiseRule()), Judge(WithinNoiseRule()), io.BytesIO()
+    first, rule, file = Judge(WithinNoiseRule()), WithinNoiseRule(), io.BytesIO()
     follow(VALLEY[:cut], first)
-    torch.save(first.state_dict(), file)
-    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    torch.save(to_state(first), file)
+    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    rule.load_state_dict(state["rule"])
+    second = from_state(Judge, state, rule=rule)
     assert not second.resume()
     assert follow(VALLEY[cut:], second, first=cut) == follow(VALLEY)

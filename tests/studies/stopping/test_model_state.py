@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 
 from torchstab.studies.stopping.best_state import ArchitectureSignature
 from torchstab.studies.stopping.model_state import ModelState
+from torchstab.studies.storing import from_state
 
 
 class Statistics:
@@ -60,7 +61,7 @@ def stored(snapshot, model):
     file = io.BytesIO()
     torch.save(snapshot.state_dict(model), file)
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    return ModelState.from_state_dict(state), len(file.getvalue())
+    return from_state(ModelState, state), len(file.getvalue())
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])

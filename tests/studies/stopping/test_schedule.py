@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler as lr
 
 from tests.studies.stopping.runs import mlp, train
 from torchstab import Stopping
-from torchstab.studies.stopping.waiting import can_reduce, next_fall
+from torchstab.studies.stopping.schedule import can_reduce, next_fall
 
 
 def warm_up(optimizer):

@@ -7,9 +7,15 @@ from typing import Any
 
 from torch import nn
 
+from torchstab.answers.predictions import Predictions
+from torchstab.answers.task import Task
 
-def find_class_names(model: nn.Module, dataset: Any, count: int) -> list[str] | None:
-    """The names of `count` classes: from the data set, or from a Hugging Face model's config."""
+
+def find_class_names(model: nn.Module, dataset: Any, p: Predictions | None) -> list[str] | None:
+    """The names of the predicted classes: from the data set, or a Hugging Face model's config."""
+    if p is None or not p.task.is_classifier:
+        return None
+    count = p.outputs[0].numel() if p.task is Task.MULTI_LABEL else p.classes
     for found in _candidates(model, dataset):
         names = [str(name) for name in found] if isinstance(found, list | tuple) else []
         if len(names) == count and names[0] != "LABEL_0":

@@ -12,12 +12,74 @@ from torch import Tensor
 from torchstab.answers import labels
 from torchstab.answers.predictions import Predictions, class_name, of_label
 from torchstab.answers.task import Task
-from torchstab.measures.table import OUTPUT_LIMIT
+from torchstab.measures.metrics import predictions_in
+from torchstab.measures.table import OUTPUT_LIMIT, LossTable
 from torchstab.studies.audit.snapshot import Snapshot
 
 MANY_FLAGGED = 0.05
 MANY_OF_A_CLASS = 0.15
 _NAMED_CLASSES = 10
+_CHUNK = 2**20
+REACH = 2
+"""Checks count until their number is this many times that of the best check."""
+SPACING = 3
+"""A long run adds only one in this many checks."""
+
+
+@dataclass
+class Evidence:
+    """The mean of what the model and the shadows said of each example, before they memorized it.
+
+    A check counts if its number is at most `REACH` times that of the best check so far. Training
+    on past that point therefore changes nothing. The mean weighs each check by its number.
+    """
+
+    totals: Tensor | None = None
+    weights: Tensor | None = None
+    checks: int = 0
+    best_check: int = 1
+    best_loss: float = math.inf
+
+    def admits(self, heldout_loss: float) -> bool:
+        """Note a check, and return whether it counts."""
+        self.checks += 1
+        if heldout_loss < self.best_loss:
+            self.best_check, self.best_loss = self.checks, heldout_loss
+        return self.checks <= REACH * self.best_check
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a long run should add the last check. Every third does as well as all of them."""
+        is_last_chance = self.totals is None and self.checks == REACH * self.best_check
+        return self.checks % SPACING == 0 or is_last_chance
+
+    def add_check(self, snapshot: Snapshot, trained: LossTable, order: Tensor) -> None:
+        """Add the last check, with the model's whole table, whose rows `order` sorts."""
+        unseen = snapshot.predictions
+        seen = unseen and predictions_in(trained)
+        if not (unseen and seen) or snapshot.task is not Task.MULTI_CLASS:
+            self.add(*_opinions_of(snapshot, seen and seen.in_order(order)))
+            return
+        length = max(_CHUNK // unseen.classes, 1)  # Many classes make each whole copy large.
+        for rows in (slice(start, start + length) for start in range(0, len(order), length)):
+            both = unseen.take(rows), seen.take(order[rows])
+            self.add(both[0].probabilities(), both[1].probabilities(), rows, len(order))
+
+    def add(
+        self, heldout: Tensor, trained: Tensor, rows: slice = slice(None), size: int | None = None
+    ) -> None:
+        """Add the last check's probabilities or losses, of every example or `rows` of `size`."""
+        both = torch.stack([heldout.float(), trained.float()]).reshape(2, len(heldout), -1)
+        shape = (2, size or len(heldout), both.shape[2])
+        if self.totals is None or self.weights is None or self.totals.shape != shape:
+            self.totals, self.weights = torch.zeros(shape), torch.zeros(shape[1], 1)
+        known = both.sum((0, 2)).isfinite()[:, None]
+        self.totals[:, rows] += both.masked_fill_(~known, 0).mul_(self.checks)
+        self.weights[rows] += self.checks * known
+
+    def means(self) -> Tensor | None:
+        """The shadows' means and the model's, stacked. NaN where no check scored an example."""
+        return None if self.totals is None or self.weights is None else self.totals / self.weights
 
 
 @dataclass
@@ -39,7 +101,7 @@ class Flags:
     are_judged: bool = True
 
 
-def opinions_of(snapshot: Snapshot, trained: Predictions | None) -> tuple[Tensor, Tensor]:
+def _opinions_of(snapshot: Snapshot, trained: Predictions | None) -> tuple[Tensor, Tensor]:
     """What labels are judged by, from the shadows and from the model.
 
     That is a classifier's probabilities, with a row for each example or token; or else the losses.
@@ -53,7 +115,7 @@ def opinions_of(snapshot: Snapshot, trained: Predictions | None) -> tuple[Tensor
 
 
 def find_flags(snapshot: Snapshot, evidence: Tensor | None, names: Sequence[str] | None) -> Flags:
-    """Judge the labels by `evidence`, which is the mean of `opinions_of` the checks."""
+    """Judge the labels by `evidence`, which is the mean of `_opinions_of` the checks."""
     task, size = snapshot.task, len(snapshot.fold_of)
     if reason := _why_not_judged(snapshot):
         scores = torch.full((size,), math.nan, dtype=torch.float64)
@@ -63,7 +125,7 @@ def find_flags(snapshot: Snapshot, evidence: Tensor | None, names: Sequence[str]
         return Flags(scores, scores > 0, notes=notes, are_judged=False)
     if evidence is None or evidence.shape[1:] != _shape_of_opinions(snapshot):
         # The other checks could score other tokens, or were stored by an earlier version.
-        evidence = torch.stack(opinions_of(snapshot, snapshot.predictions))
+        evidence = torch.stack(_opinions_of(snapshot, snapshot.predictions))
     if task.is_classifier and snapshot.predictions is not None:
         flags = _of_classes(snapshot.predictions.flat(), evidence, names)
     elif task.is_classifier and task is not Task.TOKENS:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -75,32 +74,52 @@ class Snapshot:
     ) -> Snapshot:
         """From the shadows' table and the model's, which may end early. `order` sorts the rows."""
         # Else the shadows would vouch for a model that has gone NaN.
-        size, missing = len(trained), len(heldout) - len(trained)
+        missing = len(heldout) - len(trained)
         both = ~(heldout.left_out | F.pad(trained.left_out, (0, missing)) | trained.left_out.all())
-        heldout, trained = heldout.reweighted(both), trained.reweighted(both[:size])
-        task, own_losses = heldout.task, trained.scores()
-        if missing:
-            values = F.pad(own_losses.values, (0, missing), value=math.nan)
-            weights = F.pad(own_losses.weights, (0, missing))
-            own_losses = Scores(values, weights, heldout.scores().units)
-        unseen, seen = predictions_in(heldout), predictions_in(trained)
-        unseen, seen = unseen and unseen.in_order(order), seen and seen.thinned(_SAMPLED_NUMBERS)
-        measurements = {}
+        heldout = heldout.reweighted(both)
+        task, unseen = heldout.task, predictions_in(heldout)
+        unseen = unseen and unseen.in_order(order)
+        kept, losses = storable(unseen), _in_order(heldout.scores(), order)
+        own = heldout.batches is None and trained.batches is None
+        found = cls(step, task, heldout.shadows[order], losses, losses, own, predictions=kept)
         if task.is_classifier:
-            right = _in_order(classes.accuracy(heldout), order)
-            measurements["accuracy"] = accuracy_of(task, right, classes.accuracy(trained).mean)
+            accuracy = accuracy_of(task, _in_order(classes.accuracy(heldout), order), math.nan)
+            found = replace(found, measurements={"accuracy": accuracy})
+        if kept is not None:
+            found = replace(found, are_sampled=heldout.is_sampled or kept is not unseen)
+        elif task.is_classifier and both.any():
+            found = replace(found, temperature=classes.best_temperature(heldout))
+        return found.with_trained(trained, order, metrics, class_names, unseen)
+
+    def with_trained(
+        self,
+        trained: LossTable,
+        order: Tensor,
+        metrics: Metrics | None,
+        class_names: Sequence[str] | None,
+        unseen: Predictions | None = None,
+    ) -> Snapshot:
+        """The same check beside the model's table. Give `unseen` predictions that were not kept."""
+        unseen = unseen or (None if self.are_sampled else self.predictions)
+        has_loss, missing = (self.heldout.weights > 0)[order.argsort()], len(order) - len(trained)
+        trained = trained.reweighted(has_loss[: len(trained)])
+        heldout, measurements = self.heldout, dict(self.measurements)
+        if missing:
+            values = F.pad(trained.losses, (0, missing), value=math.nan)[order]
+            losses = Scores(values, F.pad(trained.weights, (0, missing))[order], heldout.units)
+        else:
+            losses = _in_order(trained.scores(), order)
+            heldout = replace(heldout, weights=heldout.weights * (losses.weights > 0))
+        seen = (unseen or self.predictions) and predictions_in(trained)
+        seen = seen and seen.thinned(_SAMPLED_NUMBERS)
+        if self.task.is_classifier:
+            right = classes.accuracy(trained).mean
+            measurements["accuracy"] = replace(measurements["accuracy"], trained=right)
         if metrics is not None and unseen is not None:
             measurements |= measure(metrics, unseen, seen, class_names, alone="metric")
-        losses = _in_order(heldout.scores(), order), _in_order(own_losses, order)
-        own = heldout.batches is None and trained.batches is None
-        found = cls(step, task, heldout.shadows[order], *losses, own, measurements)
-        found = replace(found, is_complete=not missing)
-        if (kept := storable(unseen)) is not None:
-            found = replace(found, are_sampled=heldout.is_sampled or kept is not unseen)
-            return replace(found, predictions=kept, trained_predictions=seen)
-        if task.is_classifier and both.any():
-            return replace(found, temperature=classes.best_temperature(heldout))
-        return found
+        found = replace(self, heldout=heldout, trained=losses, measurements=measurements)
+        seen = self.predictions and seen
+        return replace(found, trained_predictions=seen, is_complete=not missing)
 
     def following(self, previous: Snapshot | None) -> Snapshot:
         """This check with `shift` set: from its own losses, or if incomplete from `previous`."""
@@ -118,27 +137,6 @@ class Snapshot:
         if self.is_complete or not self.shift:
             return self.trained.mean
         return self.trained.mean + self.shift * self.trained.estimate().error
-
-    def completed(
-        self,
-        trained: LossTable,
-        order: Tensor,
-        metrics: Metrics | None,
-        names: Sequence[str] | None,
-    ) -> Snapshot:
-        """The same check, with the model's table of every example."""
-        trained = trained.reweighted((self.heldout.weights > 0)[order.argsort()])
-        losses, measurements = _in_order(trained.scores(), order), dict(self.measurements)
-        if (seen := self.predictions and predictions_in(trained)) is not None:
-            seen = seen.thinned(_SAMPLED_NUMBERS)
-        if self.task.is_classifier:
-            right = classes.accuracy(trained).mean
-            measurements["accuracy"] = replace(measurements["accuracy"], trained=right)
-        if metrics is not None and self.predictions is not None and not self.are_sampled:
-            measurements |= measure(metrics, self.predictions, seen, names, alone="metric")
-        heldout = replace(self.heldout, weights=self.heldout.weights * (losses.weights > 0))
-        found = replace(self, heldout=heldout, trained=losses, trained_predictions=seen)
-        return replace(found, measurements=measurements, is_complete=True)
 
     @property
     def folds(self) -> int:
@@ -191,6 +189,27 @@ class Snapshot:
             f"are right, an absolute error, or the targets' logarithm, gives a surer figure."
         ]
 
+    def missing_losses(self) -> list[str]:
+        """Sentences on the examples that have no loss."""
+        notes = []
+        if not self.has_own_losses:
+            notes.append(
+                "The step's loss is not a mean or a sum over examples, so the audit has estimates "
+                "but no loss for each example."
+            )
+        if not self.is_complete:
+            notes.append(
+                "At this check the model itself was scored on the first fold alone, which the gap "
+                "and the memorization scores rest on. A run that ends normally scores it on all of "
+                "them."
+            )
+        if missing := int((self.heldout.weights == 0).sum()):
+            notes.append(
+                f"{missing:,} of {len(self.fold_of):,} examples have no finite loss under the "
+                f"model or under their shadow, and are left out of the estimates."
+            )
+        return notes
+
     def whole_predictions(self, purpose: str) -> Predictions:
         """Every out-of-fold prediction, or else an error that says that `purpose` needs them."""
         if self.predictions is None or self.are_sampled:
@@ -214,29 +233,6 @@ class Snapshot:
     @cached_property
     def _calibration(self) -> Calibration | None:
         return Calibration.of(self.task, self.predictions, self.temperature)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values, for a checkpoint."""
-        state = {each.name: getattr(self, each.name) for each in fields(self)}
-        parts = ("heldout", "trained", "predictions", "trained_predictions")
-        return state | {
-            **{name: state[name] and state[name].state_dict() for name in parts},
-            "task": self.task.value,
-            "measurements": {key: each.state_dict() for key, each in self.measurements.items()},
-        }
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> Snapshot:
-        """The snapshot that gave `state`, whose tensors must be on the CPU."""
-        measurements = state["measurements"]
-        parts: dict[str, Any] = {
-            "task": Task(state["task"]),
-            "measurements": {k: Measurement.from_state_dict(v) for k, v in measurements.items()},
-        }
-        parts |= {name: Scores.from_state_dict(state[name]) for name in ("heldout", "trained")}
-        for name in ("predictions", "trained_predictions"):
-            parts[name] = state[name] and Predictions.from_state_dict(state[name])
-        return cls(**{**state, **parts})
 
 
 def accuracy_of(task: Task, heldout: Scores, trained: float) -> Measurement:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,33 +23,28 @@ from torchstab.dashboard.gallery import Gallery
 from torchstab.dashboard.report import AuditFindings, Ending, Report
 from torchstab.data.description import Column, DataDescription, Predict, Show
 from torchstab.data.folds import FoldPlan, Folds
-from torchstab.data.samples import Sample
 from torchstab.data.splitter import Split
 from torchstab.data.streams import ExampleKey
 from torchstab.data.training import TrainingData
 from torchstab.errors import UnsupportedSetupError, describe, warn
 from torchstab.measures.metrics import KEPT_PREDICTIONS, predictions_in
-from torchstab.measures.table import Detail, LossTable
+from torchstab.measures.table import Detail
 from torchstab.shadows.original import State
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.audit import format_2
 from torchstab.studies.audit.class_names import find_class_names
-from torchstab.studies.audit.examples import for_all_examples, missing_losses, tabulate
-from torchstab.studies.audit.flags import Flags, find_flags, opinions_of
-from torchstab.studies.audit.head_start import head_start
+from torchstab.studies.audit.flags import Flags, find_flags
 from torchstab.studies.audit.record import Record
 from torchstab.studies.audit.snapshot import Snapshot
 from torchstab.studies.heldout import FEW_EXAMPLES, HeldOut
-from torchstab.studies.probes import require_losses
 from torchstab.studies.run import Progress, Run, Stage
 from torchstab.studies.study import Readings, Study
+from torchstab.studies.trials import head_start, require_metric, require_scorable
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_TRIAL_EXAMPLES = 256
 _SHORT_RUN_EPOCHS = 5
-_CHUNK = 2**20
 _SMALL_BATCHES = (
     "This loss depends on the size of its batch, and a fold has only {} examples. Its figures are "
     "for batches of that size, and not for training's {}. Fewer folds give larger batches."
@@ -146,7 +142,7 @@ class Audit(Study):
     def examples(self) -> pd.DataFrame:
         """A row for each training example, in the dataset's order, indexed by its key."""
         snapshot = self.snapshot()
-        return tabulate(self._record, snapshot, self._flags(snapshot))
+        return self._record.tabulate(snapshot, self._flags(snapshot))
 
     def predictions(self) -> NDArray[np.floating]:
         """Out-of-fold outputs (logits, or values), in the order of `examples`.
@@ -154,7 +150,7 @@ class Audit(Study):
         A token model's are examples x positions x classes, with NaN where nothing is scored.
         """
         found = self.snapshot().whole_predictions("predictions()").by_example()
-        return for_all_examples(self._record, found)
+        return self._record.for_all_examples(found)
 
     def probabilities(self) -> NDArray[np.floating]:
         """Out-of-fold class probabilities, examples x classes, in the order of `examples`."""
@@ -165,7 +161,7 @@ class Audit(Study):
                 "heldout_loss of examples()."
             )
         found = snapshot.whole_predictions("probabilities()").probabilities()
-        return for_all_examples(self._record, found)
+        return self._record.for_all_examples(found)
 
     def calibration(self, bias: bool = True) -> Calibration:
         """Calibrated probabilities, sets, thresholds and intervals for the model's outputs.
@@ -202,9 +198,7 @@ class Audit(Study):
         """The folds' tables, which a stopping rule may share. Key them by `Progress.batches`."""
         if self._heldout is None or self._heldout.meter is not run.meter:
             assert self._split is not None
-            blocks = self._split.blocks
-            samples = [Sample(run.data, run.data.scored, block.scored) for block in blocks]
-            self._heldout = HeldOut(run.meter, blocks, samples)
+            self._heldout = HeldOut(run.meter, run.data, self._split.blocks)
         return self._heldout
 
     def plan(self, data: TrainingData) -> Sequence[Shadow]:
@@ -214,7 +208,13 @@ class Audit(Study):
 
     def begin(self, run: Run, start: Progress) -> None:
         """Refuse a run that cannot be scored, and note what its results will be of."""
-        self._try_scoring(run)
+        require_scorable(self.name, run)
+        if self.metric is not None:
+            try_metric = partial(require_metric, run, partial(measure, self.metric), "numbers")
+            try:
+                try_metric()
+            except ValueError:  # A few examples may lack a class.
+                try_metric(len(run.data.candidates))
         is_new = not (self._saved_group or run.original.is_resumed)
         if is_new and run.has_seen_data:
             raise UnsupportedSetupError(f"{self.name} cannot begin: {_STARTED_LATE}")
@@ -234,11 +234,12 @@ class Audit(Study):
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
         """Score every example under its shadow, and now and then under the model too."""
-        if self._record.started_late or not (is_check and self.group.is_readable):
+        record, run = self._record, self._run
+        if record.started_late or not (is_check and self.group.is_readable):
             return {}
-        assert self._run is not None
-        self._record.add_caveats(self._run.caveats)
-        tables, evidence = self.heldout(self._run), self._record.evidence
+        assert run is not None
+        record.add_caveats(run.caveats)
+        tables, evidence = self.heldout(run), record.evidence
         epochs = progress.planned_epochs or math.inf
         is_last = progress.epoch + progress.epoch_fraction >= epochs
         try:
@@ -246,18 +247,20 @@ class Audit(Study):
             is_due = len(heldout) <= FEW_EXAMPLES or epochs <= _SHORT_RUN_EPOCHS
             is_evidence = evidence.admits(heldout.mean) and (is_due or evidence.is_due)
             in_full = is_evidence or is_last or progress.stage is Stage.TRAINING
-            trained = tables.of_model(self._run.model, progress.batches, in_full)
-            names = self._class_names(self._run, heldout)
+            trained = tables.of_model(run.model, progress.batches, in_full)
+            names = record.class_names = record.class_names or find_class_names(
+                run.model, run.data.dataset, predictions_in(heldout)
+            )
             snapshot = Snapshot.of(progress.step, heldout, trained, self._order, self.metric, names)
         except Exception as error:  # A reading is not worth the user's run.
             cause = f"could not be scored at step {progress.step} ({describe(error)})."
             next(iter(self.group)).fail(cause)
             self.group.end()
             return {}
-        snapshot = snapshot.following(self._record.latest)
-        self._record.latest, self._judged = snapshot, None
+        record.latest = snapshot = snapshot.following(record.latest)
+        self._judged = None
         if is_evidence and math.isfinite(snapshot.heldout.mean):
-            self._add_evidence(snapshot, trained)
+            evidence.add_check(snapshot, trained, self._order)
         readings = {tags.AUDIT_TRAIN_LOSS: snapshot.train_loss}
         for key, found in snapshot.readings().items():
             if "/" not in key:  # Classes may be many, and their names no valid tags.
@@ -281,7 +284,7 @@ class Audit(Study):
         restore = None if keeper is None else lambda _, copy: keeper.restore(copy)
         with suppress(Exception):  # The summary then says what is missing.
             trained = self.heldout(run).score([run.model] * snapshot.folds, restore)
-            whole = snapshot.completed(trained, self._order, self.metric, record.class_names)
+            whole = snapshot.with_trained(trained, self._order, self.metric, record.class_names)
             record.latest = whole if record.latest is snapshot else record.latest
             record.kept = whole if record.kept is snapshot else record.kept
 
@@ -308,51 +311,9 @@ class Audit(Study):
         if (snapshot := self._record.describing(self.kept_step)) is None:
             return
         report.audit = self._findings(snapshot)
-        report.notes += missing_losses(snapshot) + self._flags(snapshot).notes
+        report.notes += snapshot.missing_losses() + self._flags(snapshot).notes
         if (calibration := snapshot.calibration()) is not None:
             report.files[FILE_NAME] = calibration.to_json()
-
-    def _class_names(self, run: Run, table: LossTable) -> list[str] | None:
-        found = predictions_in(table) if self._record.class_names is None else None
-        if found is not None and found.task.is_classifier:
-            count = found.outputs[0].numel() if found.task is Task.MULTI_LABEL else found.classes
-            self._record.class_names = find_class_names(run.model, run.data.dataset, count)
-        return self._record.class_names
-
-    def _try_scoring(self, run: Run) -> None:
-        if run.meter.problem is not None:
-            cause = run.meter.explain(run.loss_advice)
-            raise UnsupportedSetupError(f"{self.name} needs a loss, and cannot take it: {cause}")
-        data, dataset = run.data, run.data.scored
-        few = Sample(data, dataset, data.spread(_TRIAL_EXAMPLES))
-        if dataset is not data.examples:
-            require_losses("eval_dataset", few, run)
-        if self.metric is None:
-            return
-        for sample in (few, Sample(data, dataset, data.candidates)):  # A few may lack a class.
-            try:
-                (table,) = run.meter.tables(run.model, sample, detail=Detail.OUTPUTS)
-                if (predictions := predictions_in(table)) is None:
-                    raise ValueError("the model's outputs and targets were not found")
-                measure(self.metric, predictions)
-                return
-            except Exception as error:
-                failure = error
-        raise ValueError(
-            f"metric= cannot be computed ({describe(failure)}). It must give numbers from the "
-            f"model's outputs and the examples' targets."
-        ) from failure
-
-    def _add_evidence(self, snapshot: Snapshot, trained: LossTable) -> None:
-        evidence, order, unseen = self._record.evidence, self._order, snapshot.predictions
-        seen = unseen and predictions_in(trained)
-        if not (unseen and seen) or snapshot.task is not Task.MULTI_CLASS:
-            evidence.add(*opinions_of(snapshot, seen and seen.in_order(order)))
-            return
-        length = max(_CHUNK // unseen.classes, 1)  # Many classes make each whole copy large.
-        for rows in (slice(start, start + length) for start in range(0, len(order), length)):
-            both = unseen.take(rows), seen.take(order[rows])
-            evidence.add(both[0].probabilities(), both[1].probabilities(), rows, len(order))
 
     def _why_no_results(self) -> list[str]:
         if self._record.started_late:
@@ -386,7 +347,7 @@ class Audit(Study):
         return AuditFindings(
             snapshot.folds,
             snapshot.estimates(),
-            tabulate(record, snapshot, flags),
+            record.tabulate(snapshot, flags),
             self._gallery,
             record.class_names,
             int(flags.is_wrong.sum()) if flags.are_judged and flags.is_wrong is not None else None,
@@ -403,12 +364,12 @@ class Audit(Study):
         return self._record.state_dict()
 
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
-        self._record = Record.from_state_dict(progress) if progress else Record()
+        self._record = Record.from_state_dict(progress)
         self._gallery = Gallery()
         self._judged = None
 
-    def _from_format_2(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        return super()._from_format_2({**state, "progress": format_2.migrated(state["progress"])})
+    def _migrated(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        return format_2.migrated(state["progress"])
 
     def _restart_note(self) -> str:
         return _STARTED_LATE

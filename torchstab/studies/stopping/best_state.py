@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -18,7 +17,9 @@ from torchstab.answers.predictions import Predictions
 from torchstab.answers.task import Task
 from torchstab.measures.metrics import predictions_in, storable
 from torchstab.measures.table import LossTable
+from torchstab.studies.run import Run
 from torchstab.studies.stopping.model_state import ModelState
+from torchstab.studies.storing import to_state
 
 PRUNED_SHARE = 0.05
 """Training alone is taken not to zero this share of the weights between two kept checks."""
@@ -104,17 +105,6 @@ class BlockPredictions:
         """The calibration of that check's weights, if their task has one."""
         return Calibration.of(self.task, self.predictions, self.temperature, bias)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values, for a checkpoint."""
-        predictions = self.predictions and self.predictions.state_dict()
-        return vars(self) | {"task": self.task.value, "predictions": predictions}
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
-        """What gave `state`."""
-        predictions = state["predictions"] and Predictions.from_state_dict(state["predictions"])
-        return cls(Task(state["task"]), predictions, state["temperature"])
-
 
 @dataclass
 class BestState:
@@ -141,6 +131,15 @@ class BestState:
         """The held states of the model and of the shadows."""
         return [*filter(None, [self.model]), *self.shadows]
 
+    def hold(self, run: Run, with_weights: bool) -> None:
+        """The check just taken is the one to keep."""
+        self.signature = ArchitectureSignature.of(run.model)
+        if "latest" in self.predictions:
+            self.predictions["kept"] = self.predictions["latest"]
+        if with_weights:
+            with run.finished(run.model) as finished:
+                self.model = ModelState.of(finished)
+
     def would_undo(self, model: nn.Module, shadow: nn.Module | None = None) -> bool:
         """Whether `model` has been changed on purpose since the kept check."""
         kept = self.signature
@@ -148,25 +147,5 @@ class BestState:
 
     def state_dict(self, model: nn.Module | None) -> dict[str, Any]:
         """Plain values and tensors, less the frozen weights that the user's `model` has too."""
-        return {
-            "model": self.model and self.model.state_dict(model),
-            "signature": self.signature and asdict(self.signature),
-            "scores": None if self.scores is None else self.scores.state_dict(),
-            "shadows": [shadow.state_dict(model) for shadow in self.shadows],
-            "sentinel": self.sentinel,
-            "predictions": {name: each.state_dict() for name, each in self.predictions.items()},
-        }
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
-        """What gave `state`, less what it takes from the model when training starts."""
-        model, signature, scores = map(state.get, ("model", "signature", "scores"))
-        predictions = state.get("predictions", {})
-        return cls(
-            ModelState.from_state_dict(model) if model else None,
-            ArchitectureSignature(**signature) if signature else None,
-            Scores.from_state_dict(scores) if scores else None,
-            [ModelState.from_state_dict(shadow) for shadow in state.get("shadows", ())],
-            state.get("sentinel", math.nan),
-            {name: BlockPredictions.from_state_dict(each) for name, each in predictions.items()},
-        )
+        shadows = [shadow.state_dict(model) for shadow in self.shadows]
+        return to_state(self, model=self.model and self.model.state_dict(model), shadows=shadows)

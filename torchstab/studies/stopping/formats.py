@@ -1,34 +1,19 @@
-"""Stopping's stored state of earlier formats, in the next one's form."""
+"""Stopping's stored state of earlier formats, in today's form."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from torchstab import tags
-from torchstab.studies.stopping.waiting import ScheduleWait, TrainerWait
+from torchstab.studies.stopping.judging import ASKED_TO_GO_ON, SCHEDULE_IS_UNFINISHED
 
 
-def from_format_1(progress: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 judged by the plain loss or the metric, and held only the best weights."""
-    old, weights = progress["outcome"], progress["best_weights"]
-    outcome = old | {
-        "verdict": "diverged" if old["diverged"] else "lost" if old["lost"] else None,
-        "wait": ScheduleWait.reason if old["annealing"] else TrainerWait.reason,
-        "lowest_epoch": old["best_epoch"],
-        "lowest_step": old["best_step"],
-        "has_learnt": True,
-        "failure": old["lost"],
-    }
-    return {
-        "rule": progress["rule"],
-        "outcome": outcome,
-        "rates": {"latest": [old["rate"]], "peaks": [old["peak_rate"]]},
-        "kept": None if weights is None else {"weights": weights},
-    }
-
-
-def from_format_2(progress: Mapping[str, Any], last_step: int) -> dict[str, Any]:
-    """A run that began in format 1 goes on under today's rule, as with `metric="loss"`."""
+def migrated(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Its "progress". A run of format 1 goes on under today's rule, as with `metric="loss"`."""
+    progress = state["progress"]
+    if state["format_version"] == 1:
+        progress = _in_format_2(progress)
+    last_step = max((points[-1][0] for points in state["history"].values()), default=0)
     old, rule, lowest = progress["outcome"], progress["rule"], progress.get("lowest") or {}
     judged = old.get("judged", "held-out loss").removeprefix("smoothed ")
     score = old.get("best_score")
@@ -71,3 +56,22 @@ def from_format_2(progress: Mapping[str, Any], last_step: int) -> dict[str, Any]
     }
     best = {"model": progress["kept"], "signature": progress.get("form"), **lowest}
     return {"judge": judge, "best": best, "judged": judged, "blocks": progress.get("blocks")}
+
+
+def _in_format_2(progress: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 judged by the plain loss or the metric, and held only the best weights."""
+    old, weights = progress["outcome"], progress["best_weights"]
+    outcome = old | {
+        "verdict": "diverged" if old["diverged"] else "lost" if old["lost"] else None,
+        "wait": SCHEDULE_IS_UNFINISHED if old["annealing"] else ASKED_TO_GO_ON,
+        "lowest_epoch": old["best_epoch"],
+        "lowest_step": old["best_step"],
+        "has_learnt": True,
+        "failure": old["lost"],
+    }
+    return {
+        "rule": progress["rule"],
+        "outcome": outcome,
+        "rates": {"latest": [old["rate"]], "peaks": [old["peak_rate"]]},
+        "kept": None if weights is None else {"weights": weights},
+    }

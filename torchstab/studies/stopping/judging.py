@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
 
 from torchstab import tags
 from torchstab.studies.run import Progress, Run
-from torchstab.studies.stopping.rules import Check, CrossingRule, WithinNoiseRule
-from torchstab.studies.stopping.waiting import ObjectiveWait, ScheduleWait, TrainerWait, Wait
+from torchstab.studies.stopping.rules import CrossingRule, WithinNoiseRule
+from torchstab.studies.stopping.schedule import GRACE, Schedule
 
 SHORT_RUN = 20
 """A run of at most this many checks would be over, or nearly, before patience ran out."""
@@ -22,8 +20,54 @@ FITTED = 0.05
 IDLE_CHECKS = 500
 """A run with no other end is stopped after this many checks that gave nothing to stop for."""
 
-_CHECKS = ("last", "kept", "lowest", "stopped")
-_VALUES = ("has_learnt", "memorizing_checks", "idle_checks", "altered_epoch", "failure", "wait")
+# Why training goes on after the rule has fired.
+ASKED_TO_GO_ON = "as it was asked to go on"
+OBJECTIVE_CHANGES = "as its objective was still changing"
+SCHEDULE_IS_UNFINISHED = "to let the learning-rate schedule finish"
+
+
+@dataclass
+class Check:
+    """What one check found. Plain values only: it goes to every process, and into checkpoints.
+
+    Attributes:
+        batches: How many the run had done.
+        position: The same in epochs.
+        score: What the rule judges. Lower is better.
+        lowest_score: That of the lowest check so far, taken as `score` was: on the same examples,
+            and under the same objective. NaN if it stands as it was.
+        margin: The noise in the difference of the two.
+        has_learnt: Whether this check, or an earlier one, was better than an untrained model.
+        objective_changed: Whether the loss is another function than at the last check.
+        is_altered: Whether the model was pruned, or changed in its layout, since the kept check.
+        left_out: How many of the `scored` examples had no loss.
+        diverged: Whether the model has a weight that is NaN or infinite.
+        failure: Why the shadows have no more readings.
+    """
+
+    epoch: int = 0
+    step: int = 0
+    batches: int = 0
+    position: float = 0.0
+    readings: dict[str, float] = field(default_factory=dict)
+    score: float = math.nan
+    lowest_score: float = math.nan
+    margin: float = 0.0
+    temperature: float = 1.0
+    has_learnt: bool = True
+    objective_changed: bool = False
+    is_altered: bool = False
+    left_out: int = 0
+    scored: int = 0
+    diverged: bool = False
+    failure: str | None = None
+
+
+@dataclass
+class Objective:
+    """The loss may change from one function into another, as in a KL warm-up."""
+
+    checks_since_change: int | None = None  # None if it has never changed.
 
 
 class RuleStatus(Enum):
@@ -40,14 +84,12 @@ class RuleStatus(Enum):
     IMPROVING = auto()
 
 
+@dataclass
 class Judge:
     """Applies a rule, and holds it back where a stop would be wrong.
 
-    Args:
-        rule: Chooses among the checks.
-        train_to_end: As in `Stopping`.
-
     Attributes:
+        rule: Chooses among the checks.
         last: The latest check.
         kept: The check whose weights the user should get.
         lowest: The check with the best score, from which patience counts.
@@ -60,20 +102,19 @@ class Judge:
         wait: Why training goes on though the rule has fired, as a clause.
     """
 
-    def __init__(
-        self, rule: WithinNoiseRule | CrossingRule, train_to_end: bool | None = None
-    ) -> None:
-        self.rule, self._train_to_end = rule, train_to_end
-        self.objective, self.schedule = ObjectiveWait(), ScheduleWait()
-        self.last: Check | None = None
-        self.kept: Check | None = None
-        self.lowest: Check | None = None
-        self.stopped: Check | None = None
-        self.has_learnt = False
-        self.memorizing_checks = self.idle_checks = 0
-        self.altered_epoch: int | None = None
-        self.failure: str | None = None
-        self.wait: str | None = None
+    rule: WithinNoiseRule | CrossingRule
+    last: Check | None = None
+    kept: Check | None = None
+    lowest: Check | None = None
+    stopped: Check | None = None
+    objective: Objective = field(default_factory=Objective)
+    schedule: Schedule = field(default_factory=Schedule)
+    has_learnt: bool = False
+    memorizing_checks: int = 0
+    idle_checks: int = 0
+    altered_epoch: int | None = None
+    failure: str | None = None
+    wait: str | None = None
 
     @property
     def status(self) -> RuleStatus:
@@ -103,57 +144,51 @@ class Judge:
         self.last, self.failure = check, check.failure
         if check.scored:
             self._apply_rule(check, progress)
-        self.objective.note(check)
-        self.schedule.note(check)
+        if check.objective_changed:
+            self.objective.checks_since_change = 0
+        elif self.objective.checks_since_change is not None and check.scored:
+            self.objective.checks_since_change += 1
+        self.schedule.count_check()
         is_idle = self.status in (RuleStatus.UNJUDGED, RuleStatus.UNLEARNT)
         is_warming_up = 0 < self.rule.checks <= self.rule.warmup
         self.idle_checks = self.idle_checks + 1 if is_idle and not is_warming_up else 0
 
-    def decide(self, progress: Progress, run: Run) -> bool:
-        """After `take`: whether to stop now."""
+    def decide(self, progress: Progress, run: Run, train_to_end: bool | None = None) -> bool:
+        """After `take`: whether to stop now. `train_to_end` is as in `Stopping`."""
         status, self.wait = self.status, None
         if status is RuleStatus.FIRED:
-            holding = (wait.reason for wait in self._waits() if wait.holds(progress, run))
-            self.wait = TrainerWait.reason if self._train_to_end else next(holding, None)
+            self.wait = self._reason_to_wait(progress, run, train_to_end)
         is_pointless = status is RuleStatus.LOST or self.idle_checks >= IDLE_CHECKS
         if progress.may_stop and (
             status is RuleStatus.DIVERGED
             or (status is RuleStatus.FIRED and self.wait is None)
-            or (is_pointless and progress.is_endless and not self._train_to_end)
+            or (is_pointless and progress.is_endless and not train_to_end)
         ):
             self.stopped = self.last
         return self.stopped is not None
 
-    def resume(self) -> bool:
+    def resume(self, train_to_end: bool | None = None) -> bool:
         """Training starts again. Return whether an earlier stop stands, under today's patience."""
-        has_fired = self.status is RuleStatus.FIRED and not self._train_to_end
+        has_fired = self.status is RuleStatus.FIRED and not train_to_end
         if not (has_fired or self.status is RuleStatus.DIVERGED):
             self.stopped = None
         if self.stopped is None:
-            self.wait = self.wait or TrainerWait.reason
+            self.wait = self.wait or ASKED_TO_GO_ON
         return self.stopped is not None
 
-    def state_dict(self) -> dict[str, Any]:
-        """Plain values."""
-        checks = {name: check and asdict(check) for name in _CHECKS for check in [vars(self)[name]]}
-        waits = {"objective": asdict(self.objective), "schedule": asdict(self.schedule)}
-        values = {name: vars(self)[name] for name in _VALUES}
-        return {"rule": self.rule.state_dict(), **checks, **waits, **values}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict`."""
-        self.rule.load_state_dict(state["rule"])
-        self.objective = ObjectiveWait(**state["objective"])
-        self.schedule = ScheduleWait(**state["schedule"])
-        vars(self).update({name: state[name] and Check(**state[name]) for name in _CHECKS})
-        vars(self).update({name: state[name] for name in _VALUES})
-
-    def _waits(self) -> list[Wait]:
-        """What may delay the stop. With `patience` or `train_to_end` set, only the trainer."""
-        is_default = self._train_to_end is None and self.rule.patience is None
-        if is_default and isinstance(self.rule, WithinNoiseRule) and not self.is_cut_short:
-            return [TrainerWait(), self.objective, self.schedule]
-        return [TrainerWait()]
+    def _reason_to_wait(
+        self, progress: Progress, run: Run, train_to_end: bool | None
+    ) -> str | None:
+        if train_to_end or not progress.may_stop:
+            return ASKED_TO_GO_ON
+        is_default = train_to_end is None and self.rule.patience is None
+        if not is_default or isinstance(self.rule, CrossingRule) or self.is_cut_short:
+            return None
+        since = self.objective.checks_since_change
+        # In a run of unknown length, the objective might never stand still.
+        if since is not None and since < GRACE and progress.planned_epochs is not None:
+            return OBJECTIVE_CHANGES
+        return SCHEDULE_IS_UNFINISHED if self.schedule.is_unfinished(progress, run) else None
 
     def _apply_rule(self, check: Check, progress: Progress) -> None:
         rule = self.rule

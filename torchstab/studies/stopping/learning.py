@@ -61,10 +61,10 @@ class _Mismatched(Sample):
 
 
 def _needs_its_inputs(heldout: HeldOut, shadow: nn.Module) -> bool:
-    block = heldout.samples[0]
+    data, keys = heldout.data, heldout.blocks[0].scored
     # Neighbours in a dataset often share their target.
-    places = np.random.default_rng(0).permutation(len(block))[:MISMATCHED_EXAMPLES]
-    arguments = block.data, block.dataset, [block.keys[place] for place in places]
+    places = np.random.default_rng(0).permutation(len(keys))[:MISMATCHED_EXAMPLES]
+    arguments = data, data.scored, [keys[place] for place in places]
     try:
         own, mismatched = heldout.meter.tables(shadow, Sample(*arguments), _Mismatched(*arguments))
     except Exception:  # Inputs and targets have sizes that must agree.

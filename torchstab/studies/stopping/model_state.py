@@ -90,9 +90,8 @@ class ModelState:
             is_array = isinstance(value, Tensor) and value.numel() > 1
             return is_array and not are_equal(value, others.get(name))
 
-        return whole._without(
-            {name for name, value in whole._items() if not is_learnt(name, value)}
-        )
+        items = (whole.weights | whole.attributes).items()
+        return whole._without({name for name, value in items if not is_learnt(name, value)})
 
     def load_into(self, model: nn.Module) -> None:
         """Give `model` this state."""
@@ -109,14 +108,8 @@ class ModelState:
         stored = self._without(set(self.omitted) if model is None else self._unchanged(model))
         return {"weights": stored.weights, "attributes": stored.attributes, "shared": self.shared}
 
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
-        """The state that gave `state`. Call `share_with` to make it whole."""
-        shared = list(state.get("shared", ()))
-        return cls(dict(state["weights"]), dict(state.get("attributes", {})), shared)
-
     def share_with(self, model: nn.Module) -> None:
-        """Take what `state_dict` left out from the model that was saved beside it."""
+        """Once loaded: take what `state_dict` left out from the model that was saved with it."""
         tensors, held = _tensors(model), self.weights.keys() | self.attributes.keys()
         weights = model.state_dict().keys() | dict(model.named_parameters()).keys()
         for name in (set(self.shared) - held) & tensors.keys():
@@ -129,12 +122,8 @@ class ModelState:
         for part in (self.weights, self.attributes):
             part.update({name: copy_to_keep(part[name]) for name in self.shared if name in part})
 
-    def _items(self) -> Iterator[tuple[str, Any]]:
-        yield from self.weights.items()
-        yield from self.attributes.items()
-
     def _unchanged(self, model: nn.Module) -> set[str]:
-        tensors, own = _tensors(model) if self.shared else {}, dict(self._items())
+        tensors, own = _tensors(model) if self.shared else {}, self.weights | self.attributes
         return {
             name
             for name in tensors.keys() & own.keys() & set(self.shared)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from torchstab import tags
 from torchstab.dashboard.report import Ending
-from torchstab.studies.stopping.judging import Judge, RuleStatus
-from torchstab.studies.stopping.rules import Check, CrossingRule
+from torchstab.studies.stopping.judging import Check, Judge, RuleStatus
+from torchstab.studies.stopping.rules import CrossingRule
 
 
 def explain(judge: Judge, judged: str, ending: Ending, is_restored: bool) -> str:

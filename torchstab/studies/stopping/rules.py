@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torchstab.errors import require_count
@@ -12,43 +11,6 @@ from torchstab.errors import require_count
 MIN_PATIENCE = 10
 NOISE_ERRORS = 1.5
 """A check is within noise of the lowest if their paired difference is under this many errors."""
-
-
-@dataclass
-class Check:
-    """What one check found. Plain values only: it goes to every process, and into checkpoints.
-
-    Attributes:
-        batches: How many the run had done.
-        position: The same in epochs.
-        score: What the rule judges. Lower is better.
-        lowest_score: That of the lowest check so far, taken as `score` was: on the same examples,
-            and under the same objective. NaN if it stands as it was.
-        margin: The noise in the difference of the two.
-        has_learnt: Whether this check, or an earlier one, was better than an untrained model.
-        objective_changed: Whether the loss is another function than at the last check.
-        is_altered: Whether the model was pruned, or changed in its layout, since the kept check.
-        left_out: How many of the `scored` examples had no loss.
-        diverged: Whether the model has a weight that is NaN or infinite.
-        failure: Why the shadows have no more readings.
-    """
-
-    epoch: int = 0
-    step: int = 0
-    batches: int = 0
-    position: float = 0.0
-    readings: dict[str, float] = field(default_factory=dict)
-    score: float = math.nan
-    lowest_score: float = math.nan
-    margin: float = 0.0
-    temperature: float = 1.0
-    has_learnt: bool = True
-    objective_changed: bool = False
-    is_altered: bool = False
-    left_out: int = 0
-    scored: int = 0
-    diverged: bool = False
-    failure: str | None = None
 
 
 class Rule:
@@ -169,3 +131,28 @@ class CrossingRule(Rule):
     def should_stop(self) -> bool:
         """Whether the curves have crossed for long enough."""
         return self.streak >= (self.patience or 1)
+
+
+def require_rule(
+    rule: str, loss_floor: float | None, probe: Any, of_blocks: Mapping[str, object]
+) -> None:
+    """Raise unless `Stopping`'s rule has what it needs, and would ignore nothing that was given."""
+    if rule not in ("minimum", "crossing"):
+        raise ValueError(f'Unknown rule {rule!r}. Use rule="minimum" or rule="crossing".')
+    if rule == "minimum" and probe is not None:
+        raise ValueError(
+            'rule="minimum" scores its block and would ignore probe=. Leave it out, or use '
+            'rule="crossing".'
+        )
+    if rule == "crossing" and loss_floor is None:
+        raise ValueError(
+            'rule="crossing" needs loss_floor=, the lowest training loss that can be reached. '
+            "Pass 0 for a network that can fit its data, or the loss of a converged run; or use "
+            'rule="minimum", which needs none.'
+        )
+    given = [name for name, value in of_blocks.items() if value is not None]
+    if rule == "crossing" and given:
+        raise ValueError(
+            f'rule="crossing" swaps one example and would ignore {given[0]}=. Leave it out, or '
+            f'use rule="minimum".'
+        )

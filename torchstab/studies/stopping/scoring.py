@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, Self
+from typing import Literal
 
 import numpy as np
 import torch
@@ -15,82 +15,66 @@ from torchstab import tags
 from torchstab.answers.estimates import Scores
 from torchstab.answers.task import Task
 from torchstab.data.samples import Sample
-from torchstab.errors import Problems, describe
 from torchstab.measures import classes
-from torchstab.measures.distances import MaxLossChange
 from torchstab.measures.metrics import Score, metric_scores
 from torchstab.measures.table import Detail, LossTable
 from torchstab.studies.heldout import HeldOut
-from torchstab.studies.probes import require_losses
 from torchstab.studies.run import Run
 from torchstab.studies.stopping.best_state import BestState, BlockPredictions
+from torchstab.studies.stopping.judging import Check
 from torchstab.studies.stopping.learning import has_learnt
 from torchstab.studies.stopping.model_state import ModelState
-from torchstab.studies.stopping.rules import NOISE_ERRORS, Check
+from torchstab.studies.stopping.rules import NOISE_ERRORS
 
 SENTINEL_EXAMPLES = 8
 """A fixed model is scored on this many fixed examples, to notice that the objective has changed."""
 SAME_OBJECTIVE = 1e-5
 DIGITS = 12
 """Scores that agree to this many digits are tied, as two accuracies often are."""
-_TRIAL_EXAMPLES = 256
+PLAIN_LOSS = "held-out loss"
 
 
-@dataclass(frozen=True)
 class Criterion:
     """What a block is judged by. It turns a table into scores, of which lower is better.
 
+    Without a metric that is the loss: for a classifier, after its best temperature, unless the
+    metric is given as `"loss"`. The arguments are those of `Stopping`.
+
     Attributes:
-        metric: The user's metric; `"loss"`; or None, for a classifier's loss after its best
-            temperature and any other model's loss.
+        metric: The user's metric, if any.
         sign: What turns the judged value into a score: -1 if higher is better.
     """
 
-    PLAIN_LOSS: ClassVar[str] = "held-out loss"
-    metric: Score | Literal["loss"] | None = None
-    sign: int = 1
-
-    @classmethod
-    def of(cls, metric: Score | Literal["loss"] | None, mode: str | None) -> Self:
-        """From `Stopping`'s arguments."""
+    def __init__(self, metric: Score | Literal["loss"] | None, mode: str | None = None) -> None:
         if not (metric is None or callable(metric) or metric == "loss"):
             raise (ValueError if isinstance(metric, str) else TypeError)(
                 f'metric must be a torchmetrics Metric, a function or "loss"; got {metric!r}.'
             )
         if mode not in (None, "min", "max") or (mode == "max" and not callable(metric)):
             raise ValueError(f'mode must be "min", or "max" with a metric=; got {mode!r}.')
-        is_rising = mode == "max"
-        if mode is None and callable(metric):
-            if (says := getattr(metric, "higher_is_better", None)) is None:
-                raise ValueError(
-                    'This metric= does not say what is better. Pass mode="min" or "max".'
-                )
-            is_rising = says
-        return cls(metric, -1 if is_rising else 1)
+        is_rising = mode == "max" if mode else getattr(metric, "higher_is_better", None)
+        if is_rising is None and callable(metric):
+            raise ValueError('This metric= does not say what is better. Pass mode="min" or "max".')
+        self.metric = metric if callable(metric) else None
+        self.sign = -1 if is_rising else 1
+        self._is_default = metric is None
 
-    @property
-    def is_metric(self) -> bool:
-        """Whether it is the user's metric."""
-        return callable(self.metric)
-
-    @property
-    def detail(self) -> Detail:
-        """What a table must hold."""
-        return Detail.CLASSES | Detail.OUTPUTS if self.is_metric else Detail.CLASSES
+    def is_calibrated(self, task: Task) -> bool:
+        """Whether it is the loss after the best temperature."""
+        return self._is_default and task.is_classifier
 
     def name(self, task: Task) -> str:
         """The judged value, as a noun."""
-        if self.is_metric:
+        if self.metric is not None:
             return "held-out metric"
-        is_calibrated = self.metric is None and task.is_classifier
-        return f"{self.PLAIN_LOSS} after calibration" if is_calibrated else self.PLAIN_LOSS
+        return f"{PLAIN_LOSS} after calibration" if self.is_calibrated(task) else PLAIN_LOSS
 
     def apply(self, table: LossTable) -> tuple[Scores, float]:
         """The table's scores, and its best temperature."""
         temperature = classes.best_temperature(table) if table.task.is_classifier else 1.0
-        if callable(self.metric):
+        if self.metric is not None:
             scores = metric_scores(table, self.metric)
-        elif self.metric is None and table.task.is_classifier:
+        elif self.is_calibrated(table.task):
             scores = classes.tempered(table, temperature)
         else:
             scores = table.scores()
@@ -102,34 +86,16 @@ class Criterion:
         After its best temperature, even a ruined classifier scores no worse than guessing. On a
         small block that can be within noise, so at most half of the gain over guessing is excused.
         """
-        is_calibrated = self.metric is None and table.task.is_classifier
-        gain = classes.guessing_loss(table) - lowest if is_calibrated else 0.0
+        gain = classes.guessing_loss(table) - lowest if self.is_calibrated(table.task) else 0.0
         return gain / 2 if gain > 0 else math.inf
 
-    def require_scorable(self, name: str, run: Run) -> None:
-        """Raise unless training examples give the loss, or the metric, to judge by."""
-        sample = Sample(run.data, run.data.scored, run.data.spread(_TRIAL_EXAMPLES))
-        with Problems() as problems:
-            if run.meter.problem is not None and not self.is_metric:
-                why = run.meter.explain(run.loss_advice)
-                problems.refuse(f"{name} needs a loss, and cannot take it: {why}")
-            with problems.collected():
-                if sample.dataset is not run.data.examples:
-                    require_losses("eval_dataset", sample, run)
-                if callable(self.metric):
-                    _try_metric(run, sample, self.metric)
 
-
-@dataclass
 class CrossingScorer:
     """The largest change of loss on a probe, beside the loss on all the training data."""
 
-    run: Run
-    probe: Sample
-    floor: float
-
-    def __post_init__(self) -> None:
-        self._training = Sample(self.run.data, self.run.data.scored, self.run.data.candidates)
+    def __init__(self, run: Run, probe: Sample, floor: float) -> None:
+        self.run, self.probe, self.floor = run, probe, floor
+        self._training = Sample(run.data, run.data.scored, run.data.candidates)
 
     def score(self, check: Check, shadows: Sequence[nn.Module]) -> None:
         """Give `check` both terms of the paper's bound. Their sum is its score."""
@@ -138,11 +104,10 @@ class CrossingScorer:
             meter.tables(each, self.probe, detail=Detail.OWN_LOSSES)[0]
             for each in (model, *shadows)
         )
-        largest, both = MaxLossChange(sync_on_compute=False), ~(own.left_out | other.left_out)
-        largest.update(own.values[both], other.values[both])
+        changes = (own.values - other.values)[~(own.left_out | other.left_out)]
         # Near its floor, the training loss is too small to estimate from a part of the data.
         (training,) = meter.tables(model, self._training)
-        stability, error = float(largest.compute()), training.mean - self.floor
+        stability, error = float(changes.abs().max()), training.mean - self.floor
         check.readings |= {tags.OPTIMIZATION_ERROR: error, tags.STABILITY: stability}
         check.score, check.has_learnt = stability + error, True
         check.left_out, check.scored = int(training.left_out.sum()), len(training)
@@ -170,7 +135,8 @@ class BlockScorer:
     owns_blocks: bool
 
     def __post_init__(self) -> None:
-        self.heldout.need(self.criterion.detail)
+        outputs = Detail.NONE if self.criterion.metric is None else Detail.OUTPUTS
+        self.heldout.need(Detail.CLASSES | outputs)
         blocks, data = self.heldout.blocks, self.run.data
         keys, first = [key for block in blocks for key in block.scored], blocks[0].scored
         # The run minimises the risk under its sampler's weights, so the blocks are weighed alike.
@@ -190,7 +156,7 @@ class BlockScorer:
         check.readings[tags.SCORE] = self.criterion.sign * check.score
         if table.task.is_classifier:
             check.readings[tags.TEMPERATURE] = check.temperature
-        if self.criterion.is_metric:
+        if self.criterion.metric is not None:
             check.readings[tags.HELDOUT_METRIC] = check.readings[tags.SCORE]
         has_loss, has_score = self.run.meter.problem is None, math.isfinite(check.score)
         if has_loss:
@@ -252,16 +218,6 @@ class BlockScorer:
         if meter.problem is not None:
             return math.nan
         return meter.tables(shadows[0], self._sentinel, adjust=load)[0].mean
-
-
-def _try_metric(run: Run, sample: Sample, metric: Score) -> None:
-    try:
-        metric_scores(run.meter.tables(run.model, sample, detail=Detail.OUTPUTS)[0], metric)
-    except Exception as error:
-        raise ValueError(
-            f"metric= cannot be computed ({describe(error)}). It must give one number from "
-            f"the model's predictions and the examples' targets."
-        ) from error
 
 
 def _rounded(score: float) -> float:

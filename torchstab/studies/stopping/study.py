@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any, Literal
 
@@ -13,12 +14,12 @@ from torch.utils.data import Dataset
 
 from torchstab import tags
 from torchstab.answers.calibration import FILE_NAME, Calibration
+from torchstab.answers.metrics import jackknife
 from torchstab.answers.skill import Skill
 from torchstab.dashboard.report import Ending, Report, StopFindings
 from torchstab.data.blocks import BlockPlan
 from torchstab.data.description import Column, DataDescription, Predict, require_examples
 from torchstab.data.folds import folds_digest
-from torchstab.data.samples import Sample
 from torchstab.data.splitter import Split
 from torchstab.data.streams import ExampleKey
 from torchstab.data.training import TrainingData
@@ -30,16 +31,17 @@ from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.audit import Audit
 from torchstab.studies.heldout import HeldOut
-from torchstab.studies.probes import choose_probe
+from torchstab.studies.probes import choose_probe, touched_keys
 from torchstab.studies.run import Progress, Run
 from torchstab.studies.stopping import formats
-from torchstab.studies.stopping.best_state import ArchitectureSignature, BestState, BlockPredictions
-from torchstab.studies.stopping.judging import Judge
-from torchstab.studies.stopping.model_state import ModelState
+from torchstab.studies.stopping.best_state import BestState, BlockPredictions
+from torchstab.studies.stopping.judging import Check, Judge
 from torchstab.studies.stopping.reason import explain, leak_note
-from torchstab.studies.stopping.rules import Check, CrossingRule, WithinNoiseRule
-from torchstab.studies.stopping.scoring import BlockScorer, Criterion, CrossingScorer
+from torchstab.studies.stopping.rules import CrossingRule, WithinNoiseRule, require_rule
+from torchstab.studies.stopping.scoring import PLAIN_LOSS, BlockScorer, Criterion, CrossingScorer
+from torchstab.studies.storing import from_state, to_state
 from torchstab.studies.study import Readings, Study
+from torchstab.studies.trials import require_metric, require_scorable
 from torchstab.swaps import DataChange, Key, Swap, draw_swaps
 
 SHORT_RUN_CHECKS = 8
@@ -137,7 +139,7 @@ class Stopping(Study):
         require_examples("probe", probe)
         require_examples("replacements", replacements)
         of_blocks = {"block": block, "blocks": None if blocks == 1 else blocks, "metric": metric}
-        _require_rule(rule, loss_floor, probe, of_blocks)
+        require_rule(rule, loss_floor, probe, of_blocks)
         self.rule = "crossing" if rule == "crossing" else "minimum"
         self.patience, self.warmup = patience, warmup
         self.restore_best = bool(restore_best)
@@ -146,12 +148,11 @@ class Stopping(Study):
         self.metric = metric
         self.train_to_end = None if train_to_end is None else bool(train_to_end)
         self.smooth, self.stack = bool(smooth), bool(stack)
-        self._criterion = Criterion.of(metric, mode)
+        self._criterion = Criterion(metric, mode)
         self._plan = BlockPlan(block, blocks, replacements, self.seed)
         self._split: Split | None = None
         self._audit: Audit | None = None
         self._scorer: BlockScorer | CrossingScorer | None = None
-        self._check = Check()
         self._set_progress({})
 
     @property
@@ -219,12 +220,8 @@ class Stopping(Study):
 
     def named_keys(self) -> list[Key]:
         """The training examples that `block` names."""
-        swap = self._plan.block
-        is_own = isinstance(swap, Swap) and swap.source is None
-        return [
-            *self._plan.named,
-            *(swap.replacements if isinstance(swap, Swap) and is_own else ()),
-        ]
+        block = self._plan.block
+        return touched_keys([block]) if isinstance(block, Swap) else self._plan.named
 
     def plan(self, data: TrainingData) -> list[Shadow]:
         """Choose the blocks, or an audit's folds in their place, or draw the one swap."""
@@ -242,7 +239,10 @@ class Stopping(Study):
 
     def begin(self, run: Run, start: Progress) -> None:
         """Refuse a run that cannot be scored, and honour a stop from before a resume."""
-        self._criterion.require_scorable(self.name, run)
+        metric = self._criterion.metric
+        require_scorable(self.name, run, needs_loss=metric is None)
+        if metric is not None:
+            require_metric(run, partial(jackknife, metric), "one number")
         super().begin(run, start)
         if self.rule == "crossing":
             self._judged = "stability plus optimization error"
@@ -252,7 +252,7 @@ class Stopping(Study):
             self._scorer = self._block_scorer(run, start)
         for state in self._best.states:
             state.share_with(run.model)
-        if self._judge.resume():
+        if self._judge.resume(self.train_to_end):
             run.request_stop()
 
     def before_update(self) -> None:
@@ -276,41 +276,26 @@ class Stopping(Study):
         return super().is_check(progress)
 
     def measure(self, progress: Progress, is_check: bool) -> Readings:
-        """The rule's readings, once every shadow has met its swap. All processes get the same."""
+        """At a check: take the rule's readings, hand them to it, and act on its answer."""
         if not is_check:
             return {}
-        assert self._run is not None
-        position, failure = progress.epoch + progress.epoch_fraction, self._failure
-        check = Check(progress.epoch, progress.step, progress.batches, position)
-        check.has_learnt = self._judge.has_learnt
-        self._best.predictions.pop("latest", None)
-        if failure is None and self._judged_group.is_readable:
-            check = self._scored(check, self._run.model)
-        else:
-            check.diverged, check.failure = not is_finite(self._run.model), failure
-        checks = self._run.original.processes.gather(check)
-        self._check = check = next((each for each in checks if each.failure), checks[0])
+        run, judge, best = self._run, self._judge, self._best
+        assert run is not None
+        best.predictions.pop("latest", None)
+        failure, own = self._failure, self._own_check(progress, run.model)
+        checks = run.original.processes.gather(own)  # All processes must decide alike.
+        check = next((each for each in checks if each.failure), checks[0])
         if check.failure is not None and failure is None:
             check.failure = self._lose_shadows(check.failure)
-        return dict(check.readings)
-
-    def judge(self, readings: Mapping[str, float], progress: Progress) -> Readings:
-        """Hand the check to the rule, and act on its answer."""
-        run, judge, check = self._run, self._judge, self._check
-        assert run is not None
         judge.take(check, progress)
         if judge.kept is check:
-            self._best.signature = ArchitectureSignature.of(run.model)
-            if "latest" in self._best.predictions:
-                self._best.predictions["kept"] = self._best.predictions["latest"]
-            if self.restore_best:
-                with run.finished(run.model) as finished:
-                    self._best.model = ModelState.of(finished)
+            best.hold(run, with_weights=self.restore_best)
             if judge.lowest is check and judge.has_learnt and isinstance(self._scorer, BlockScorer):
                 self._scorer.note_lowest(self._judged_group.models)
-        if judge.decide(progress, run):
+        if judge.decide(progress, run, self.train_to_end):
             run.request_stop()
-        return {} if self.best_score is None else {tags.BEST_SCORE: self.best_score}
+        score = self.best_score
+        return check.readings | ({} if score is None else {tags.BEST_SCORE: score})
 
     @property
     def held_step(self) -> int | None:
@@ -393,8 +378,7 @@ class Stopping(Study):
             assert self._audit is not None
             heldout = self._audit.heldout(run)
         else:
-            samples = [Sample(run.data, run.data.scored, block.scored) for block in split.blocks]
-            heldout = HeldOut(run.meter, split.blocks, samples)
+            heldout = HeldOut(run.meter, run.data, split.blocks)
         blocks = folds_digest(heldout.blocks)
         if self._blocks_digest not in (None, blocks):  # An audit was given other folds.
             self._set_progress({})
@@ -402,7 +386,7 @@ class Stopping(Study):
         if split is not None:
             self._observations, self._caveats = split.observations, split.caveats
         # A resumed run goes on with the score that its earlier checks have.
-        if self._judged == Criterion.PLAIN_LOSS and criterion.metric is None:
+        if self._judged == PLAIN_LOSS and criterion.metric is None:
             criterion = Criterion("loss")
         self._judged = criterion.name(run.meter.task)
         shown = max(SHOWN_EXAMPLES // self._checks_per_epoch(start) ** 2, 32)
@@ -411,9 +395,14 @@ class Stopping(Study):
             run, heldout, criterion, self._best, floor, shown, self.smooth, not self._audits()
         )
 
-    def _scored(self, check: Check, model: nn.Module) -> Check:
-        """`check`, with this process's readings, or with why there are none."""
+    def _own_check(self, progress: Progress, model: nn.Module) -> Check:
+        """This process's readings, once every shadow has met its swap, or why there are none."""
         assert self._scorer is not None
+        position = progress.epoch + progress.epoch_fraction
+        check = Check(progress.epoch, progress.step, progress.batches, position)
+        check.has_learnt = self._judge.has_learnt
+        if self._failure is not None or not self._judged_group.is_readable:
+            return replace(check, diverged=not is_finite(model), failure=self._failure)
         shadows = self._judged_group.models
         distance = fmean(parameter_distance(model, shadow) for shadow in shadows)
         scored = replace(check, readings={tags.STOPPING_DISTANCE: distance})
@@ -447,7 +436,7 @@ class Stopping(Study):
 
     def _progress(self) -> dict[str, Any]:
         return {
-            "judge": self._judge.state_dict(),
+            "judge": to_state(self._judge),
             "best": self._best.state_dict(None if self._run is None else self._run.model),
             "judged": self._judged,
             "blocks": self._blocks_digest,
@@ -456,53 +445,22 @@ class Stopping(Study):
         }
 
     def _set_progress(self, progress: Mapping[str, Any]) -> None:
-        rule = CrossingRule if self.rule == "crossing" else WithinNoiseRule
-        self._judge = Judge(rule(self.patience, self.warmup), self.train_to_end)
-        if progress:
-            self._judge.load_state_dict(progress["judge"])
-        self._best = BestState.from_state_dict(progress.get("best", {}))
+        kind = CrossingRule if self.rule == "crossing" else WithinNoiseRule
+        rule, judge = kind(self.patience, self.warmup), progress.get("judge", {})
+        rule.load_state_dict(judge.get("rule", {}))
+        self._judge = from_state(Judge, judge, rule=rule)
+        self._best = from_state(BestState, progress.get("best", {}))
         self._judged = progress.get("judged", "score")
         self._blocks_digest = progress.get("blocks")
         self._observations = progress.get("observations", [])
         self._caveats = progress.get("caveats", [])
 
-    def _from_format_1(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        progress = formats.from_format_1(state["progress"])
-        return super()._from_format_1({**state, "progress": progress})
-
-    def _from_format_2(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
-        last_step = max((points[-1][0] for points in state["history"].values()), default=0)
-        progress = formats.from_format_2(state["progress"], last_step)
-        return super()._from_format_2({**state, "progress": progress})
+    def _migrated(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        return formats.migrated(state)
 
     def _restart_note(self) -> str:
         return (
             "the shadows start from the model's present weights, and the rule starts again. "
             "Those weights have already seen the held-out examples, so the rule will tend to stop "
             "late. For a sound stop, train from the start."
-        )
-
-
-def _require_rule(
-    rule: str, loss_floor: float | None, probe: Any, of_blocks: Mapping[str, object]
-) -> None:
-    """Raise unless `rule` has what it needs, and would ignore nothing that was given."""
-    if rule not in ("minimum", "crossing"):
-        raise ValueError(f'Unknown rule {rule!r}. Use rule="minimum" or rule="crossing".')
-    if rule == "minimum" and probe is not None:
-        raise ValueError(
-            'rule="minimum" scores its block and would ignore probe=. Leave it out, or use '
-            'rule="crossing".'
-        )
-    if rule == "crossing" and loss_floor is None:
-        raise ValueError(
-            'rule="crossing" needs loss_floor=, the lowest training loss that can be reached. '
-            "Pass 0 for a network that can fit its data, or the loss of a converged run; or use "
-            'rule="minimum", which needs none.'
-        )
-    given = [name for name, value in of_blocks.items() if value is not None]
-    if rule == "crossing" and given:
-        raise ValueError(
-            f'rule="crossing" swaps one example and would ignore {given[0]}=. Leave it out, or '
-            f'use rule="minimum".'
         )

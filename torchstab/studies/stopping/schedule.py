@@ -1,4 +1,4 @@
-"""The reasons why training goes on after the rule has fired."""
+"""Whether a schedule will still lower the learning rate, which often lowers the loss again."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import copy
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchstab.studies.run import Optimization, Progress, Run
-from torchstab.studies.stopping.rules import Check
 
 ANNEALED = 0.01
 """A schedule has done its work once the learning rate is this share of its peak."""
@@ -22,58 +21,8 @@ GRACE = 5
 
 
 @dataclass
-class Wait:
-    """One reason to go on. Its fields are plain values, which go into checkpoints."""
-
-    reason: ClassVar[str]
-    """A clause that says why training went on."""
-
-    def note(self, check: Check) -> None:
-        """Take in a check, whether or not the rule has fired."""
-
-    def holds(self, progress: Progress, run: Run) -> bool:
-        """Whether the stop must wait, at the check just noted."""
-        raise NotImplementedError
-
-
-@dataclass
-class TrainerWait(Wait):
-    """The trainer may not stop yet, as under `min_epochs`."""
-
-    reason = "as it was asked to go on"
-
-    def holds(self, progress: Progress, run: Run) -> bool:
-        """Until the trainer allows a stop."""
-        return not progress.may_stop
-
-
-@dataclass
-class ObjectiveWait(Wait):
-    """The loss is still changing from one function into another, as in a KL warm-up.
-
-    Attributes:
-        checks_since_change: None if it has never changed.
-    """
-
-    reason = "as its objective was still changing"
-    checks_since_change: int | None = None
-
-    def note(self, check: Check) -> None:
-        """Count the checks under the present objective."""
-        if check.objective_changed:
-            self.checks_since_change = 0
-        elif self.checks_since_change is not None and check.scored:
-            self.checks_since_change += 1
-
-    def holds(self, progress: Progress, run: Run) -> bool:
-        """Until it has stood still for a while. In a run of unknown length, it might never."""
-        since = self.checks_since_change
-        return since is not None and since < GRACE and progress.planned_epochs is not None
-
-
-@dataclass
-class ScheduleWait(Wait):
-    """A schedule will still lower the learning rate, which often lowers the loss again.
+class Schedule:
+    """What the learning rates have done so far.
 
     Attributes:
         latest: The rate of each parameter group, at the last step.
@@ -82,7 +31,6 @@ class ScheduleWait(Wait):
         falls_at: In epochs, when a rate was last foreseen to fall, which saves looking again.
     """
 
-    reason = "to let the learning-rate schedule finish"
     latest: list[float] = field(default_factory=list)
     peaks: list[float] = field(default_factory=list)
     checks_since_fall: int | None = None
@@ -96,13 +44,13 @@ class ScheduleWait(Wait):
         self.peaks = [*map(max, rates, self.peaks), *rates[len(self.peaks) :]]
         self.latest = rates
 
-    def note(self, check: Check) -> None:
+    def count_check(self) -> None:
         """Count the checks at the present rate."""
         if self.checks_since_fall is not None:
             self.checks_since_fall += 1
 
-    def holds(self, progress: Progress, run: Run) -> bool:
-        """While a rate has only just fallen or will fall further, and is not yet annealed."""
+    def is_unfinished(self, progress: Progress, run: Run) -> bool:
+        """Whether a rate has only just fallen or will fall further, and is not yet annealed."""
         with run.original.surroundings.scratch():  # Looking ahead calls the user's functions.
             is_annealing = self._is_annealing(run.optimization, progress)
         return run.original.processes.gather(is_annealing)[0]
