@@ -27,7 +27,7 @@ def shifted(by):
 
 def test_each_shadow_is_scored_on_its_own_block():
     heldout, _ = held_out()
-    heldout.need(Detail.CLASSES)
+    heldout.detail = Detail.CLASSES
     shadows = [shifted(1), shifted(2)]
     table = heldout.of_shadows(shadows, check=0)
     assert table.keys == [9, 2, 4, 30, 31]
@@ -61,8 +61,8 @@ def test_asking_for_own_losses_does_not_turn_a_root_mean_square_into_a_mean():
         lambda model, batch: F.mse_loss(model(batch[0])[:, 0], batch[0][:, 0]) ** 0.5
     )
     before = heldout.of_model(mlp(), 0).mean
-    heldout.need(Detail.OWN_LOSSES)
-    assert heldout.of_model(mlp(), 0).mean == pytest.approx(before)
+    heldout.detail = Detail.OWN_LOSSES
+    assert heldout.of_model(mlp(), 1).mean == pytest.approx(before)
 
 
 def test_the_model_gets_the_random_draws_that_each_shadow_had():

@@ -37,6 +37,9 @@ class HeldOut:
         meter: Takes the losses.
         data: The run's data.
         blocks: What each shadow leaves out.
+
+    Attributes:
+        detail: What the tables hold. Each study adds what it needs, before the first check.
     """
 
     def __init__(self, meter: LossMeter, data: TrainingData, blocks: Sequence[Block]) -> None:
@@ -50,15 +53,9 @@ class HeldOut:
             for number, block in enumerate(blocks)
             for rows in np.array_split(range(len(block.scored)), min(count, len(block.scored)))
         ]
-        self._detail = Detail.NONE
+        self.detail = Detail.NONE
         self._check: Hashable = None
         self._tables: dict[str, LossTable] = {}
-
-    def need(self, detail: Detail) -> None:
-        """Add to what the tables of `of_shadows` and `of_model` hold."""
-        if detail not in self._detail:
-            self._detail |= detail
-            self._tables.clear()
 
     def of_shadows(self, models: Sequence[nn.Module], check: Hashable) -> LossTable:
         """The held-out table, from one model for each block. `check` says when it is from."""
@@ -69,14 +66,13 @@ class HeldOut:
 
         Unless `in_full`, it holds only the first block, where the examples are many.
         """
-        if len(self._units) <= FEW_EXAMPLES:
-            return self._once("model", check, [model] * len(self.blocks))
-        if not in_full:
-            return self._once("first block", check, [model])
+        models, are_few = [model] * len(self.blocks), len(self._units) <= FEW_EXAMPLES
+        if are_few or not in_full:
+            return self._once("model", check, models if are_few else [model])
         # It can be large, and only an audit asks for it. So only its first block is kept.
-        parts = self._read_alike(self._score_together, [model] * len(self.blocks))
+        parts = self._read_alike(self._score_together, models)
         first = {number: part for number, part in parts.items() if not self._parts[number][0]}
-        self._tables_at(check)["first block"] = self._joined(first)
+        self._tables_at(check)["model"] = self._joined(first)
         return self._joined(parts)
 
     def score(
@@ -90,7 +86,7 @@ class HeldOut:
         Args:
             models: They are copied, and the copies evaluated.
             adjust: Is applied to each copy first.
-            detail: What the table holds. By default, all that was asked for with `need`.
+            detail: What the table holds. By default, `self.detail`.
         """
         numbers = range(len(self._parts))
         return self._joined(self._read_alike(self._score_parts, numbers, models, adjust, detail))
@@ -153,7 +149,7 @@ class HeldOut:
         adjust: AdjustForBlock | None = None,
         detail: Detail | None = None,
     ) -> TablesByPart:
-        meter, detail = self.meter, self._detail if detail is None else detail
+        meter, detail = self.meter, self.detail if detail is None else detail
         if not meter.method.reduction.is_additive:
             detail &= ~Detail.OWN_LOSSES  # Their mean would not be the step's loss.
         # One copy serves all of a model's parts, unless each must start from the same random draws.

@@ -53,6 +53,10 @@ class Monitor(Study):
     """
 
     prefixes = (tags.MONITOR, tags.LAYERS)
+    restart_note = (
+        "the shadows start from the model's present weights. Readings show only what the "
+        "swaps change from here on, and understate the whole run's."
+    )
     _changes: dict[int, LossChanges]
     """By step: those of the last check, and of the one whose weights another study holds."""
     _held_check: int | None

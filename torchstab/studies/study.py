@@ -54,6 +54,8 @@ class Study(Sealed):
 
     prefixes: ClassVar[tuple[str, ...]]
     """What its tags start with."""
+    restart_note: ClassVar[str]
+    """What follows if its shadows must start from weights that have trained, as a clause."""
     can_stop: ClassVar[bool] = False
 
     def __init__(
@@ -196,7 +198,7 @@ class Study(Sealed):
         saved, self._saved_group = self._saved_group, {}
         obstacle = self.group.follow(run.original, saved)
         if obstacle is not None and run.has_seen_data and (saved or is_resumed or self.can_stop):
-            warn(f"{self.name}: {obstacle}, so {self._restart_note()}")
+            warn(f"{self.name}: {obstacle}, so {self.restart_note}")
         if obstacle is not None or not is_resumed:
             self._last_check = (start.batches, start.updates)
             self._set_progress({})
@@ -294,12 +296,6 @@ class Study(Sealed):
         """The swaps of a loaded state, for `plan` to adopt. `source` holds fresh replacements."""
         records = filter(None, self._saved_group.get("swaps", ()))
         return [Swap(old, new, source if fresh else None) for old, new, fresh in records if new]
-
-    def _restart_note(self) -> str:
-        return (
-            "the shadows start from the model's present weights. Readings show only what the "
-            "swaps change from here on, and understate the whole run's."
-        )
 
     def _repr_html_(self) -> str:
         from torchstab.dashboard.page import in_notebook

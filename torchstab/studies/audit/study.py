@@ -87,6 +87,7 @@ class Audit(Study):
     """
 
     prefixes = (tags.AUDIT,)
+    restart_note = _STARTED_LATE
 
     def __init__(
         self,
@@ -223,8 +224,8 @@ class Audit(Study):
         self._record.started_late = was_late if any(self.hits) else run.has_seen_data
         if not any(self.hits):
             caveats = [] if run.has_seen_data else head_start(run)
-        detail = Detail.OWN_LOSSES | Detail.CLASSES
-        self.heldout(run).need(detail if self.metric is None else detail | Detail.OUTPUTS)
+        outputs = Detail.NONE if self.metric is None else Detail.OUTPUTS
+        self.heldout(run).detail |= Detail.OWN_LOSSES | Detail.CLASSES | outputs
         assert self._split is not None
         self._order, self._gallery = self._record.note_split(self._split), Gallery(run.data)
         self._record.add_caveats(caveats)
@@ -370,6 +371,3 @@ class Audit(Study):
 
     def _migrated(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         return format_2.migrated(state["progress"])
-
-    def _restart_note(self) -> str:
-        return _STARTED_LATE

@@ -148,7 +148,8 @@ class Judge:
             self.objective.checks_since_change = 0
         elif self.objective.checks_since_change is not None and check.scored:
             self.objective.checks_since_change += 1
-        self.schedule.count_check()
+        if self.schedule.checks_since_fall is not None:
+            self.schedule.checks_since_fall += 1
         is_idle = self.status in (RuleStatus.UNJUDGED, RuleStatus.UNLEARNT)
         is_warming_up = 0 < self.rule.checks <= self.rule.warmup
         self.idle_checks = self.idle_checks + 1 if is_idle and not is_warming_up else 0

@@ -59,21 +59,16 @@ class ModelState:
     @classmethod
     def of(cls, model: nn.Module) -> Self:
         """The state of `model` as it stands."""
-        found = cls({})
-        copies: dict[int, Any] = {}  # Tied weights are copied once.
         state = dict(model.named_parameters()) | model.state_dict(keep_vars=True)
-        for name, value in state.items():
-            if is_lazy(value):
-                continue
-            if id(value) not in copies:
-                copies[id(value)] = _copied(value)
-            found.weights[name] = copies[id(value)]
-            found.shared += [name] * _can_share(value)
-        for name, value in _packed_attributes(model).items():
-            if name not in state:
-                found.attributes[name] = _copied(value)
-                found.shared += [name] * _can_share(value)
-        return found
+        weights = {name: value for name, value in state.items() if not is_lazy(value)}
+        attributes = {name: x for name, x in _packed_attributes(model).items() if name not in state}
+        distinct = {id(value): value for value in weights.values()}  # Tied weights are copied once.
+        copies = {key: _copied(value) for key, value in distinct.items()}
+        return cls(
+            {name: copies[id(value)] for name, value in weights.items()},
+            {name: _copied(value) for name, value in attributes.items()},
+            [name for name, value in (weights | attributes).items() if _can_share(value)],
+        )
 
     @classmethod
     def of_learnt(cls, shadow: nn.Module, model: nn.Module) -> Self:

@@ -38,16 +38,11 @@ class Schedule:
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Note the rates of one step."""
-        rates = _all_rates(optimizers)
+        rates = _rates(*optimizers)
         if _any_fell(rates, self.latest):
             self.checks_since_fall = 0
         self.peaks = [*map(max, rates, self.peaks), *rates[len(self.peaks) :]]
         self.latest = rates
-
-    def count_check(self) -> None:
-        """Count the checks at the present rate."""
-        if self.checks_since_fall is not None:
-            self.checks_since_fall += 1
 
     def is_unfinished(self, progress: Progress, run: Run) -> bool:
         """Whether a rate has only just fallen or will fall further, and is not yet annealed."""
@@ -66,7 +61,7 @@ class Schedule:
         if progress.planned_epochs is None:  # No other kind is known to come to an end.
             return False
         has_just_fallen = self.checks_since_fall is not None and self.checks_since_fall <= GRACE
-        is_falling = _any_fell(_all_rates(optimization.optimizers), self.latest)
+        is_falling = _any_fell(_rates(*optimization.optimizers), self.latest)
         now = max(progress.epoch + progress.epoch_fraction, 1e-9)
         if has_just_fallen or is_falling or now < self.falls_at < progress.planned_epochs:
             return True
@@ -137,9 +132,5 @@ def _any_fell(rates: Sequence[float], before: Sequence[float]) -> bool:
     return any(now < (1 - 1e-9) * old for now, old in zip(rates, before, strict=False))
 
 
-def _all_rates(optimizers: Sequence[Optimizer]) -> list[float]:
-    return [rate for optimizer in optimizers for rate in _rates(optimizer)]
-
-
-def _rates(optimizer: Optimizer) -> list[float]:
-    return [float(group.get("lr") or 0.0) for group in optimizer.param_groups]
+def _rates(*optimizers: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0.0) for each in optimizers for group in each.param_groups]

@@ -136,7 +136,7 @@ class BlockScorer:
 
     def __post_init__(self) -> None:
         outputs = Detail.NONE if self.criterion.metric is None else Detail.OUTPUTS
-        self.heldout.need(Detail.CLASSES | outputs)
+        self.heldout.detail |= Detail.CLASSES | outputs
         blocks, data = self.heldout.blocks, self.run.data
         keys, first = [key for block in blocks for key in block.scored], blocks[0].scored
         # The run minimises the risk under its sampler's weights, so the blocks are weighed alike.

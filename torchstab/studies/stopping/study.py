@@ -98,6 +98,11 @@ class Stopping(Study):
 
     prefixes = (tags.STOPPING,)
     can_stop = True
+    restart_note = (
+        "the shadows start from the model's present weights, and the rule starts again. "
+        "Those weights have already seen the held-out examples, so the rule will tend to stop "
+        "late. For a sound stop, train from the start."
+    )
     _judged: str
     """What the score is, as a noun."""
     _blocks_digest: str | None
@@ -457,10 +462,3 @@ class Stopping(Study):
 
     def _migrated(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         return formats.migrated(state)
-
-    def _restart_note(self) -> str:
-        return (
-            "the shadows start from the model's present weights, and the rule starts again. "
-            "Those weights have already seen the held-out examples, so the rule will tend to stop "
-            "late. For a sound stop, train from the start."
-        )
