@@ -5,19 +5,18 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, get_type_hints
+from typing import Any, ClassVar, SupportsIndex, cast, get_type_hints
+
+from lightning.pytorch import LightningModule, Trainer
 
 from torchstab.callbacks.lightning.copies import Lineage, share_results
 from torchstab.callbacks.lightning.engine import Engine
-from torchstab.callbacks.lightning.internals import callbacks_of
+from torchstab.callbacks.lightning.internals import LiveTrainer
 from torchstab.callbacks.lightning.namespaces import DualCallback
 from torchstab.errors import UnsupportedSetupError, require_count
 from torchstab.isolation.walk import Sealed
 from torchstab.shadows.original import State
 from torchstab.studies.study import Study
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
 
 _OWN_ARGUMENTS = """
     mirror: Your callbacks that change training, as instances, classes or class names. Each
@@ -141,7 +140,9 @@ class StudyCallback(DualCallback, Sealed):
 
 
 def _group(trainer: Trainer) -> list[StudyCallback]:
-    return [each for each in callbacks_of(trainer) if isinstance(each, StudyCallback)]
+    return [
+        each for each in cast(LiveTrainer, trainer).callbacks if isinstance(each, StudyCallback)
+    ]
 
 
 def _parameters(cls: type[Any]) -> list[inspect.Parameter]:

@@ -13,20 +13,19 @@ from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torchstab.callbacks.lightning import refusals
-from torchstab.callbacks.lightning.feeding import Feeder, Fetcher, train_on
-from torchstab.callbacks.lightning.internals import Internals, Method, Part, callbacks_of
-from torchstab.callbacks.lightning.kept_checkpoint import release_best, turn_to_last_step
+from lightning.pytorch import Trainer
+
+from torchstab import tags
+from torchstab.callbacks.lightning import checkpoints, refusals
+from torchstab.callbacks.lightning.feeding import Feeder
+from torchstab.callbacks.lightning.internals import Internals, Method, Part, act_only_if
 from torchstab.callbacks.lightning.mirroring import mirrored_callbacks
-from torchstab.callbacks.lightning.namespaces import overridden_hooks
+from torchstab.callbacks.lightning.namespaces import CHECKPOINTS, SAVERS, STOPPERS, overridden_hooks
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.output import LightningOutput
-from torchstab.callbacks.lightning.own_checkpoints import save_checkpoint
-from torchstab.callbacks.lightning.phases import LightningPhase, TrainerWork
-from torchstab.callbacks.lightning.readers import check_waits_for_epoch_end, serve_readers
 from torchstab.callbacks.lightning.scoring import LightningScoring
-from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
-from torchstab.callbacks.lightning.stacking import Stacking
+from torchstab.callbacks.lightning.shadow_trainer import LightningPhase, ShadowTrainer, TrainerWork
+from torchstab.callbacks.lightning.stacking import Fetcher, Stacking, train_on
 from torchstab.callbacks.lightning.stand_ins import off_rank_zero, questions_reported
 from torchstab.callbacks.lightning.termination import sigterm_agreed
 from torchstab.callbacks.lightning.validation import ValidationMirror
@@ -41,8 +40,6 @@ from torchstab.studies.run import Progress, Stage
 from torchstab.studies.session import Session
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-
     from torchstab.callbacks.base import StudyCallback
 
 _HOOKS = {
@@ -68,32 +65,30 @@ class Engine(Sealed):
     """Trains the shadows of all of a trainer's stability callbacks, for one `fit`."""
 
     def __init__(self, trainer: Trainer, callbacks: Sequence[StudyCallback]) -> None:
-        self._who = type(callbacks[0]).__name__
+        self._internals, self._callbacks = Internals(trainer), callbacks
+        self._trainer, self._who = self._internals.trainer, type(callbacks[0]).__name__
         with Problems() as problems:
             refusals.check_trainer(trainer, self._who, problems)
             if len({callback.loader for callback in callbacks}) > 1:
                 problems.refuse("All stability callbacks must have the same loader=.")
             with problems.collected():
                 named = [name for callback in callbacks for name in callback.mirror]
-                mirrored = mirrored_callbacks(trainer, named, callbacks)
-        self._trainer = trainer
-        self._callbacks = callbacks
-        self._internals = Internals(trainer)
+                mirrored = mirrored_callbacks(self._trainer.callbacks, named, callbacks)
         self._patches, self._listening = Patches(), ExitStack()
         studies = [callback.study for callback in callbacks]
         self._run = run = LightningRun(self._internals, self._patches, mirrored)
-        self._output, scoring = LightningOutput(run, self._patches), LightningScoring(run)
-        self._session = Session(studies, run, run, scoring, self._output)
-        self._lockstep = scoring.lockstep = self._session.lockstep
+        self._output = LightningOutput(run)
+        self._session = Session(studies, run, run, LightningScoring(run), self._output)
+        self._lockstep = self._session.lockstep
         self._feeder = Feeder(self._internals, self._session, callbacks[0].loader)
         self._fit = _Fit.SET_UP
         self._phase: LightningPhase | None = None
         self._reading: Callable[[], Progress | None] | None = None
         self._batches_at_phase_start: int | None = None
-        release_best(trainer)
+        checkpoints.release_best(trainer)
         self._internals.wrap(Part.LOAD_CHECKPOINT, self._load_checkpoint, self._patches)
         self._internals.wrap(Part.LOADERS_READY, self._tap, self._patches)
-        self._patches.wrap(callbacks_of(trainer)[0], "on_fit_start", self._before_fit_start)
+        self._patches.wrap(self._trainer.callbacks[0], "on_fit_start", self._before_fit_start)
         self._internals.wrap(Part.AFTER_FIT_START, self._after_fit_start, self._patches)
         self._fit_start: HookSpan | None = None
 
@@ -159,7 +154,7 @@ class Engine(Sealed):
 
     def _load_checkpoint(self, load: Method, *args: object, **kwargs: object) -> None:
         load(*args, **kwargs)
-        turn_to_last_step(self._internals.loaded_checkpoint)
+        checkpoints.turn_to_last_step(self._internals.loaded_checkpoint)
 
     def _before_fit_start(self, first_hook: Method, *args: object) -> None:
         self._fit_start = self._span()
@@ -186,13 +181,14 @@ class Engine(Sealed):
         reported = questions_reported(self._trainer, mirroring.saw_metrics)
         self._listening.enter_context(reported)
         self._listening.enter_context(sigterm_agreed(self._internals, patches))
-        serve_readers(self._trainer, self._before_saving, self._has_fresh, patches)
-        ValidationMirror(run, self._lockstep, self._in_part).follow(patches)
+        self._serve_readers()
+        ValidationMirror(run, self._in_part)
         self._fit = _Fit.STARTED
         self._session.start(run.progress(Stage.STEP, is_counted=True))
         self._stacking = Stacking(self._lockstep.shadows)
         groups = {callback.state_key: callback.study.group for callback in self._callbacks}
-        patches.wrap(self._trainer.strategy, "save_checkpoint", partial(save_checkpoint, groups))
+        save = partial(checkpoints.save_checkpoint, groups)
+        patches.wrap(self._trainer.strategy, "save_checkpoint", save)
         if self._fit_start is not None:
             self._sanity_check.end()
             self._lockstep.leaks.before_first_check = self._sanity_check
@@ -208,18 +204,16 @@ class Engine(Sealed):
         yield
         phase.complete()
         self._phase = self._batches_at_phase_start = None
-        self._mirroring.end_phase(callbacks_of(self._trainer))
+        self._mirroring.end_phase(self._trainer.callbacks)
         self._read()
 
     @contextmanager
     def _in_part(
         self, work: TrainerWork, part: Part, reading: Callable[[], Progress | None] | None = None
     ) -> Iterator[None]:
-        owners, hooks = (self._run.model, *self._run.watched.copied), _HOOKS.get(part)
-        has_hooks = hooks is not None and any(overridden_hooks(each, *hooks) for each in owners)
-        self._lockstep.begin(
-            has_hooks or (part is Part.EPOCH_START and self._internals.reloads_data)
-        )
+        owners, hooks = (self._run.model, *self._run.watched.copied), _HOOKS.get(part, ())
+        reloads = part is Part.EPOCH_START and self._trainer.reload_dataloaders_every_n_epochs
+        self._lockstep.begin(bool(reloads) or any(overridden_hooks(o, *hooks) for o in owners))
         with self._in_phase(phase := LightningPhase(self._lockstep, work), reading):
             phase.mark()
             yield
@@ -289,7 +283,7 @@ class Engine(Sealed):
 
     def _epoch_end(self, on_advance_end: Method) -> None:
         progress = self._run.progress(Stage.EPOCH, is_counted=True)
-        is_new = self._session.is_due(progress) or self._check_waits()
+        is_new = self._session.is_due(progress) or self._run.check_waits_for_epoch_end()
         self._plain_phase(Part.EPOCH_END, on_advance_end, lambda: progress if is_new else None)
 
     def _train_end(self, on_run_end: Method) -> None:
@@ -319,18 +313,25 @@ class Engine(Sealed):
 
     def _step_progress(self) -> Progress | None:
         is_last = self._internals.is_last_step
-        if self._internals.is_accumulating or (is_last and self._check_waits()):
+        if self._internals.is_accumulating or (is_last and self._run.check_waits_for_epoch_end()):
             return None
         return self._run.progress(Stage.EPOCH if is_last else Stage.STEP, is_counted=False)
 
-    def _check_waits(self) -> bool:
-        return check_waits_for_epoch_end(self._trainer, self._run.mirrored)
+    def _serve_readers(self) -> None:
+        """See that no callback saves or stops before this step's readings, or on an older one."""
+        for callback in self._trainer.callbacks:
+            if isinstance(callback, CHECKPOINTS):
+                self._patches.wrap(callback, "on_train_batch_end", self._after_readings)
+            if isinstance(callback, CHECKPOINTS + STOPPERS):
+                self._patches.wrap(callback, "on_train_epoch_end", self._after_readings)
+            if isinstance(callback, SAVERS + STOPPERS) and tags.is_ours(callback.monitor):
+                act_only_if(partial(self._has_fresh, callback.monitor), callback, self._patches)
 
-    def _before_saving(self) -> None:
-        """Callbacks that save or stop must see this step's readings."""
+    def _after_readings(self, hook: Method, *args: object, **kwargs: object) -> None:
         progress = self._reading and self._reading()
         if progress and (progress.is_logged or self._session.is_due(progress)):
             self._catch_up(is_at_savers=True)
+        hook(*args, **kwargs)
 
     def _has_fresh(self, tag: str) -> bool:
         """A callback is about to act on `tag`. Read it now if need be, and say if that worked."""

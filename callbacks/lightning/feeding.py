@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from torchstab.callbacks.lightning.internals import Internals, Part
-from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
-from torchstab.callbacks.lightning.stand_ins import off_rank_zero
+from torchstab.callbacks.lightning.internals import Internals
 from torchstab.data.loaders import dataset_of
 from torchstab.data.tap import Tap
 from torchstab.data.variants import Variant
 from torchstab.isolation.copying import copy_batch
-from torchstab.shadows.shadow import Shadow
 from torchstab.studies.session import Session
 
 
@@ -35,7 +31,6 @@ class Feeder:
         """Tap the loaders that Lightning has just built, and is about to iterate."""
         self.remove()
         combined = self._internals.loaders
-        assert combined is not None
         assert combined.limits is not None
         loaders = combined.flattened
         if self._position >= len(loaders):
@@ -43,7 +38,7 @@ class Feeder:
                 f"loader={self._position} is out of range: training has {len(loaders)} loader(s)."
             )
         chosen = loaders[self._position]
-        limit = None if self._internals.is_fast_dev_run else combined.limits[self._position]
+        limit = None if self._internals.trainer.fast_dev_run else combined.limits[self._position]
         taps = {id(chosen): self._session.tap(chosen, limit if isinstance(limit, int) else None)}
         # A swap changes the dataset, and so every loader that reads it.
         for position, loader in enumerate(loaders):
@@ -79,22 +74,3 @@ class Feeder:
         if any(variant.filled for variant in own.values()):
             filled = self._joined(parts, {i: one.filled or one for i, one in own.items()})
         return Variant(hits, self._internals.join_batch(batches), fault, None, share, filled)
-
-
-class Fetcher:
-    """As much of Lightning's data fetcher as one training step uses."""
-
-    def __init__(self, fetch: Callable[[], tuple[Any, bool]]) -> None:
-        self._fetch = fetch
-        self.done = False
-
-    def __next__(self) -> Any:
-        fetched, self.done = self._fetch()
-        return fetched
-
-
-def train_on(shadow: Shadow, batch: Any) -> None:
-    """Have a throw-away shadow train on one batch, outside any phase of the model's."""
-    trainer, fetcher = ShadowTrainer.of(shadow), Fetcher(lambda: ((batch, 0, 0), False))
-    with off_rank_zero():
-        trainer.run(lambda: trainer.internals.do(Part.BATCH, fetcher))

@@ -5,28 +5,42 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from enum import Enum
+from enum import StrEnum
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from lightning.pytorch.profilers import PassThroughProfiler
+import torch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.profilers import PassThroughProfiler, Profiler
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
+from torchstab.callbacks.lightning.namespaces import MODULES, SAVERS
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import Patches
 from torchstab.shadows.state import TrainingState
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-    from lightning.pytorch.loggers import Logger
-    from lightning.pytorch.utilities import CombinedLoader
+
+    class LiveTrainer(Trainer):
+        """A Trainer with the attributes that Lightning sets where type checkers cannot see."""
+
+        callbacks: list[Callback]
+        datamodule: LightningDataModule | None
+        profiler: Profiler
+        fast_dev_run: int
+        log_every_n_steps: int
+        reload_dataloaders_every_n_epochs: int
+
+else:
+    LiveTrainer = object
 
 Method = Callable[..., Any]
 Checkpoint = dict[str, Any]
 
 
-class Part(Enum):
+class Part(StrEnum):
     """The parts of a fit, as paths from the Trainer to the method that does each."""
 
     LOAD_CHECKPOINT = "_checkpoint_connector.resume_start"
@@ -56,11 +70,10 @@ class Internals:
     """The inside of one Trainer: the user's, or a shadow's copy of it."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+        self.trainer = cast(LiveTrainer, trainer)
         self._fit_loop = trainer.fit_loop
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._val_loop = trainer.fit_loop.epoch_loop.val_loop
-        self._places: dict[Part, tuple[object, str]] = {}
         self._first_loop_iter: bool | None = None
 
     def has(self, part: Part) -> bool:
@@ -73,27 +86,22 @@ class Internals:
 
     def do(self, part: Part, *arguments: object) -> None:
         """Run `part`."""
-        getattr(*self._locate(part))(*arguments)
+        attrgetter(part)(self.trainer)(*arguments)
 
     def _locate(self, part: Part) -> tuple[object, str]:
-        if part not in self._places:
-            path, _, name = part.value.rpartition(".")
-            self._places[part] = attrgetter(path)(self.trainer), name
-        return self._places[part]
-
-    # Settings.
+        path, _, name = part.rpartition(".")
+        return attrgetter(path)(self.trainer), name
 
     @property
-    def is_fast_dev_run(self) -> bool:
-        return bool(vars(self.trainer)["fast_dev_run"])
-
-    @property
-    def log_every_n_steps(self) -> int:
-        return int(vars(self.trainer)["log_every_n_steps"])
-
-    @property
-    def reloads_data(self) -> bool:
-        return bool(vars(self.trainer)["reload_dataloaders_every_n_epochs"])
+    def state(self) -> TrainingState:
+        """The parts of the trainer that training depends on."""
+        trainer, datamodule = self.trainer, self.trainer.datamodule
+        others: dict[str, tuple[object, list[str]]] = {
+            "trainer": (trainer, ["accumulate_grad_batches", "gradient_clip_val"])
+        }
+        if datamodule is not None:
+            others["datamodule"] = (datamodule, [*vars(datamodule).keys() - {"trainer"}])
+        return TrainingState(trainer.lightning_module, trainer.optimizers, others)
 
     # Progress.
 
@@ -168,7 +176,7 @@ class Internals:
             if loop._num_ready_batches_reached():
                 loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
         with self.logging_from("on_train_batch_end"):
-            for callback in callbacks_of(trainer):
+            for callback in trainer.callbacks:
                 callback.on_train_batch_end(trainer, module, outputs, batch, loop.batch_idx)
             module.on_train_batch_end(outputs, batch, loop.batch_idx)
         trainer._logger_connector.on_batch_end()
@@ -177,13 +185,12 @@ class Internals:
     # Data.
 
     @property
-    def loaders(self) -> CombinedLoader | None:
+    def loaders(self) -> CombinedLoader:
         """The training loaders, once they are built."""
-        return self._fit_loop._combined_loader
+        return cast(CombinedLoader, self._fit_loop._combined_loader)
 
     def split_batch(self, batch: Any) -> list[Any]:
         """Each loader's part of a training batch."""
-        assert self.loaders is not None
         found = self.loaders._spec.flatten_up_to(batch)
         parts = list(found)
         found.clear()  # A reference cycle in torch holds that list, and so would hold the batch.
@@ -191,15 +198,14 @@ class Internals:
 
     def join_batch(self, parts: Sequence[Any]) -> Any:
         """The training batch that is made of each loader's part."""
-        assert self.loaders is not None
         return self.loaders._spec.unflatten(parts)
 
     # Metrics.
 
     @property
     def readings(self) -> dict[str, Tensor]:
-        """See `readings_of`."""
-        return readings_of(self.trainer)
+        """`trainer.callback_metrics`, without the synchronisation that asking for it can start."""
+        return self.trainer._logger_connector._callback_metrics
 
     @property
     def logged_names(self) -> list[str]:
@@ -256,19 +262,22 @@ class Internals:
             self._val_loop._data_fetcher,
         ):
             forker.substitute(shared, shared)
-        forker.substitute(callbacks_of(trainer), [])
-        forker.substitute(vars(trainer)["profiler"], PassThroughProfiler())
+        forker.substitute(trainer.callbacks, [])
+        forker.substitute(trainer.profiler, PassThroughProfiler())
         forker.substitute(self._fit_loop._data_fetcher, None)
         forker.substitute(self.loaders, _LoaderView(self))
         if is_ddp:  # The wrapper cannot be copied. The shadow builds its own.
             forker.use_attributes(strategy, patches.originals(strategy) | {"_model": None})
 
-    def disown_decisions(self) -> None:
-        """In a shadow: the user's trainer loads the data, and says when to validate or stop."""
-        vars(self._fit_loop).update(setup_data=_nothing)
-        vars(self._val_loop).update(setup_data=_nothing)
+    def become_shadow(self) -> None:
+        """In a new copy: the user's trainer loads the data, and says when to validate or stop."""
+        for part in self.trainer.lightning_module.modules():
+            if isinstance(part, MODULES):
+                part._metric_attributes = None  # It holds the ids of the original's torchmetrics.
+        vars(self._fit_loop).update(setup_data=do_nothing)
+        vars(self._val_loop).update(setup_data=do_nothing)
         vars(self._epoch_loop).update(
-            _should_check_val_fx=_nothing, _broadcast_sigterm_tensor=_nothing
+            _should_check_val_fx=do_nothing, _broadcast_sigterm_tensor=do_nothing
         )
 
     def take_decisions(self, model: Internals) -> None:
@@ -281,7 +290,7 @@ class Internals:
         for name in ("_combined_loader", "_max_batches", "_data_fetcher"):
             setattr(self._val_loop, name, getattr(model._val_loop, name))
 
-    def view(self) -> Trainer:
+    def view(self) -> LiveTrainer:
         """A shallow copy of the trainer, whose strategy has nothing to step."""
         view, strategy = copy.copy(self.trainer), self.trainer.strategy
         connector = view._accelerator_connector = copy.copy(view._accelerator_connector)
@@ -292,13 +301,9 @@ class Internals:
 
     # Validation, in a shadow.
 
-    @property
-    def validation_progress(self) -> dict[str, Any]:
-        return self._val_loop.batch_progress.state_dict()
-
-    def start_validation(self, progress: dict[str, Any]) -> None:
+    def start_validation(self, model: Internals) -> None:
         self._first_loop_iter = self.trainer._logger_connector._first_loop_iter
-        self._val_loop.batch_progress.load_state_dict(progress)
+        self._val_loop.batch_progress.load_state_dict(model._val_loop.batch_progress.state_dict())
         self.do(Part.VALIDATION_START)
 
     def validate_batch(self, model: Internals, *arguments: object) -> None:
@@ -320,57 +325,30 @@ class _LoaderView:
 
     @property
     def iterables(self) -> object:
-        assert self._model.loaders is not None
         return self._model.loaders.iterables
 
     def _state_dicts(self) -> list[object]:
         return []
 
 
-def _nothing(*args: object) -> None:
-    pass
+def do_nothing(*args: object, **kwargs: object) -> None:
+    """Takes the place of a method that a copy must not run."""
 
 
-def callbacks_of(trainer: Trainer) -> list[Callback]:
-    """`trainer.callbacks`, which Lightning sets where type checkers cannot see."""
-    callbacks: list[Callback] = vars(trainer)["callbacks"]
-    return callbacks
+def log_quickly(
+    module: LightningModule, log: Method, name: str, value: Any, *args: Any, **options: Any
+) -> None:
+    """A shadow's `self.log`. It only stores a step's value, which saves a fifth of a small step."""
+    is_for_step = options.get("on_step") is not False and not (args or options.get("on_epoch"))
+    is_number = type(value) is Tensor and value.ndim == 0 and not options.get("sync_dist")
+    if is_for_step and is_number and module._current_fx_name == "training_step":
+        readings = module.trainer._logger_connector._callback_metrics
+        readings[name] = value.detach().to(torch.get_default_dtype(), copy=True)
+    else:
+        log(name, value, *args, **options)
 
 
-def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
-    """`trainer.datamodule`."""
-    return vars(trainer).get("datamodule")
-
-
-def state_of(trainer: Trainer) -> TrainingState:
-    """The parts of a trainer that training depends on."""
-    others = {"trainer": (trainer, ["accumulate_grad_batches", "gradient_clip_val"])}
-    if (datamodule := datamodule_of(trainer)) is not None:
-        others["datamodule"] = (datamodule, [*vars(datamodule).keys() - {"trainer"}])  # type: ignore[assignment]
-    return TrainingState(trainer.lightning_module, trainer.optimizers, others)
-
-
-def readings_of(trainer: Trainer) -> dict[str, Tensor]:
-    """`trainer.callback_metrics`, without the synchronisation that asking for it can start."""
-    return trainer._logger_connector._callback_metrics
-
-
-def running_hook(module: LightningModule) -> str | None:
-    """The hook that Lightning is calling at present."""
-    return module._current_fx_name
-
-
-def forget_metric_ids(module: LightningModule) -> None:
-    """Clear a copied module's cache of its torchmetrics, which holds the original's ids."""
-    module._metric_attributes = None
-
-
-def replace_loggers(trainer: Trainer, make: Callable[[], Logger]) -> None:
-    """Put a new logger in the place of each that a copy of a trainer has."""
-    trainer._loggers = [make() for _ in trainer._loggers]
-
-
-def logger_prefix(logger: Logger | None) -> str:
+def logger_prefix(logger: object) -> str:
     """What a TensorBoardLogger puts before each tag."""
     prefix = getattr(logger, "_prefix", "")
     return f"{prefix}-" if prefix else ""
@@ -392,22 +370,14 @@ def saves_only_at_epoch_ends(saver: ModelCheckpoint, trainer: Trainer) -> bool:
     return not by_step and saver._should_save_on_train_epoch_end(trainer)
 
 
-def guard_saving(saver: ModelCheckpoint, is_fresh: Callable[[], bool], patches: Patches) -> None:
-    """Have `saver` rank a checkpoint only when `is_fresh` says that its metric is."""
+def act_only_if(is_fresh: Callable[[], bool], callback: Callback, patches: Patches) -> None:
+    """Have a `ModelCheckpoint` rank, or an `EarlyStopping` judge, only if its metric `is_fresh`."""
 
     def rank(original: Method, trainer: Trainer, _: object) -> None:
         if is_fresh():
-            original(trainer, saver._monitor_candidates(trainer))
+            original(trainer, cast(ModelCheckpoint, callback)._monitor_candidates(trainer))
 
-    patches.wrap(saver, "_save_topk_checkpoint", rank)
-
-
-def guard_stopping(stopper: EarlyStopping, is_fresh: Callable[[], bool], patches: Patches) -> None:
-    """Have Lightning's `stopper` judge only when `is_fresh` says so."""
-    patches.wrap(stopper, "_run_early_stopping_check", lambda run, t: is_fresh() and run(t))
-
-
-def announce_checkpoint(saver: ModelCheckpoint, trainer: Trainer) -> None:
-    """Tell loggers that upload checkpoints that `saver` has a new one."""
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        logger.after_save_checkpoint(saver)
+    if isinstance(callback, SAVERS):
+        patches.wrap(callback, "_save_topk_checkpoint", rank)
+    else:
+        patches.wrap(callback, "_run_early_stopping_check", lambda run, t: is_fresh() and run(t))

@@ -1,5 +1,6 @@
 """Lightning ships twice, as `lightning.pytorch` and `pytorch_lightning`, with unrelated classes."""
 
+from functools import cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +21,6 @@ else:
         """A callback that either package's Trainer calls when it calls `ModelCheckpoint`."""
 
 
-__all__ = ["DualCallback", "DualCheckpoint", "both", "overridden_hooks", "overrides"]
-
-
 def both(*paths: str) -> tuple[type[Any], ...]:
     """The classes at `paths`, such as `"callbacks.Timer"`, from both packages, for `isinstance`.
 
@@ -35,19 +33,22 @@ def both(*paths: str) -> tuple[type[Any], ...]:
     return tuple(filter(None, found))
 
 
-_BASES = both("Callback", "LightningModule", "LightningDataModule")
-_HOOKS = sorted(
-    {name for base in _BASES for name in dir(base) if name.startswith("on_")} - {"on_gpu"}
-)
-
-
-def overrides(instance: object, hook: str) -> bool:
-    """Whether a callback, module or data module replaces Lightning's default for `hook`."""
-    own = getattr(type(instance), hook, None)
-    inherited = any(own is getattr(base, hook, None) for base in _BASES)
-    return hook in vars(instance) or not inherited
+CHECKPOINTS = both("callbacks.Checkpoint")
+SAVERS = both("callbacks.ModelCheckpoint")
+STOPPERS = both("callbacks.EarlyStopping")
+MODULES = both("LightningModule")
+_BASES = frozenset(both("Callback", "LightningModule", "LightningDataModule"))
 
 
 def overridden_hooks(instance: object, *prefixes: str) -> list[str]:
-    """Those of Lightning's hooks that `instance` replaces, and whose names begin so."""
-    return [hook for hook in _HOOKS if hook.startswith(prefixes) and overrides(instance, hook)]
+    """The hooks, with names that begin so, that a callback, module or data module overrides."""
+    cls, own = type(instance), getattr(instance, "__dict__", ())
+    defaults = _default_hooks(tuple(filter(_BASES.__contains__, cls.__mro__)), prefixes)
+    return [hook for hook, base in defaults if getattr(cls, hook) is not base or hook in own]
+
+
+@cache
+def _default_hooks(bases: tuple[type, ...], prefixes: tuple[str, ...]) -> list[tuple[str, object]]:
+    owners = {hook: base for base in reversed(bases) for hook in dir(base)}
+    hooks = [hook for prefix in prefixes for hook in owners if hook.startswith(prefix)]
+    return [(hook, getattr(owners[hook], hook)) for hook in hooks]

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from lightning.pytorch import Callback
 from torch import nn
 from torch.optim import Optimizer
 
-from torchstab.callbacks.lightning.internals import Internals, callbacks_of, datamodule_of, state_of
-from torchstab.callbacks.lightning.namespaces import both, overrides
+from torchstab import tags
+from torchstab.callbacks.lightning.checkpoints import savers_of
+from torchstab.callbacks.lightning.internals import Internals, saves_only_at_epoch_ends
+from torchstab.callbacks.lightning.mirroring import WatchedCallbacks
+from torchstab.callbacks.lightning.namespaces import both, overridden_hooks
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
-from torchstab.callbacks.lightning.watched import WatchedCallbacks
 from torchstab.data.loaders import dataset_of
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import Patches
@@ -21,9 +24,6 @@ from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.processes import Processes
 from torchstab.shadows.state import TrainingState
 from torchstab.studies.run import Progress, Stage
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback
 
 _OTHER_ENDS = both("callbacks.EarlyStopping", "callbacks.Timer")
 
@@ -35,9 +35,9 @@ class LightningRun:
         internals: Of the user's trainer.
         patches: The engine's patches, which a copy must not have.
         named: The callbacks that each shadow runs a copy of from the start.
-        never_copied: torchstab's own objects.
     """
 
+    lockstep: Lockstep
     surroundings: Surroundings
     watched: WatchedCallbacks
 
@@ -47,14 +47,14 @@ class LightningRun:
         self.model = trainer.lightning_module
         self._named = named
         self.processes = Processes(trainer.world_size, trainer.global_rank)
-        self._patches = patches
+        self.patches = patches
 
     def start(self, lockstep: Lockstep) -> None:
         """Look for what training can touch. The model must be on its device by now."""
-        trainer = self.trainer
-        owners = (self.model, datamodule_of(trainer), self._named, self.optimizers)
+        trainer, self.lockstep = self.trainer, lockstep
+        owners = (self.model, trainer.datamodule, self._named, self.optimizers)
         self.surroundings = Surroundings(*owners, devices=[trainer.strategy.root_device])
-        self.watched = WatchedCallbacks(self.internals, lockstep, self._named, self._patches)
+        self.watched = WatchedCallbacks(self.internals, lockstep, self._named, self.patches)
 
     @property
     def mirrored(self) -> Sequence[Callback]:
@@ -63,7 +63,7 @@ class LightningRun:
 
     @property
     def state(self) -> TrainingState:
-        return state_of(self.trainer)
+        return self.internals.state
 
     @property
     def is_resumed(self) -> bool:
@@ -72,7 +72,7 @@ class LightningRun:
 
     def fork(self, forker: Forker) -> ShadowTrainer:
         self.leave_out(forker)
-        return ShadowTrainer(self.internals, forker, self._patches, self.watched)
+        return ShadowTrainer(self.internals, forker, self.patches, self.watched)
 
     def copy_model(self, forker: Forker) -> nn.Module:
         self.leave_out(forker)
@@ -81,11 +81,9 @@ class LightningRun:
 
     def leave_out(self, forker: Forker) -> None:
         """Keep `forker` from copying the data sets and torchstab's patches."""
-        for patched in self._patches.owners:
-            forker.use_attributes(patched, self._patches.originals(patched))
-        loaders = self.internals.loaders
-        assert loaders is not None
-        for item in map(dataset_of, loaders.flattened):
+        for patched in self.patches.owners:
+            forker.use_attributes(patched, self.patches.originals(patched))
+        for item in map(dataset_of, self.internals.loaders.flattened):
             forker.substitute(item, item)
 
     @property
@@ -102,11 +100,25 @@ class LightningRun:
 
     @property
     def bound_obstacle(self) -> str | None:
-        if self.trainer.gradient_clip_val or overrides(self.model, "configure_gradient_clipping"):
+        has_own_clipping = overridden_hooks(self.model, "configure_gradient_clipping")
+        if self.trainer.gradient_clip_val or has_own_clipping:
             return "gradients are clipped"
         if self.mirrored or not self.model.automatic_optimization:
             return "a callback or manual optimization may change the updates"
         return None
+
+    def check_waits_for_epoch_end(self) -> bool:
+        """Whether an epoch's check comes after its end hooks, and not right after its last step.
+
+        It waits only if those hooks could change the weights, and nothing reads it before them.
+        """
+        trainer = self.trainer
+        late_hooks = ("on_train_batch_end", "on_train_epoch_end", "on_validation_")
+        return (
+            bool(self.mirrored or overridden_hooks(self.model, *late_hooks))
+            and all(saves_only_at_epoch_ends(saver, trainer) for saver in savers_of(trainer))
+            and not any(tags.is_ours(config.monitor) for config in trainer.lr_scheduler_configs)
+        )
 
     def progress(self, stage: Stage, is_counted: bool) -> Progress:
         """Where training stands. `is_counted` says whether Lightning has counted the last step."""
@@ -123,8 +135,8 @@ class LightningRun:
         elif trainer.max_steps > 0:  # A stream counts as one epoch, which `max_steps` ends.
             planned.append(1)
             done = trainer.global_step / trainer.max_steps
-        every, is_final = internals.log_every_n_steps, stage is Stage.TRAINING
-        callbacks = callbacks_of(trainer)
+        every, is_final = trainer.log_every_n_steps, stage is Stage.TRAINING
+        has_other_end = any(isinstance(callback, _OTHER_ENDS) for callback in trainer.callbacks)
         return Progress(
             step=step,
             epoch=trainer.current_epoch - is_final,
@@ -134,7 +146,7 @@ class LightningRun:
             is_logged=not is_final and every > 0 and (step + 1) % every == 0,
             epoch_fraction=1.0 if stage is Stage.EPOCH else done,
             planned_epochs=min(planned, default=None),
-            is_endless=not planned and not any(isinstance(c, _OTHER_ENDS) for c in callbacks),
+            is_endless=not planned and not has_other_end,
             may_stop=not is_final
             and trainer.current_epoch + (stage is Stage.EPOCH) >= (trainer.min_epochs or 0)
             and trainer.global_step >= (trainer.min_steps or 0),

@@ -7,16 +7,15 @@ from collections.abc import Callable, Mapping
 import torch
 
 from torchstab import tags
-from torchstab.callbacks.lightning.internals import callbacks_of, logger_prefix
-from torchstab.callbacks.lightning.kept_checkpoint import KeptCheckpoint
-from torchstab.callbacks.lightning.namespaces import both, overrides
+from torchstab.callbacks.lightning.checkpoints import KeptCheckpoint, savers_of
+from torchstab.callbacks.lightning.internals import logger_prefix
+from torchstab.callbacks.lightning.namespaces import both, overridden_hooks
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.scoring import last_hooks
 from torchstab.callbacks.solution import UseSolution, hold_solutions
 from torchstab.dashboard.folders import REPORT_FOLDER, Destination, join
 from torchstab.errors import describe, warn
 from torchstab.isolation.fingerprint import changes, fingerprint
-from torchstab.isolation.patches import Patches
 from torchstab.isolation.weights import copy_weights, load_weights
 from torchstab.studies.final_weights import FinalWeights
 
@@ -26,10 +25,9 @@ _BOARDS = both("loggers.TensorBoardLogger")
 class LightningOutput:
     """See `Output`. The kept weights overrule other callbacks, and the module overrules both."""
 
-    def __init__(self, run: LightningRun, patches: Patches) -> None:
+    def __init__(self, run: LightningRun) -> None:
         self._run = run
         self._trainer = run.trainer
-        self._patches = patches
         self._restore: Callable[[], None] | None = None
         self._checkpoint: KeptCheckpoint | None = None
 
@@ -37,7 +35,7 @@ class LightningOutput:
     def destination(self) -> Destination:
         board = next((each for each in self._trainer.loggers if isinstance(each, _BOARDS)), None)
         logger = board or self._trainer.logger
-        if logger is None or self._run.internals.is_fast_dev_run:
+        if logger is None or self._trainer.fast_dev_run:
             return Destination()
         # Not `trainer.log_dir`: that waits for all processes, and may be shared by many runs.
         if not isinstance(folder := logger.log_dir, str):
@@ -60,10 +58,17 @@ class LightningOutput:
         self._trainer.should_stop = True
 
     def hand_over(self, restore: Callable[[], None], step: int) -> str | None:
-        trainer = self._trainer
+        trainer, self._checkpoint = self._trainer, None
+        savers = [saver for saver in savers_of(trainer) if saver.save_top_k != 0 or saver.save_last]
         # After an exception the other processes may be gone, and saving would wait for them.
-        can_save = not (trainer.interrupted and self._run.processes.count > 1)
-        self._checkpoint = KeptCheckpoint.before_restoring(self._run, step) if can_save else None
+        is_alone = trainer.interrupted and self._run.processes.count > 1
+        if savers and not (is_alone or trainer.fast_dev_run):
+            try:
+                self._checkpoint = KeptCheckpoint(self._run.internals, savers, step)
+            except Exception as error:  # What broke training off must not cost the restore too.
+                if not trainer.interrupted:
+                    raise
+                warn(f"The kept model could not be saved ({describe(error)}).")
         if any(isinstance(callback, UseSolution) for callback in self._run.mirrored):
             hold_solutions(trainer)
         self._restore = restore
@@ -76,7 +81,7 @@ class LightningOutput:
         Returns:
             The name of a weight that those hooks changed, and that scored copies had unchanged.
         """
-        model, callbacks = self._run.model, callbacks_of(self._trainer)
+        model, callbacks = self._run.model, self._trainer.callbacks
         if self._restore is not None:
             self._after_callbacks("on_train_end", self._restore)
         before, is_foreseen = fingerprint(model), final.are_other or last_hooks(model, model)
@@ -87,7 +92,7 @@ class LightningOutput:
         if self._restore is not None and changed:
             final.overwrite_averages()
             self._save_kept()
-        if self._restore is not None and any(overrides(each, "on_fit_end") for each in callbacks):
+        if self._restore is not None and any(overridden_hooks(c, "on_fit_end") for c in callbacks):
             weights = copy_weights(model)
             self._after_callbacks("on_fit_end", lambda: load_weights(model, weights))
         return None if is_foreseen else next((name for name in changed if name in names), None)
@@ -106,4 +111,4 @@ class LightningOutput:
             last(*args, **kwargs)
             action()
 
-        self._patches.wrap(callbacks_of(self._trainer)[-1], hook, call)
+        self._run.patches.wrap(self._trainer.callbacks[-1], hook, call)

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING
 
-from torchstab.callbacks.lightning.internals import Internals
+from lightning.pytorch import Trainer
+
 from torchstab.callbacks.lightning.namespaces import both
 from torchstab.errors import Problems
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _SUPPORTED_STRATEGIES = both("strategies.SingleDeviceStrategy", "strategies.DDPStrategy")
 _SHARDED_STRATEGIES = both(
@@ -18,18 +15,14 @@ _SHARDED_STRATEGIES = both(
 )
 
 
-def check_strategy(strategy: object, who: str, problems: Problems) -> None:
-    """Refuse strategies that spread a model over devices."""
+def check_trainer(trainer: Trainer, who: str, problems: Problems) -> None:
+    """Refuse what is known at `setup`."""
+    strategy = trainer.strategy
     if not isinstance(strategy, _SUPPORTED_STRATEGIES) or isinstance(strategy, _SHARDED_STRATEGIES):
         problems.refuse(
             f"{who} does not support {type(strategy).__name__}: a shadow is a whole copy of the "
             f'model, on CPU or GPU. Train on one device, or with strategy="ddp".'
         )
-
-
-def check_trainer(trainer: Trainer, who: str, problems: Problems) -> None:
-    """Refuse what is known at `setup`."""
-    check_strategy(trainer.strategy, who, problems)
     for hook in ("training_step", "validation_step"):
         arguments = inspect.signature(getattr(trainer.lightning_module, hook)).parameters
         if "dataloader_iter" in arguments:
@@ -37,7 +30,7 @@ def check_trainer(trainer: Trainer, who: str, problems: Problems) -> None:
                 f"{who} cannot follow {hook}(dataloader_iter), which fetches its own batches. "
                 f"Write it as {hook}(batch, batch_idx)."
             )
-    if Internals(trainer).loaders is not None:
+    if trainer.train_dataloader is not None:
         problems.refuse(
             f"{who} came too late to swap examples: the training loader was started before any "
             f"callback, as trainer.estimated_stepping_batches does in a DataModule's setup. Read "

@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
-from torchstab.callbacks.lightning.internals import average_in, datamodule_of
+from torchstab.callbacks.lightning.internals import LiveTrainer, Method, average_in, do_nothing
 from torchstab.callbacks.lightning.mirroring import AVERAGING, STOCHASTIC_AVERAGING
-from torchstab.callbacks.lightning.namespaces import both, overrides
+from torchstab.callbacks.lightning.namespaces import MODULES, both, overridden_hooks
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
+from torchstab.callbacks.lightning.stacking import call_training_step
 from torchstab.callbacks.lightning.stand_ins import off_rank_zero, share_bulk, silence
 from torchstab.callbacks.solution import UseSolution, hold_solutions
 from torchstab.data.batches import BatchContents
@@ -27,37 +28,30 @@ from torchstab.isolation.copying import ScoringForker, copy_batch
 from torchstab.isolation.equality import are_equal
 from torchstab.isolation.randomness import RandomStreams
 from torchstab.measures.losses import Scorer
-from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.mirroring import keeps_weights
 from torchstab.shadows.shadow import Shadow
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback, LightningModule
-
-_MODULES = both("LightningModule")
 _LAST_HOOKS = ("on_train_end", "on_fit_end")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 
 
 def last_hooks(holder: object, model: nn.Module) -> list[str]:
     """The hooks in which a module or a callback may put in other weights that it holds."""
-    hooks = [hook for hook in _LAST_HOOKS if overrides(holder, hook)]
+    hooks = overridden_hooks(holder, *_LAST_HOOKS)
     return hooks if hooks and keeps_weights(holder, model, both("Trainer")) else []
 
 
 class LightningScoring:
-    """See `Scoring`. The engine sets `lockstep`."""
+    """See `Scoring`."""
 
     loss_advice = "Define per_example_loss(batch) on the LightningModule, returning one loss each."
-    lockstep: Lockstep
 
     def __init__(self, run: LightningRun) -> None:
         self._run = run
 
     def averagers(self, shadow: Shadow | None) -> list[Callback]:
         run = self._run if shadow is None else ShadowTrainer.of(shadow)
-        known: tuple[type, ...] = (*AVERAGING, *STOCHASTIC_AVERAGING)
-        return [c for c in run.mirrored if isinstance(c, known) or last_hooks(c, run.model)]
+        return [c for c in run.mirrored if isinstance(c, AVERAGING) or last_hooks(c, run.model)]
 
     @contextmanager
     def copy(
@@ -66,40 +60,39 @@ class LightningScoring:
         """Only a copy `for_loss` runs the module's last hooks: kept weights get them later."""
         run = self._run
         source = run if shadow is None else ShadowTrainer.of(shadow)
-        trainer, loaders = source.trainer, run.internals.loaders
+        trainer, is_single = source.trainer, len(run.internals.loaders.flattened) == 1
         run.leave_out(forker)
         with off_rank_zero():
             view = forker.substitute(trainer, silence(run.internals.view(), run.trainer))
             share_bulk(forker, trainer)
-            view.datamodule = forker(datamodule_of(trainer))
+            view.datamodule = forker(trainer.datamodule)
             view.strategy.connect(module := forker(trainer.lightning_module))
             view.strategy.optimizers = forker(trainer.optimizers)
             view.strategy.lr_scheduler_configs = forker(trainer.lr_scheduler_configs)
-            is_single = loaders is not None and len(loaders.flattened) == 1
-            copy = ModuleCopy(module, run.internals.join_batch if is_single else None)
+            copy = ModuleCopy(module, view, run.internals.join_batch if is_single else None)
             for callback in self.averagers(shadow):
                 self._finish(copy, callback, forker, shadow)
             for hook in last_hooks(source.model, source.model) if for_loss else ():
                 with suppress(Exception):  # It may count on what only the end of training brings.
                     getattr(module, hook)()
-            stop_logging(module)
+            _stop_logging(module)
             yield Scorer(module, copy.prepare, copy.loss)
 
     def _finish(
         self, copy: ModuleCopy, callback: Callback, forker: ScoringForker, shadow: Shadow | None
     ) -> None:
-        module = copy.module
+        module, trainer = copy.module, copy.trainer
         if isinstance(callback, UseSolution):
-            hold_solutions(module.trainer)
+            hold_solutions(trainer)
         elif not isinstance(callback, STOCHASTIC_AVERAGING):
             for hook in _LAST_HOOKS:
-                getattr(forker(callback), hook)(module.trainer, module)
+                getattr(forker(callback), hook)(trainer, module)
         elif (average := average_in(callback)) is not None:
             # Its own hook acts only in the last epoch, after one that is for BatchNorm alone.
             callback.transfer_weights(average, module)
-            loaders = self._run.internals.loaders
-            assert loaders is not None
-            batches = self.lockstep.loader_for(shadow, loaders.flattened[0])
+            loader = self._run.internals.loaders.flattened[0]
+            batches = self._run.lockstep.loader_for(shadow, loader)
+            _stop_logging(module)
             with torch.no_grad():
                 update_bn(([batch] for batch in batches), _Stepping(copy))
 
@@ -114,6 +107,7 @@ class ModuleCopy:
     """
 
     module: LightningModule
+    trainer: LiveTrainer
     join: Callable[[Sequence[Any]], Any] | None
 
     def prepare(self, batch: Any) -> Any:
@@ -124,7 +118,7 @@ class ModuleCopy:
         """
         if (streams := self._streams_of_hooks) is None:
             return self.transfer(batch)
-        trainer, before = self.module.trainer, streams.capture()
+        trainer, before = self.trainer, streams.capture()
         state, trainer.state = trainer.state, replace(trainer.state)  # The user's trainer has it.
         try:
             trainer.training = True
@@ -141,8 +135,8 @@ class ModuleCopy:
 
     def transfer(self, batch: Any) -> Any:
         """Take a batch from the loader to where the step expects it."""
-        trainer = self.module.trainer
-        batch, device = trainer.precision_plugin.convert_input(batch), trainer.strategy.root_device
+        device = self.trainer.strategy.root_device
+        batch = self.trainer.precision_plugin.convert_input(batch)
         if self.join is None:  # The transfer hooks expect all the loaders' batches.
             return move_data_to_device(batch, device)
         batch = self._hook("on_before_batch_transfer")(self.join([batch]), 0)
@@ -159,31 +153,19 @@ class ModuleCopy:
             raise UnsupportedSetupError("under manual optimization, training_step also trains")
         if self.join is None:
             raise UnsupportedSetupError("training_step takes batches of several loaders")
-        return self.step(batch)
-
-    def step(self, batch: Any, index: int = 0) -> Any:
-        """What `training_step` returns for a prepared batch."""
-        step = self.module.training_step
-        takes_index = is_param_in_hook_signature(step, "batch_idx", min_args=2)
-        with self.module.trainer.precision_plugin.train_step_context():
-            return step(batch, index) if takes_index else step(batch)
+        return call_training_step(module, batch)
 
     @cached_property
     def _streams_of_hooks(self) -> RandomStreams | None:
         """What the user's transfer hooks can draw from. None if there are no such hooks."""
-        trainer = self.module.trainer
-        holders = [
-            holder
-            for holder in (self.module, datamodule_of(trainer))
-            if holder is not None and any(overrides(holder, hook) for hook in _TRANSFER_HOOKS)
-        ]
-        return RandomStreams(*holders, devices=[trainer.strategy.root_device]) if holders else None
+        owners, device = (self.module, self.trainer.datamodule), self.trainer.strategy.root_device
+        holders = [owner for owner in owners if overridden_hooks(owner, *_TRANSFER_HOOKS)]
+        return RandomStreams(*holders, devices=[device]) if holders else None
 
-    def _hook(self, name: str) -> Callable[..., Any]:
-        datamodule = datamodule_of(self.module.trainer)
-        in_datamodule = datamodule is not None and overrides(datamodule, name)
-        hook: Callable[..., Any] = getattr(datamodule if in_datamodule else self.module, name)
-        return hook
+    def _hook(self, name: str) -> Method:
+        datamodule = self.trainer.datamodule
+        owner = datamodule if overridden_hooks(datamodule, name) else self.module
+        return cast(Method, getattr(owner, name))
 
 
 class _Stepping(nn.Module):
@@ -197,16 +179,14 @@ class _Stepping(nn.Module):
         return self  # The module is in the mode that training has it in.
 
     def forward(self, batch: Any) -> None:
-        vars(self.module).update(log=_ignore, log_dict=_ignore)
-        self.copy.step(self.copy.transfer(batch))
-        del self.module.log, self.module.log_dict
+        call_training_step(self.module, self.copy.transfer(batch))
 
 
-def stop_logging(copy: nn.Module) -> None:
+def _stop_logging(copy: nn.Module) -> None:
     """Make `self.log` do nothing in a copy that no trainer's loop is running."""
     for part in copy.modules():
-        if isinstance(part, _MODULES):
-            vars(part).update(log=_ignore, log_dict=_ignore)
+        if isinstance(part, MODULES):
+            vars(part).update(log=do_nothing, log_dict=do_nothing)
 
 
 def _form(batch: Any) -> dict[Any, object]:
@@ -215,7 +195,3 @@ def _form(batch: Any) -> dict[Any, object]:
         path: (leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else type(leaf)
         for path, leaf in BatchContents(batch).leaves.items()
     }
-
-
-def _ignore(*args: object, **kwargs: object) -> None:
-    pass

@@ -3,35 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from greenlet import getcurrent, greenlet
-from torch import Tensor
+from lightning.pytorch import Callback
 
 from torchstab import tags
-from torchstab.callbacks.lightning.internals import (
-    Internals,
-    forget_metric_ids,
-    readings_of,
-    running_hook,
-    state_of,
-)
+from torchstab.callbacks.lightning.internals import Internals, log_quickly
+from torchstab.callbacks.lightning.mirroring import WatchedCallbacks
 from torchstab.callbacks.lightning.namespaces import DualCheckpoint, both
 from torchstab.callbacks.lightning.stand_ins import off_rank_zero, share_bulk, silence
-from torchstab.callbacks.lightning.watched import WatchedCallbacks
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import Patches
+from torchstab.isolation.signals import DeferredSignals
+from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.original import State
+from torchstab.shadows.phase import Phase, Work
 from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.state import TrainingState
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback, LightningModule
-
+TrainerWork = Callable[[Shadow, "ShadowTrainer"], object]
 _DDP = both("strategies.DDPStrategy")
-_MODULES = both("LightningModule")
 
 
 class ShadowTrainer:
@@ -43,6 +37,8 @@ class ShadowTrainer:
         patches: The engine's patches, which the copy must not have.
         watched: Says which callbacks to copy, and which of the copies to run.
     """
+
+    mirrored: list[Callback]
 
     def __init__(
         self, users: Internals, forker: Forker, patches: Patches, watched: WatchedCallbacks
@@ -59,28 +55,23 @@ class ShadowTrainer:
         self.model = trainer.lightning_module
         if isinstance(trainer.strategy, _DDP):
             trainer.strategy.configure_ddp()
-        for part in self.model.modules():
-            if isinstance(part, _MODULES):
-                forget_metric_ids(part)
         self.internals = Internals(trainer)
-        self.internals.disown_decisions()
+        self.internals.become_shadow()
         if "log" not in vars(self.model):
-            vars(self.model)["log"] = partial(_log_quickly, self.model, self.model.log)
+            vars(self.model)["log"] = partial(log_quickly, self.model, self.model.log)
         self._copies = watched.mirroring.copy(watched.copied, forker)
-        self.mirrored: list[Callback] = []
         self._choose_callbacks()
 
     @classmethod
     def of(cls, shadow: Shadow) -> ShadowTrainer:
         """The trainer of a shadow that is awake."""
-        replica = shadow.replica
-        assert isinstance(replica, cls)
-        return replica
+        assert isinstance(shadow.replica, cls)
+        return shadow.replica
 
     @property
     def state(self) -> TrainingState:
         """See `Replica`."""
-        return state_of(self.trainer)
+        return self.internals.state
 
     def start_fit(self) -> None:
         """Call `on_fit_start` of its copies of the user's callbacks, and of its module."""
@@ -100,22 +91,16 @@ class ShadowTrainer:
         if self.trainer.lr_scheduler_configs:  # A plateau scheduler may follow a reading.
             readings = self._users.readings.items()
             self.internals.readings.update(item for item in readings if tags.is_ours(item[0]))
-        if not pause:
-            phase()
-            return
-        self._paused = self._pause.inside = greenlet(phase)
-        try:
+        if pause:
+            self._paused = self._pause.inside = greenlet(phase)
             self._paused.switch()
-        finally:
-            self._pause.inside = None
-            if self._paused.dead:
-                self._paused = None
+        else:
+            phase()
 
     def resume(self) -> None:
         """Run the rest of a paused phase."""
-        paused, self._paused = self._paused, None
-        if paused is not None:
-            paused.switch()
+        if self._paused:  # A greenlet is false once it has ended.
+            self._paused.switch()
 
     def state_dict(self) -> State:
         """The checkpoint that a run of its own would save."""
@@ -136,12 +121,11 @@ class ShadowTrainer:
 
     def release(self) -> None:
         """Free all but the model at once: a trainer's cycles would wait for the collector."""
-        if self._paused is not None:
+        if self._paused:
             self._paused.throw()
-            self._paused = None
         self.model.zero_grad()
         self.model.trainer = None
-        if getattr(self.model.log, "func", None) is _log_quickly:
+        if getattr(self.model.log, "func", None) is log_quickly:
             del self.model.log
         for optimizer in self.trainer.optimizers:
             optimizer.state = type(optimizer.state)()
@@ -155,28 +139,54 @@ class ShadowTrainer:
         self.trainer.callbacks = [*self._watched.callbacks_for(self._copies), self._pause]
 
 
-def _log_quickly(
-    module: LightningModule,
-    log: Callable[..., None],
-    name: str,
-    value: Any,
-    *args: Any,
-    **options: Any,
-) -> None:
-    """A shadow's `self.log`. It only stores a step's value, which saves a fifth of a small step."""
-    is_for_step = options.get("on_step") is not False and not (args or options.get("on_epoch"))
-    is_number = type(value) is Tensor and value.ndim == 0 and not options.get("sync_dist")
-    if is_for_step and is_number and running_hook(module) == "training_step":
-        readings_of(module.trainer)[name] = value.detach().to(torch.get_default_dtype(), copy=True)
-    else:
-        log(name, value, *args, **options)
-
-
 class _Pause(DualCheckpoint):
+    """Called where `ModelCheckpoint` is. The first time, it leaves the greenlet `inside`."""
+
     inside: greenlet | None = None
 
     def _pause(self, *args: object, **kwargs: object) -> None:
         if getcurrent() is self.inside:
+            self.inside = None
             getcurrent().parent.switch()
 
     on_train_batch_end = on_validation_end = on_train_epoch_end = on_train_end = _pause
+
+
+class LightningPhase(Phase):
+    """A `Phase`, in the middle of which a checkpoint may need the shadows.
+
+    `after_turns` is called each time that all the shadows have had a turn.
+    """
+
+    def __init__(
+        self, lockstep: Lockstep, work: TrainerWork, after_turns: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(lockstep, partial(_run, work, pause=False))
+        self._until_saving: Work | None = partial(_run, work, pause=True)
+        self._after_turns = after_turns
+
+    def catch_up(self) -> None:
+        """Bring the shadows to the point where checkpoints are saved, and have them wait there."""
+        if (work := self._until_saving) is not None:
+            with DeferredSignals():
+                self._work = _resume
+                self._follow(work)
+                self.is_in_step = True
+
+    def _follow(self, work: Work) -> None:
+        self._until_saving = None
+        with off_rank_zero():
+            super()._follow(work)
+            self._after_turns()
+
+
+def _run(work: TrainerWork, shadow: Shadow, pause: bool) -> None:
+    trainer = ShadowTrainer.of(shadow)
+    # A hook ends an epoch early with StopIteration. The user's loop decides that.
+    with suppress(StopIteration):
+        trainer.run(partial(work, shadow, trainer), pause)
+
+
+def _resume(shadow: Shadow) -> None:
+    with suppress(StopIteration):
+        ShadowTrainer.of(shadow).resume()

@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 
-from torchstab.callbacks.lightning.internals import callbacks_of, datamodule_of, replace_loggers
-from torchstab.callbacks.lightning.namespaces import both
+from torchstab.callbacks.lightning.internals import LiveTrainer, do_nothing
+from torchstab.callbacks.lightning.namespaces import CHECKPOINTS, STOPPERS
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import class_attribute
 from torchstab.isolation.walk import BULK
 from torchstab.shadows.guards import note_rank_question
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback, LightningDataModule, Trainer
-
-    _Trainer = Trainer
-else:
-    _Trainer = object
 
 LARGEST_COPIED_ARRAY = 2**26
 """In bytes. A larger NumPy array on the module is taken for data, which copies can only read."""
@@ -58,11 +51,9 @@ class _WithoutValidation(dict[str, Tensor]):
         )
 
 
-class SilentTrainer(_Trainer):
+class SilentTrainer(LiveTrainer):
     """Goes in front of the class of a copied trainer. See `silence`."""
 
-    callbacks: list[Callback]
-    datamodule: LightningDataModule | None
     users_callbacks: list[Callback]
     missed_validation = False
 
@@ -78,23 +69,18 @@ class SilentTrainer(_Trainer):
 
     @property
     def checkpoint_callbacks(self) -> list[Any]:
-        return [c for c in self.users_callbacks if isinstance(c, both("callbacks.Checkpoint"))]
+        return [c for c in self.users_callbacks if isinstance(c, CHECKPOINTS)]
 
     @property
     def early_stopping_callbacks(self) -> list[Any]:
-        return [c for c in self.users_callbacks if isinstance(c, both("callbacks.EarlyStopping"))]
+        return [c for c in self.users_callbacks if isinstance(c, STOPPERS)]
 
     @property
     def log_dir(self) -> str:
         return _scratch().name
 
     default_root_dir = log_dir
-
-    def save_checkpoint(self, filepath: str | os.PathLike[str], *a: object, **k: object) -> None:
-        pass
-
-    def print(self, *args: object, **kwargs: object) -> None:
-        pass
+    save_checkpoint = print = do_nothing
 
 
 @cache
@@ -104,13 +90,13 @@ def _silent_class(trainer_class: type) -> type:
     return type(f"Shadow{trainer_class.__name__}", (SilentTrainer, trainer_class), {})
 
 
-def silence(copied: Trainer, users: Trainer) -> SilentTrainer:
+def silence(copied: LiveTrainer, users: LiveTrainer) -> SilentTrainer:
     """Turn a copy of the user's trainer into one that logs and saves nothing."""
     trainer_class: type = copied.__class__
     copied.__class__ = _silent_class(trainer_class)
     assert isinstance(copied, SilentTrainer)
-    copied.users_callbacks = callbacks_of(users)
-    replace_loggers(copied, _SilentLogger)
+    copied.users_callbacks = users.callbacks
+    copied.loggers = [_SilentLogger() for _ in copied.loggers]
     return copied
 
 
@@ -137,18 +123,18 @@ def off_rank_zero() -> Iterator[None]:
 
 
 @contextmanager
-def questions_reported(trainer: Trainer, saw_metrics: Callable[[], None]) -> Iterator[None]:
+def questions_reported(trainer: LiveTrainer, saw_metrics: Callable[[], None]) -> Iterator[None]:
     """During the block, report code that asks the user's trainer for its rank or its metrics."""
     cls: Any = type(trainer)
     marker = vars(rank_zero_only)
     is_first, metrics, rank = cls.is_global_zero, cls.callback_metrics, marker["rank"]
 
-    def is_global_zero(self: Trainer) -> Any:
+    def is_global_zero(self: LiveTrainer) -> Any:
         if self is trainer:
             note_rank_question()
         return is_first.__get__(self)
 
-    def callback_metrics(self: Trainer) -> Any:
+    def callback_metrics(self: LiveTrainer) -> Any:
         if self is trainer and not torch.compiler.is_compiling():
             saw_metrics()
         return metrics.__get__(self)
@@ -164,10 +150,9 @@ def questions_reported(trainer: Trainer, saw_metrics: Callable[[], None]) -> Ite
         marker["rank"] = int(marker["rank"])
 
 
-def share_bulk(forker: Forker, trainer: Trainer) -> None:
+def share_bulk(forker: Forker, trainer: LiveTrainer) -> None:
     """Keep `forker` from copying a data module's tables and lists, or a module's large arrays."""
-    datamodule = datamodule_of(trainer)
-    for value in vars(datamodule).values() if datamodule is not None else ():
+    for value in vars(trainer.datamodule).values() if trainer.datamodule is not None else ():
         is_sized = hasattr(type(value), "__len__") and getattr(value, "ndim", 1) > 0
         if is_sized and not hasattr(value, "dataset") and len(value) > BULK:
             forker.substitute(value, value)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torchstab.callbacks.lightning.internals import Internals, Method, Part
 from torchstab.isolation.patches import Patches
@@ -35,9 +34,9 @@ def sigterm_agreed(internals: Internals, patches: Patches) -> Iterator[None]:
         if handle_together():
             check()  # It raises.
 
-    def before_end(end: Method) -> Any:
+    def before_end(end: Method) -> None:
         handle_together()
-        return end()
+        end()
 
     with DeferredSignals([signal.SIGTERM]) as deferred:
         internals.wrap(Part.CHECK_SIGTERM, before_batch, patches)

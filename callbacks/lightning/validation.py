@@ -4,26 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from enum import Enum, auto
 from typing import Any
 
 from torchstab.callbacks.lightning.internals import Method, Part
 from torchstab.callbacks.lightning.namespaces import overridden_hooks
 from torchstab.callbacks.lightning.original import LightningRun
-from torchstab.callbacks.lightning.phases import TrainerWork
-from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
+from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer, TrainerWork
 from torchstab.isolation.copying import copy_batch
-from torchstab.isolation.fingerprint import Fingerprint, changes
-from torchstab.isolation.patches import Patches
-from torchstab.shadows.lockstep import Lockstep
+from torchstab.isolation.fingerprint import changes
 
-
-class _EffectOnTraining(Enum):
-    """Whether validation has been seen to change anything that training depends on."""
-
-    UNKNOWN = auto()
-    SOME = auto()
-    NONE = auto()
+_InPhase = Callable[[TrainerWork, Part], AbstractContextManager[object]]
 
 
 class ValidationMirror:
@@ -33,46 +23,35 @@ class ValidationMirror:
     was, and they run no hook, callback or scheduler that could read its results.
     """
 
-    def __init__(
-        self,
-        run: LightningRun,
-        lockstep: Lockstep,
-        in_phase: Callable[[TrainerWork, Part], AbstractContextManager[object]],
-    ) -> None:
-        self._run = run
-        self._internals = run.internals
-        self._lockstep = lockstep
-        self._in_phase = in_phase
+    def __init__(self, run: LightningRun, in_phase: _InPhase) -> None:
+        self._run, self._internals, self._in_phase = run, run.internals, in_phase
         has_plateau = any(config.reduce_on_plateau for config in run.trainer.lr_scheduler_configs)
-        is_read = has_plateau or overridden_hooks(run.model, "on_train", "on_validation")
-        self._effect = _EffectOnTraining.SOME if is_read else _EffectOnTraining.UNKNOWN
-
-    def follow(self, patches: Patches) -> None:
-        """Patch the validation loop."""
-        self._internals.wrap(Part.VALIDATION_START, self._start, patches)
-        self._internals.wrap(Part.VALIDATION_BATCH, self._batch, patches)
-        self._internals.wrap(Part.VALIDATION_OUTPUTS, self._store, patches)
-        self._internals.wrap(Part.VALIDATION_END, self._end, patches)
+        has_hooks = bool(overridden_hooks(run.model, "on_train", "on_validation"))
+        self._affects_training = has_plateau or has_hooks
+        self._has_validated = self._is_skipped = False
+        run.internals.wrap(Part.VALIDATION_START, self._start, run.patches)
+        run.internals.wrap(Part.VALIDATION_BATCH, self._batch, run.patches)
+        run.internals.wrap(Part.VALIDATION_OUTPUTS, self._store, run.patches)
+        run.internals.wrap(Part.VALIDATION_END, self._end, run.patches)
 
     def _start(self, on_run_start: Method) -> None:
-        if self._run.mirrored:
-            self._effect = _EffectOnTraining.SOME
-        if self._effect is not _EffectOnTraining.SOME:
-            self._before = self._fingerprint(), self._run.surroundings.mark()
+        self._affects_training |= bool(self._run.mirrored)
+        self._is_skipped = self._has_validated and not self._affects_training
+        if not self._affects_training:
+            self._before = self._run.state.fingerprint(metrics=True), self._run.surroundings.mark()
         frees_gradients = not self._internals.is_accumulating
-        progress = self._internals.validation_progress
 
         def work(_: object, shadow: ShadowTrainer) -> None:
             if frees_gradients:
                 shadow.model.on_validation_model_zero_grad()
-            if self._effect is not _EffectOnTraining.NONE:
-                shadow.internals.start_validation(progress)
+            if not self._is_skipped:
+                shadow.internals.start_validation(self._internals)
 
         with self._in_phase(work, Part.VALIDATION_START):
             on_run_start()
 
     def _batch(self, evaluation_step: Method, batch: Any, *position: object) -> None:
-        if self._effect is _EffectOnTraining.NONE or not self._lockstep.awake:
+        if self._is_skipped or not self._run.lockstep.awake:
             evaluation_step(batch, *position)
             return
         pristine = copy_batch(batch)
@@ -85,7 +64,7 @@ class ValidationMirror:
 
     def _store(self, store: Method) -> None:
         def work(_: object, shadow: ShadowTrainer) -> None:
-            if self._effect is not _EffectOnTraining.NONE:
+            if not self._is_skipped:
                 shadow.internals.do(Part.VALIDATION_OUTPUTS)
 
         with self._in_phase(work, Part.VALIDATION_OUTPUTS):
@@ -93,27 +72,25 @@ class ValidationMirror:
 
     def _end(self, on_run_end: Method) -> object:
         def work(_: object, shadow: ShadowTrainer) -> None:
-            if self._effect is not _EffectOnTraining.NONE:
+            if self._is_skipped:
+                for name in logged:
+                    shadow.internals.readings.pop(name, None)
+            else:
                 shadow.internals.end_validation()
-            shadow.trainer.missed_validation = self._effect is _EffectOnTraining.NONE
-            for name in logged if shadow.trainer.missed_validation else ():
-                shadow.internals.readings.pop(name, None)
+            shadow.trainer.missed_validation = self._is_skipped
 
         logged = [name.partition(".")[2] for name in self._internals.logged_names]
         with self._in_phase(work, Part.VALIDATION_END):
             outputs = on_run_end()
-        if self._effect is not _EffectOnTraining.SOME:
+        if not self._affects_training:
             before, start = self._before
-            changed = changes(before, self._fingerprint())
+            changed = changes(before, self._run.state.fingerprint(metrics=True))
             changed += self._run.surroundings.written_since(start)
-            if changed and self._effect is _EffectOnTraining.NONE:
-                self._lockstep.notice(
+            if changed and self._is_skipped:
+                self._run.lockstep.notice(
                     changed,
                     f"Validation changed {changed[0]}, which it had not done before, so shadows "
                     f"had skipped it. Define on_validation_end on the module to make them do it.",
                 )
-            self._effect = _EffectOnTraining.SOME if changed else _EffectOnTraining.NONE
+            self._affects_training, self._has_validated = bool(changed), True
         return outputs
-
-    def _fingerprint(self) -> Fingerprint:
-        return self._run.state.fingerprint(metrics=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -15,7 +16,7 @@ from tests.callbacks.training_setups import Shrinks
 from torchstab import StabilityWarning, Swap, UnsupportedSetupError
 from torchstab.callbacks import StabilityEarlyStopping as Stopping
 from torchstab.callbacks import StabilityMonitor as Monitor
-from torchstab.callbacks.lightning.refusals import check_strategy
+from torchstab.callbacks.lightning.refusals import check_trainer
 from torchstab.errors import Problems
 
 
@@ -131,9 +132,12 @@ def test_unsupported_setups(project, message):
 
 
 def test_sharded_strategies_are_refused():
-    # Lightning builds them only on a GPU, so the check gets the strategy directly.
+    # Lightning builds them only on a GPU, so the check gets a stand-in for the trainer.
+    trainer = SimpleNamespace(
+        strategy=FSDPStrategy(), lightning_module=Net(), train_dataloader=None
+    )
     with pytest.raises(UnsupportedSetupError, match=r"FSDPStrategy.*ddp"), Problems() as problems:
-        check_strategy(FSDPStrategy(), "StabilityMonitor", problems)
+        check_trainer(trainer, "StabilityMonitor", problems)
 
 
 class ReadsTheClock(Net):

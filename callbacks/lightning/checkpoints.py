@@ -1,68 +1,50 @@
-"""The checkpoint that `best_model_path` names.
+"""What a checkpoint gives to whoever opens it: the kept model, the last step, or a shadow's own.
 
-To load, test or predict, it holds the kept model. Optimizers and shadows cannot go back to that
-step, so to `fit` it is a checkpoint of the last step: it also holds whatever was different there.
+The checkpoint that `best_model_path` names holds the kept model, to load, test or predict.
+Optimizers and shadows cannot go back to that step, so to `fit` it is a checkpoint of the last step:
+it also holds whatever was different there.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 
-from torchstab.callbacks.lightning.internals import Checkpoint, announce_checkpoint
-from torchstab.callbacks.lightning.namespaces import both
-from torchstab.callbacks.lightning.original import LightningRun
-from torchstab.errors import describe, warn
+from torchstab.callbacks.lightning.internals import Checkpoint, Internals, Method
+from torchstab.callbacks.lightning.namespaces import SAVERS
+from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.weights import same_memory
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-    from lightning.pytorch.callbacks import ModelCheckpoint
+from torchstab.shadows.group import ShadowGroup
 
 LAST_STEP = "torchstab_last_step"
 _PREFIX = "kept-"
-_SAVERS = both("callbacks.ModelCheckpoint")
 _Edit = tuple[list[Any], Any]
 """The keys that lead to an entry of a checkpoint, and its value."""
 
 
 class KeptCheckpoint:
-    """Goes into the folder of the user's `ModelCheckpoint`, and becomes its best."""
+    """Goes into the folder of the first of `savers`. Make it before the kept model is restored."""
 
-    def __init__(self, run: LightningRun, savers: list[ModelCheckpoint], step: int) -> None:
-        self._run = run
-        self._savers = savers
+    def __init__(self, internals: Internals, savers: list[ModelCheckpoint], step: int) -> None:
+        self._internals, self._savers = internals, savers
         saver = savers[0]
         stem = os.path.join(saver.dirpath or "", f"{_PREFIX}step={step + 1}")
         names = (f"{stem}{f'-v{n}' if n else ''}{saver.FILE_EXTENSION}" for n in count())
-        self._path = next(name for name in names if not saver.file_exists(name, run.trainer))
-        self._last: Checkpoint | None = None
-        if not saver.save_weights_only:
-            self._last = Forker()(run.internals.dump_checkpoint())
-
-    @classmethod
-    def before_restoring(cls, run: LightningRun, step: int) -> KeptCheckpoint | None:
-        """Note the state of the last step, if this trainer saves checkpoints at all."""
-        savers = [s for s in _savers(run.trainer) if s.save_top_k != 0 or s.save_last]
-        if not savers or run.internals.is_fast_dev_run:
-            return None
-        try:
-            return cls(run, savers, step)
-        except Exception as error:  # Whatever broke training off must not cost the restore too.
-            if not run.trainer.interrupted:
-                raise
-            warn(f"The kept model could not be saved ({describe(error)}).")
-            return None
+        self._path = next(name for name in names if not saver.file_exists(name, internals.trainer))
+        self._last = None if saver.save_weights_only else Forker()(internals.dump_checkpoint())
 
     def save(self) -> str:
         """Write the model as it stands, and return the path."""
-        trainer = self._run.trainer
+        trainer = self._internals.trainer
         # Loading a checkpoint sets `best_model_path` to the one in it, so that is set first.
         unranked = [
             s for s in self._savers if s.monitor is None and s.best_model_path != self._path
@@ -75,7 +57,7 @@ class KeptCheckpoint:
             if self._last is None:
                 trainer.save_checkpoint(self._path, weights_only=True)
             else:
-                checkpoint = self._run.internals.dump_checkpoint()
+                checkpoint = self._internals.dump_checkpoint()
                 checkpoint[LAST_STEP] = _edits(checkpoint, self._last, [])
                 trainer.strategy.save_checkpoint(checkpoint, self._path)
                 trainer.strategy.barrier()
@@ -84,7 +66,8 @@ class KeptCheckpoint:
                 saver.best_model_path, saver.last_model_path = paths
             raise
         for saver in unranked:
-            announce_checkpoint(saver, trainer)
+            for logger in trainer.loggers if trainer.is_global_zero else ():
+                logger.after_save_checkpoint(saver)  # Some loggers upload checkpoints.
         return self._path
 
 
@@ -99,14 +82,48 @@ def turn_to_last_step(checkpoint: Checkpoint) -> None:
 
 def release_best(trainer: Trainer) -> None:
     """Before another `fit`: a `ModelCheckpoint` deletes what it takes for its own best."""
-    for saver in _savers(trainer):
+    for saver in savers_of(trainer):
         if saver.monitor is None and os.path.basename(saver.best_model_path).startswith(_PREFIX):
             saver.best_model_path = "" if saver.save_last else saver.last_model_path
             saver.last_model_path = saver.last_model_path if saver.save_last else ""
 
 
-def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
-    return [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, _SAVERS)]
+def savers_of(trainer: Trainer) -> list[ModelCheckpoint]:
+    """The trainer's `ModelCheckpoint` callbacks."""
+    return [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, SAVERS)]
+
+
+def save_checkpoint(
+    groups: dict[str, ShadowGroup],
+    save: Method,
+    checkpoint: Checkpoint,
+    filepath: str | os.PathLike[str],
+    *args: object,
+    **kwargs: object,
+) -> None:
+    """Call the strategy's `save`. A shadow that opens the file will find its own state in it.
+
+    `groups` are by their callbacks' `state_key`.
+    """
+    save(checkpoint, filepath, *args, **kwargs)
+    path = os.fspath(filepath)
+    for key, group in groups.items() if "://" not in path else ():
+        for place, shadow in enumerate(group):
+            if shadow.sandbox is not None:
+                shadow.sandbox.disk.defer(path, partial(_extract, path, key, place))
+
+
+def _extract(path: str, key: str, place: int, own_path: str) -> None:
+    models = torch.load(path, weights_only=False)  # This very run has written it.
+    shadows: Sequence[Checkpoint] = models.get("callbacks", {}).get(key, {}).get("shadows", ())
+    if not shadows or "replica" not in shadows[place]:
+        raise UnsupportedSetupError(
+            f"Training reads {os.path.basename(path)}, which holds only the model's weights. A "
+            f"shadow needs its own: save that checkpoint without save_weights_only."
+        )
+    own = shadows[place]["replica"]
+    own["state_dict"].update({n: models["state_dict"][n] for n in shadows[place]["as_in_main"]})
+    torch.save(own, own_path)
 
 
 def _edits(now: Any, then: Any, path: list[Any]) -> list[_Edit]:
