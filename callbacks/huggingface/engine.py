@@ -13,23 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils.memory import should_reduce_batch_size
-from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.collating import complete_collator
 from torchstab.callbacks.huggingface.events import Events, users_callbacks
-from torchstab.callbacks.huggingface.feeding import take_step
-from torchstab.callbacks.huggingface.internals import LiveTrainer
-from torchstab.callbacks.huggingface.output import TrainerOutput, load_studies
-from torchstab.callbacks.huggingface.progress import is_at_epoch_end, is_last_step, progress_of
+from torchstab.callbacks.huggingface.output import TrainerOutput
 from torchstab.callbacks.huggingface.run import TrainerRun, TrainerScoring
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer
-from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.callbacks.huggingface.watching import fingerprint_of, has_own_training_code
 from torchstab.data.tap import Tap
 from torchstab.errors import UnsupportedSetupError, warn
 from torchstab.isolation.fingerprint import changes
-from torchstab.isolation.patches import Patches
 from torchstab.isolation.surroundings import Mark
 from torchstab.isolation.weights import copy_weights, load_weights
 from torchstab.shadows.guards import note_rank_question
@@ -57,32 +51,18 @@ class Engine:
     """Trains the shadows of one run. Make it just after `on_train_begin`.
 
     Args:
-        trainer: The user's trainer.
+        run: The user's. It takes the engine's patches, which the caller undoes.
         studies: What the shadows are for.
-        mirror: The kinds of callback that shadows run from the start.
-        patches: Takes the engine's patches. The caller undoes them.
-        checkpoint: The folder that the run resumes from, if any.
         trial: The search's trial, if any.
     """
 
-    def __init__(
-        self,
-        trainer: LiveTrainer,
-        studies: Sequence[Study],
-        mirror: tuple[type, ...],
-        patches: Patches,
-        checkpoint: str | None,
-        trial: object,
-    ) -> None:
-        self._trainer, self._patches = trainer, patches
-        if checkpoint is not None:
-            load_studies(studies, checkpoint)
-        run = self._run = TrainerRun(trainer, mirror, patches, is_resumed=checkpoint is not None)
+    def __init__(self, run: TrainerRun, studies: Sequence[Study], trial: object) -> None:
+        self._run = run
+        self._trainer = trainer = run.trainer
         self._output = TrainerOutput(run, Path(internals.output_dir(trainer, trial)))
-        scoring = TrainerScoring(run)
-        self._session = Session(studies, run, run, scoring, self._output)
+        self._session = Session(studies, run, run, TrainerScoring(run), self._output)
         self._lockstep = self._session.lockstep
-        self._events = run.events = Events(trainer, self._lockstep, mirror)
+        self._events = run.events = Events(trainer, self._lockstep, run.mirror)
         self._mirroring = self._events.mirroring
         self._phase: Phase | None = None
         self._step = _Step.NONE
@@ -93,10 +73,10 @@ class Engine:
 
     def start(self, span: HookSpan) -> None:
         """Tap the loader, patch the loop, and wake the shadows. `span` is of `on_train_begin`."""
-        trainer, wrap = self._trainer, self._patches.wrap
+        trainer, wrap = self._trainer, self._run.patches.wrap
         loader = trainer.callback_handler.train_dataloader
         assert loader is not None
-        complete_collator(trainer, loader, self._patches)
+        complete_collator(trainer, loader, self._run.patches)
         self._tap = self._session.tap(loader)
         wrap(trainer.callback_handler, "call_event", self._call_event)
         wrap(trainer, internals.EPOCH, self._epoch)
@@ -108,25 +88,22 @@ class Engine:
         wrap(trainer, internals.LOAD_BEST, self._load_best)
         for question in internals.RANK_QUESTIONS:
             wrap(trainer, question, _ask_rank)
-        self._session.start(progress_of(trainer, Stage.STEP))
+        self._session.start(self._run.progress(Stage.STEP))
         self._lockstep.redo(span, lambda shadow: ShadowTrainer.of(shadow).begin_training())
 
     def close(self, error: BaseException | None = None) -> None:
         """Stop the tapped workers, and let the studies conclude."""
         tap, self._tap = self._tap, None
-        if tap is not None:
-            tap.remove()
-            self._session.close(error, in_step=self._step is not _Step.TAKEN)
-            if (
-                self._first_weights
-                and isinstance(error, Exception)
-                and should_reduce_batch_size(error)
-            ):
-                # A shadow runs out of memory after the model's step. The next try starts afresh.
-                load_weights(self._run.model, self._first_weights)
-                for optimizer in self._run.optimizers:
-                    optimizer.state.clear()
-                self._session.forget()
+        if tap is None:
+            return
+        tap.remove()
+        self._session.close(error, in_step=self._step is not _Step.TAKEN)
+        if self._first_weights and isinstance(error, Exception) and should_reduce_batch_size(error):
+            # A shadow runs out of memory after the model's step. The next try starts afresh.
+            load_weights(self._run.model, self._first_weights)
+            for optimizer in self._run.optimizers:
+                optimizer.state.clear()
+            self._session.forget()
 
     def point_to_kept(self) -> None:
         """Make the kept model the trainer's best, unless the user named a metric for that."""
@@ -149,26 +126,18 @@ class Engine:
         self._catch_up()
         fetched = [(batch, self._tap.variants(batch)) for batch in islice(batches, count)]
         if fetched:
-            self._session.before_update(is_last_step(self._trainer))
+            self._session.before_update(self._run.is_last_step())
             step = [self._lockstep.meet(batch, own, _train_on) for batch, own in fetched]
-            self._phase = Phase(self._lockstep, lambda s: take_step(s, ShadowTrainer.of(s), step))
+            self._phase = Phase(self._lockstep, lambda s: ShadowTrainer.of(s).follow_step(s, step))
             self._phase.mark()
             self._step = _Step.BEGUN
         return get_batch_samples(chain((batch for batch, _ in fetched), batches), count, device)
 
-    def _call_event(
-        self,
-        _: Method,
-        event: str,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **more: Any,
-    ) -> TrainerControl:
+    def _call_event(self, _: Method, event: str, *args: Any, **more: Any) -> Any:
         if event == "on_train_end":  # Any earlier, and `save_total_limit` would delete the last.
             self.point_to_kept()
         if event not in _BETWEEN_STEPS or self._events.depth:
-            control = self._events.call(event, args, state, control, **more)
+            control = self._events.call(event, *args, **more)
             if event == "on_pre_optimizer_step":
                 self._step = _Step.TAKEN
             elif event == "on_train_end" and self._session.final_weights.are_other:
@@ -181,11 +150,11 @@ class Engine:
                 f"compute_loss, and leave the loop to the Trainer."
             )
         self._begin(lambda shadow: ShadowTrainer.of(shadow).call(event), event)
-        self._trainer.control = self._events.call(event, args, state, control, **more)
+        self._trainer.control = self._events.call(event, *args, **more)
         self._catch_up(is_needed=bool(self._mirroring.mirrored))
         self._is_logged |= self._trainer.control.should_log
         # The readings of an epoch's last step wait for whatever callbacks do at its end.
-        if event == "on_step_end" and not is_at_epoch_end(self._trainer):
+        if event == "on_step_end" and not self._run.is_at_epoch_end():
             self._read(Stage.STEP)
         elif event == "on_epoch_end":
             self._read(Stage.EPOCH)
@@ -214,11 +183,11 @@ class Engine:
         trainer = self._trainer
         if not self._events.depth and self._step is _Step.NONE:
             self._catch_up()
-            if is_at_epoch_end(trainer):  # A resumed run would never take this check.
+            if self._run.is_at_epoch_end():  # A resumed run would never take this check.
                 self._read(Stage.EPOCH)
             is_best = trainer.state.best_global_step == trainer.state.global_step
             if is_best and trainer.args.load_best_model_at_end:
-                self._session.note_best(progress_of(trainer, Stage.STEP))
+                self._session.note_best(self._run.progress(Stage.STEP))
         self._lockstep.agree()
         if trainer.args.should_save and not trainer.args.save_only_model and self._tap is not None:
             self._output.save_studies(self._session.studies, self._step is not _Step.TAKEN)
@@ -227,7 +196,7 @@ class Engine:
     def _end(self, finalize: Method, *args: Any, **kwargs: Any) -> Any:
         """Hand over the kept model before anything logs, saves or uploads it."""
         self._catch_up()
-        self._session.end_training(progress_of(self._trainer, Stage.TRAINING), self._best_step())
+        self._session.end_training(self._run.progress(Stage.TRAINING), self._best_step())
         self.close()
         self._trainer.accelerator.wait_for_everyone()
         return finalize(*args, **kwargs)
@@ -254,7 +223,7 @@ class Engine:
         hooks = [getattr(each, event) for each in users_callbacks(self._trainer)] if event else []
         is_frequent = event in ("on_step_end", "on_log")
         may_act = bool(self._mirroring.mirrored) or not is_frequent
-        has_hooks = may_act and not all(map(is_built_in, hooks))
+        has_hooks = may_act and not all(map(internals.is_built_in, hooks))
         self._lockstep.begin(has_hooks, is_frequent)
         self._phase = Phase(self._lockstep, work)
         self._phase.mark()
@@ -274,7 +243,7 @@ class Engine:
         is_logged, self._is_logged = self._is_logged and step > self._logged_step, False
         if is_logged:
             self._logged_step = step
-        self._session.read(progress_of(self._trainer, stage, is_logged))
+        self._session.read(self._run.progress(stage, is_logged))
         if not self._lockstep.is_on_trial:
             self._first_weights = None
 

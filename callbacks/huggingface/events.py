@@ -11,8 +11,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
-from torchstab.callbacks.huggingface.internals import OPAQUE, LiveTrainer
-from torchstab.callbacks.huggingface.support import is_built_in
+from torchstab.callbacks.huggingface.internals import OPAQUE, LiveTrainer, is_built_in
 from torchstab.callbacks.huggingface.watching import fingerprint_of
 from torchstab.isolation.fingerprint import changes
 from torchstab.isolation.randomness import RandomState
@@ -115,11 +114,7 @@ class Events:
 
 def users_callbacks(trainer: LiveTrainer) -> list[TrainerCallback]:
     """The trainer's callbacks, but for transformers' own, which never change training."""
-    return [
-        callback
-        for callback in trainer.callback_handler.callbacks
-        if not is_built_in(type(callback))
-    ]
+    return [each for each in trainer.callback_handler.callbacks if not is_built_in(type(each))]
 
 
 def call_idly(trainer: LiveTrainer, callback: TrainerCallback, event: str) -> None:

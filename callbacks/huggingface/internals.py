@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import TrainerMemoryTracker
+
+from torchstab.isolation.copying import Forker
 
 RUN = "_inner_training_loop"
 """One whole run: each `train`, each trial of a search, each try at a batch size."""
@@ -70,6 +71,11 @@ class StepLog:
         )
 
 
+def is_built_in(code: object) -> bool:
+    """Whether a class or a function is transformers' own."""
+    return (getattr(code, "__module__", None) or "").startswith("transformers.")
+
+
 def train_on(trainer: Trainer, batches: list[Any]) -> None:
     """One optimizer step, as an epoch that has only these batches."""
     getattr(trainer, EPOCH)(
@@ -120,14 +126,22 @@ def count_items(trainer: Trainer, batch: Any) -> Any:
     return trainer._get_num_items_in_batch([batch], trainer.args.device)
 
 
-def wrapped_loaders(trainer: Trainer) -> list[object]:
-    """accelerate's wrappers of the loaders that it has prepared."""
-    loaders = trainer.accelerator._dataloaders
-    return [loader for loader in loaders if issubclass(type(loader), DataLoaderAdapter)]
-
-
-def stand_ins(trainer: Trainer) -> Iterator[tuple[object, object]]:
-    """Private parts of a trainer, each with what a copy has in its place."""
-    yield trainer._memory_tracker, TrainerMemoryTracker(skip_memory_metrics=True)
-    trial = getattr(trainer, "_trial", None)
-    yield trial, trial
+def exclude_from(trainer: Trainer, forker: Forker) -> None:
+    """Tell `forker` which parts of the trainer to share, and which to replace."""
+    accelerator, wrappers = trainer.accelerator, optimizer_layers(trainer)[:-1]
+    for shared in (
+        *(trainer.train_dataset, trainer.eval_dataset, trainer.data_collator),
+        *(trainer.processing_class, trainer.model_init),
+        *(vars(trainer).get(RUN), getattr(trainer, "_trial", None)),
+        # Each of these is a view of a state that accelerate keeps once for the whole process.
+        *(accelerator.state, accelerator.gradient_state, trainer.args.distributed_state),
+        *(state for each in wrappers for state in (each.accelerator_state, each.gradient_state)),
+    ):
+        forker.substitute(shared, shared)
+    forker.substitute(trainer._memory_tracker, TrainerMemoryTracker(skip_memory_metrics=True))
+    forker.substitute(trainer.callback_handler.callbacks, [])
+    forker.substitute(vars(trainer.callback_handler).get("call_event"), None)
+    for loader in accelerator._dataloaders:
+        if issubclass(type(loader), DataLoaderAdapter):
+            forker.by_attributes(loader)  # Its constructor reads packages' metadata from the disk.
+    forker.by_attributes(accelerator)  # Its own `__deepcopy__` returns the original.

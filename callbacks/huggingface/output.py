@@ -10,14 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    PrinterCallback,
-    ProgressCallback,
-    Trainer,
-    TrainerControl,
-    TrainerState,
-    TrainingArguments,
-)
+from transformers import PrinterCallback, ProgressCallback, Trainer
 from transformers.integrations import TensorBoardCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, SaveStrategy
 
@@ -83,18 +76,18 @@ class TrainerOutput:
 
     def hand_over(self, restore: Callable[[], None], step: int) -> str | None:
         restore()
-        self.restore_again = restore
-        self.kept = (step, None)
+        self.restore_again, self.kept = restore, (step, None)
         if self.run.trainer.args.save_strategy != SaveStrategy.NO:
             # Outside the Trainer's own checkpoints, which it rotates and resumes from.
-            folder = str(self.private_dir / checkpoint_name(step))
+            folder = str(self.private_dir / f"{PREFIX_CHECKPOINT_DIR}-{step}")
             internals.save_model(self.run.trainer, folder)
             self.kept = (step, folder)
         return self.kept[1]
 
     def save_studies(self, studies: Sequence[Study], in_step: bool) -> None:
         """Put the studies' state in this step's checkpoint, or aside if that will be uploaded."""
-        args, name = self.run.trainer.args, checkpoint_name(self.run.trainer.state.global_step)
+        args = self.run.trainer.args
+        name = f"{PREFIX_CHECKPOINT_DIR}-{self.run.trainer.state.global_step}"
         for aside in self.private_dir.glob(f"{PREFIX_CHECKPOINT_DIR}-*.pt"):
             if not (self.log_dir / aside.stem).exists():  # The Trainer has rotated it away.
                 aside.unlink()
@@ -110,31 +103,19 @@ class TrainerOutput:
             cause = describe(error)
             warn(f"{path} could not be written ({cause}). Shadows will not resume from it.")
 
-    def _hand_out(
-        self,
-        _: object,
-        event: str,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        logs: Any,
-    ) -> TrainerControl:
+    def _hand_out(self, _: object, event: str, *arguments: Any, logs: Any) -> Any:
+        """Takes the place of the callback handler's `call_event`, for a row of readings."""
+        _, state, control = arguments
         shown = {tag: value for tag, value in logs.items() if tag in tags.ON_PROGRESS_BAR}
         for callback in self.run.trainer.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):  # It would put "train/" before each tag.
                 for tag in filter(tags.is_ours, logs if callback.tb_writer else ()):
                     callback.tb_writer.add_scalar(tag, logs[tag], state.global_step)
             elif not isinstance(callback, PrinterCallback | ProgressCallback):
-                self.run.events.show(callback, args, state, control, logs=logs)
+                self.run.events.show(callback, *arguments, logs=logs)
             elif shown:
-                row = shown | {"epoch": state.epoch}
-                self.run.events.show(callback, args, state, control, logs=row)
+                self.run.events.show(callback, *arguments, logs=shown | {"epoch": state.epoch})
         return control
-
-
-def checkpoint_name(step: int) -> str:
-    """The name that the Trainer gives to the checkpoint of `step`."""
-    return f"{PREFIX_CHECKPOINT_DIR}-{step}"
 
 
 def load_studies(studies: Sequence[Study], folder: str | os.PathLike[str]) -> None:

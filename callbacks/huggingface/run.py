@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
 
 from torchstab.callbacks.huggingface import internals
 from torchstab.callbacks.huggingface.events import Events, call_idly
-from torchstab.callbacks.huggingface.internals import LiveTrainer
+from torchstab.callbacks.huggingface.internals import LiveTrainer, is_built_in
 from torchstab.callbacks.huggingface.shadow_trainer import ShadowTrainer, silent_copy
-from torchstab.callbacks.huggingface.support import is_built_in
 from torchstab.callbacks.huggingface.watching import state_of
 from torchstab.isolation.copying import Forker, ScoringForker
 from torchstab.isolation.patches import Patches
@@ -28,8 +29,7 @@ from torchstab.measures.losses import Scorer
 from torchstab.shadows.processes import Processes
 from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.state import TrainingState
-
-F = TypeVar("F", bound=Forker)
+from torchstab.studies.run import Progress, Stage
 
 
 class TrainerRun:
@@ -47,12 +47,11 @@ class TrainerRun:
     def __init__(
         self, trainer: LiveTrainer, mirror: tuple[type, ...], patches: Patches, is_resumed: bool
     ) -> None:
-        self.trainer = trainer
+        self.trainer, self.mirror, self.patches = trainer, mirror, patches
         self.model: nn.Module = trainer.model
         self.is_resumed = is_resumed
         self.processes = Processes(trainer.args.world_size, trainer.args.process_index)
         self.batches_per_update = trainer.args.gradient_accumulation_steps * self.processes.count
-        self._patches = patches
         devices = {parameter.device for parameter in self.model.parameters()}
         if isinstance(trainer.model_wrapped, nn.DataParallel):
             kind = trainer.args.device.type
@@ -80,17 +79,54 @@ class TrainerRun:
         return "a callback may change the updates" if self.events.mirroring.mirrored else None
 
     def fork(self, forker: Forker) -> ShadowTrainer:
-        return ShadowTrainer(self.trainer, self.without_patches(forker), self.events)
+        self.leave_out(forker)
+        return ShadowTrainer(self.trainer, forker, self.events)
 
     def copy_model(self, forker: Forker) -> nn.Module:
         forker.substitute(self.trainer, self.trainer)
         return forker(self.model)
 
-    def without_patches(self, forker: F) -> F:
-        """Tell `forker` to leave out the engine's patches."""
-        for patched in self._patches.owners:
-            forker.use_attributes(patched, self._patches.originals(patched))
-        return forker
+    def leave_out(self, forker: Forker) -> None:
+        """Keep `forker` from copying the engine's patches."""
+        for patched in self.patches.owners:
+            forker.use_attributes(patched, self.patches.originals(patched))
+
+    def progress(self, stage: Stage, is_logged: bool = False) -> Progress:
+        """Steps count as in the Trainer's logs and in its checkpoints' names: the first is 1."""
+        state = self.trainer.state
+        position = state.epoch or 0.0
+        epoch = max(math.ceil(position) - 1, 0)
+        if has_length(self.trainer.callback_handler.train_dataloader):
+            fraction = position - epoch
+        else:
+            fraction = 1.0 if stage is Stage.EPOCH else state.global_step / state.max_steps
+        return Progress(
+            step=state.global_step,
+            epoch=epoch,
+            batches=state.global_step * self.trainer.args.gradient_accumulation_steps,
+            updates=state.global_step,
+            stage=stage,
+            is_logged=is_logged,
+            epoch_fraction=fraction,
+            planned_epochs=state.max_steps / self._steps_per_epoch(),
+            may_stop=stage is not Stage.TRAINING,
+        )
+
+    def is_at_epoch_end(self) -> bool:
+        """Whether the step just taken is known to be its epoch's last."""
+        control, position = self.trainer.control, float(self.trainer.state.epoch or 0.0)
+        return position.is_integer() or control.should_epoch_stop or control.should_training_stop
+
+    def is_last_step(self) -> bool:
+        """Whether the step about to be taken is known to end an epoch, or the run."""
+        step = self.trainer.state.global_step + 1
+        return step == self.trainer.state.max_steps or step % self._steps_per_epoch() == 0
+
+    def _steps_per_epoch(self) -> int:
+        loader = self.trainer.callback_handler.train_dataloader
+        if not has_length(loader):  # A stream counts as one epoch, which `max_steps` ends.
+            return self.trainer.state.max_steps
+        return max(math.ceil(len(loader) / self.trainer.args.gradient_accumulation_steps), 1)
 
 
 @dataclass
@@ -115,7 +151,8 @@ class TrainerScoring:
         self, shadow: Shadow | None, forker: ScoringForker, for_loss: bool
     ) -> Iterator[Scorer]:
         own = self.run.trainer if shadow is None else ShadowTrainer.of(shadow).trainer
-        self.run.without_patches(forker).substitute(own.state.log_history, [])
+        self.run.leave_out(forker)
+        forker.substitute(own.state.log_history, [])
         if own.model_wrapped is not own.model:
             forker.substitute(own.model_wrapped, None)
         trainer = silent_copy(own, forker)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
+import accelerate.optimizer
 from accelerate import DistributedDataParallelKwargs
+from accelerate.utils import is_lomo_available
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerControl, TrainerState, TrainingArguments
@@ -21,15 +24,19 @@ from torchstab.callbacks.huggingface.events import (
     call_one,
     users_callbacks,
 )
-from torchstab.callbacks.huggingface.internals import LiveTrainer
-from torchstab.callbacks.huggingface.support import is_built_in
+from torchstab.callbacks.huggingface.internals import LiveTrainer, is_built_in
 from torchstab.callbacks.huggingface.watching import state_of
 from torchstab.errors import plain
 from torchstab.isolation.copying import Forker
+from torchstab.isolation.patches import Patches
 from torchstab.isolation.weights import load_weights
 from torchstab.shadows.guards import note_rank_question
 from torchstab.shadows.shadow import Shadow
 from torchstab.shadows.state import TrainingState
+from torchstab.shadows.versions import Versions
+
+_has_lomo = cache(is_lomo_available)
+"""accelerate searches the disk for this package in every step of an optimizer."""
 
 
 class ShadowTrainer:
@@ -75,11 +82,26 @@ class ShadowTrainer:
         for own in self.callbacks.by_id.values():
             call_idly(self.trainer, own, "on_train_begin")
 
-    def step(self, batches: Sequence[Any]) -> None:
+    def step(self, batches: list[Any]) -> None:
         """Do one optimizer step, up to `on_step_end`."""
         self._begin(left_out=("on_step_end", "on_epoch_end"))
-        internals.train_on(self.trainer, list(batches))
+        internals.train_on(self.trainer, batches)
         self.trainer.state.epoch = self._main.state.epoch
+
+    def follow_step(self, shadow: Shadow, batches: Sequence[Versions]) -> None:
+        """Do the model's optimizer step on the versions of its `batches` that `shadow` gets."""
+        waiting, patches = iter(batches), Patches()
+
+        def weighted(training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with next(waiting).weighted(shadow):
+                return training_step(*args, **kwargs)
+
+        patches.wrap(self.trainer, "training_step", weighted)
+        patches.set(accelerate.optimizer, "is_lomo_available", _has_lomo)
+        try:
+            self.step([batch.take(shadow) for batch in batches])
+        finally:
+            patches.undo()
 
     def call(self, event: str) -> None:
         """Follow an event between two steps."""
@@ -171,15 +193,7 @@ class ShadowTrainer:
 
 def silent_copy(trainer: LiveTrainer, forker: Forker) -> LiveTrainer:
     """Copy `trainer`, less its data and its callbacks. The copy saves and reports nothing."""
-    for shared in _shared_parts(trainer):
-        forker.substitute(shared, shared)
-    for part, stand_in in internals.stand_ins(trainer):
-        forker.substitute(part, stand_in)
-    forker.substitute(trainer.callback_handler.callbacks, [])
-    forker.substitute(vars(trainer.callback_handler).get("call_event"), None)
-    for loader in internals.wrapped_loaders(trainer):
-        forker.by_attributes(loader)  # Its constructor reads packages' metadata from the disk.
-    forker.by_attributes(trainer.accelerator)  # Its own `__deepcopy__` returns the original.
+    internals.exclude_from(trainer, forker)
     new = forker(trainer)
     vars(new.callback_handler).pop("call_event", None)
     for name in ("save_model", "save_state", "push_to_hub", internals.SAVE):
@@ -187,16 +201,6 @@ def silent_copy(trainer: LiveTrainer, forker: Forker) -> LiveTrainer:
     for name in internals.RANK_QUESTIONS:  # Code that writes is expected to ask one of them.
         setattr(new, name, _is_never_first)
     return new
-
-
-def _shared_parts(trainer: LiveTrainer) -> Iterable[object]:
-    yield from (trainer.train_dataset, trainer.eval_dataset, trainer.data_collator)
-    yield from (trainer.processing_class, trainer.model_init, vars(trainer).get(internals.RUN))
-    # Each of these is a view of a state that accelerate keeps once for the whole process.
-    yield from (trainer.accelerator.state, trainer.accelerator.gradient_state)
-    yield trainer.args.distributed_state
-    for wrapper in internals.optimizer_layers(trainer)[:-1]:
-        yield from (wrapper.accelerator_state, wrapper.gradient_state)
 
 
 def _wrap_like(

@@ -7,8 +7,7 @@ from functools import cache
 from torch import nn
 
 from torchstab.callbacks.huggingface import internals
-from torchstab.callbacks.huggingface.internals import LiveTrainer
-from torchstab.callbacks.huggingface.support import is_built_in
+from torchstab.callbacks.huggingface.internals import LiveTrainer, is_built_in
 from torchstab.isolation.code import is_framework
 from torchstab.isolation.fingerprint import Fingerprint
 from torchstab.shadows.mirroring import memory_of
