@@ -56,17 +56,6 @@ class Objects:
         return [item for item in self.items if isinstance(item, Optimizer)]
 
     @property
-    def averages(self) -> list[AveragedModel]:
-        """The running averages of the whole model that have been updated."""
-        return [
-            item
-            for item in self.items[1:]
-            if isinstance(item, AveragedModel)
-            and type(item.module) is type(self.model)
-            and item.n_averaged > 0
-        ]
-
-    @property
     def state(self) -> TrainingState:
         """The parts that training depends on."""
         return TrainingState(self.model, self.optimizers)
@@ -89,59 +78,42 @@ class Objects:
         self.items = self.items[:1]
 
 
-@dataclass
-class LoopRun:
-    """The user's objects: see `Original` and `Optimization`."""
+@dataclass(kw_only=True)
+class LoopRun(Objects):
+    """The user's own objects and loss function: see `Original`, `Optimization` and `Scoring`."""
 
-    objects: Objects
+    loss: Callable[[Any, Any], Tensor] | None
     surroundings: Surroundings
     is_resumed: bool
     batches_per_update: int
-    processes: Processes = field(default_factory=Processes)
-    bound_obstacle: str | None = None
-
-    @property
-    def model(self) -> nn.Module:
-        return self.objects.model
-
-    @property
-    def state(self) -> TrainingState:
-        return self.objects.state
-
-    @property
-    def optimizers(self) -> Sequence[Optimizer]:
-        return self.objects.optimizers
+    placement: Placement = field(default_factory=Placement)
+    processes = Processes()
+    bound_obstacle = None
+    loss_advice = (
+        "Pass loss=, a function of the model and a batch that returns each example's loss."
+    )
 
     @property
     def schedulers(self) -> Sequence[LRScheduler]:
-        return [item for item in self.objects.items if isinstance(item, LRScheduler)]
+        return [item for item in self.items if isinstance(item, LRScheduler)]
 
     def fork(self, forker: Forker) -> Objects:
-        return Objects(forker(self.objects.items), forker.weakly_held)
+        return Objects(forker(self.items), forker.weakly_held)
 
     def copy_model(self, forker: Forker) -> nn.Module:
         return forker(self.model)
 
-
-@dataclass
-class LoopScoring:
-    """The user's loss function: see `Scoring`."""
-
-    loss: Callable[[Any, Any], Tensor] | None
-    run: LoopRun
-    placement: Placement
-    loss_advice: str = (
-        "Pass loss=, a function of the model and a batch that returns each example's loss."
-    )
-
     def averagers(self, shadow: Shadow | None) -> Sequence[AveragedModel]:
-        return (self.run.objects if shadow is None else Objects.of(shadow)).averages[:1]
+        """The first running average of the whole model that has been updated."""
+        model, *others = (self if shadow is None else Objects.of(shadow)).items
+        averages = [item for item in others if isinstance(item, AveragedModel)]
+        return [a for a in averages if type(a.module) is type(model) and a.n_averaged > 0][:1]
 
     @contextmanager
     def copy(
         self, shadow: Shadow | None, forker: ScoringForker, for_loss: bool
     ) -> Iterator[Scorer]:
-        model = forker((shadow or self.run).model)
+        model = forker((shadow or self).model)
         for average in self.averagers(shadow):
             load_weights(model, average.module.state_dict())
         if self.loss is None and for_loss:
@@ -152,7 +124,7 @@ class LoopScoring:
             return self.loss(model, batch)
 
         def attempt(batch: Any) -> None:
-            with self.run.surroundings.streams.preserved():
+            with self.surroundings.streams.preserved():
                 loss(batch)
 
         device = next(model.parameters()).device

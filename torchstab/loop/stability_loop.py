@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar
 
@@ -11,15 +12,13 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from torchstab.data.loaders import dataset_of
-from torchstab.data.variants import Variant
 from torchstab.errors import Problems, require_count
 from torchstab.isolation.fingerprint import Fingerprint, changes
 from torchstab.isolation.surroundings import Surroundings
 from torchstab.isolation.walk import Sealed
-from torchstab.loop.adapter import LogDir, LoopOutput, LoopRun, LoopScoring, Objects
-from torchstab.loop.placement import Placement
+from torchstab.loop.adapter import LogDir, LoopOutput, LoopRun, Objects
 from torchstab.shadows.original import State
-from torchstab.shadows.phase import Phase
+from torchstab.shadows.phase import Phase, Work
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.monitor import Monitor
 from torchstab.studies.run import Progress, Stage
@@ -101,14 +100,16 @@ class StabilityLoop(Sealed):
         return self.studies[0].summary()
 
     def __enter__(self) -> Self:
-        objects = self._objects
-        devices = {parameter.device for parameter in objects.model.parameters()}
-        surroundings = Surroundings(*objects.items, self._loss, devices=devices)
-        run = LoopRun(objects, surroundings, self._is_resumed, self._accumulate)
-        self._placement = Placement()
-        scoring = LoopScoring(self._loss, run, self._placement)
-        self._output = LoopOutput(self._output.logdir)
-        session = Session(self.studies, run, run, scoring, self._output)
+        items, devices = self._objects.items, {p.device for p in self._objects.model.parameters()}
+        run = LoopRun(
+            items,
+            loss=self._loss,
+            surroundings=Surroundings(*items, self._loss, devices=devices),
+            is_resumed=self._is_resumed,
+            batches_per_update=self._accumulate,
+        )
+        self._placement, self._output = run.placement, LoopOutput(self._output.logdir)
+        session = Session(self.studies, run, run, run, self._output)
         self._tap = session.tap(self._loader, ahead=self._accumulate + 8)
         self._session = session
         try:
@@ -140,33 +141,47 @@ class StabilityLoop(Sealed):
         Returns:
             What `function` returned for your model.
         """
-        self._running()
+        session, counts = self._running(), self._counts
         self._placement.note_step(batch)
         variants = self._tap.variants(batch)
-        with self._tap.paused():
-            return self._step(function, batch, variants)
+
+        def train(shadow: Shadow, own: Any) -> None:
+            function(*Objects.of(shadow).items, own)
+
+        with self._one_call():
+            counts.batches += 1
+            counts.batches_in_epoch += 1
+            is_last = counts.batches_in_epoch == self._batches_per_epoch()
+            updates = is_last or counts.batches_in_epoch % self._accumulate == 0
+            if updates:
+                session.before_update(is_last)
+            session.lockstep.original.surroundings.include(function)
+            versions = session.lockstep.meet(batch, variants, train)
+            with self._followed_by(lambda shadow: train(shadow, versions.take(shadow))):
+                result = function(*self._objects.items, batch)
+            counts.updates += updates
+            # The last step's readings wait for `end_epoch`, after whatever is applied before it.
+            if updates and not is_last:
+                session.read(self._progress())
+        return result
 
     def apply(self, function: Callable[..., T]) -> T:
         """Call `function(model, *objects)` for your model, then for each shadow.
 
         Use it for what changes training between steps, such as an epoch's scheduler step.
         """
-        self._notice_outside_changes()
-        with self._tap.paused():
-            lockstep = self._running().lockstep
+        lockstep = self._running().lockstep
+        with self._one_call():
             lockstep.original.surroundings.include(function)
             lockstep.begin(has_hooks=True, is_frequent=not self._is_seldom(function))
-            result = self._everywhere(function, (), lambda _: ())
-        self._left_as = self._fingerprint()
-        return result
+            with self._followed_by(lambda shadow: function(*Objects.of(shadow).items)):
+                return function(*self._objects.items)
 
     def end_epoch(self) -> bool:
         """Take the epoch's check, and return `should_stop`."""
         session = self._running()
-        self._notice_outside_changes()
-        with self._tap.paused():
+        with self._one_call():
             session.read(self._progress(Stage.EPOCH))
-        self._left_as = self._fingerprint()
         self._counts.epoch += 1
         self._counts.batches_in_epoch = 0
         return self.should_stop
@@ -195,43 +210,22 @@ class StabilityLoop(Sealed):
             raise RuntimeError("Train inside the block: `with StabilityLoop(...) as run:`.")
         return self._session
 
-    def _step(self, function: Callable[..., T], batch: Any, variants: Mapping[int, Variant]) -> T:
-        session, counts = self._running(), self._counts
-        self._notice_outside_changes()
+    @contextmanager
+    def _one_call(self) -> Iterator[None]:
+        """The body is one call from the user's loop. Shadows miss what changes between two."""
+        with self._tap.paused():
+            self._notice_outside_changes()
+            yield
+            self._left_as = self._fingerprint()
 
-        def train(shadow: Shadow, own: Any) -> None:
-            function(*Objects.of(shadow).items, own)
-
-        counts.batches += 1
-        counts.batches_in_epoch += 1
-        is_last = counts.batches_in_epoch == self._batches_per_epoch()
-        updates = is_last or counts.batches_in_epoch % self._accumulate == 0
-        if updates:
-            session.before_update(is_last)
-        session.lockstep.original.surroundings.include(function)
-        versions = session.lockstep.meet(batch, variants, train)
-        result = self._everywhere(function, (batch,), lambda shadow: (versions.take(shadow),))
-        counts.updates += updates
-        # The last step's readings wait for `end_epoch`, after whatever is applied before it.
-        if updates and not is_last:
-            session.read(self._progress())
-        self._left_as = self._fingerprint()
-        return result
-
-    def _everywhere(
-        self,
-        function: Callable[..., T],
-        arguments: tuple[Any, ...],
-        arguments_of: Callable[[Shadow], tuple[Any, ...]],
-    ) -> T:
-        phase = self._phase = Phase(
-            self._running().lockstep, lambda s: function(*Objects.of(s).items, *arguments_of(s))
-        )
+    @contextmanager
+    def _followed_by(self, work: Work) -> Iterator[None]:
+        """The body is the model's turn. After an exception the phase stays, for `_in_step`."""
+        phase = self._phase = Phase(self._running().lockstep, work)
         phase.mark()
-        result = function(*self._objects.items, *arguments)
+        yield
         phase.complete()
         self._phase = None
-        return result
 
     @property
     def _in_step(self) -> bool:
