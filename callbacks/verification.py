@@ -6,13 +6,14 @@ import hashlib
 import pickle
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
 import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -25,21 +26,18 @@ from torchstab.data.loaders import dataset_of, source_of
 from torchstab.data.partners import MIXING_CAVEAT, mixes_examples
 from torchstab.data.streams import ExampleKey
 from torchstab.data.swapped import SubstitutingTap, swap_loader
-from torchstab.data.tap import Tap
 from torchstab.data.training import TrainingData
 from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.patches import Patches
 from torchstab.isolation.randomness import RandomState, RandomStreams
 from torchstab.shadows.shadow import Shadow
 from torchstab.studies.monitor import Monitor
-from torchstab.swaps import DataChange, Key, LeaveOut, Swap
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback, LightningModule, Trainer
+from torchstab.swaps import DataChange, LeaveOut, Swap
 
 _Trace = list[tuple[int, dict[str, bytes]]]
 _RANDOM_STATE = "the random state"
 _NOT_MET = "cannot be checked: the run met no swapped example."
+_EVERY_FOURTH = slice(1, None, 4)  # Enough examples for a few batches to meet them.
 _SHORT_RUN = {"max_epochs": 3, "limit_train_batches": 5, "limit_val_batches": 2, "devices": 1}
 _SILENT = {
     "logger": False,
@@ -112,20 +110,22 @@ def verify(
     """
     is_on_cpu = trainer_arguments.get("accelerator") == "cpu"
     streams = RandomStreams(devices=() if is_on_cpu else _accelerators())
-    options: dict[str, Any] = {"example_key": example_key, "mirror": mirror, "loader": loader}
 
     def fit(*added: Callback, draws: Sequence[RandomState] = ()) -> _Recorder:
-        trial = next((one for one in added if isinstance(one, StudyCallback)), None)
-        recorder = _Recorder(streams, trial, draws)
+        recorder = _Recorder(streams, draws)
         with streams.preserved(seed), tempfile.TemporaryDirectory() as folder:
             module, *data = build()
             is_standalone = isinstance(module, pytorch_lightning.LightningModule)
             package: Any = pytorch_lightning if is_standalone else lightning.pytorch
             settings = _SHORT_RUN | _SILENT | {"default_root_dir": folder} | trainer_arguments
-            package.Trainer(callbacks=[*callbacks(), *added, recorder], **settings).fit(
-                module, *data
-            )
+            trainer = package.Trainer(callbacks=[*callbacks(), *added, recorder], **settings)
+            trainer.fit(module, *data)
         return recorder
+
+    def trial(leaves_out: bool) -> _TrialCallback:
+        callback = _TrialCallback(example_key=example_key, mirror=mirror, loader=loader)
+        callback.study.name, callback.study.leaves_out = "verify", leaves_out
+        return callback
 
     plain = fit()
     if unrepeatable := _first_difference(plain.model, fit().model, "between two plain runs"):
@@ -134,9 +134,8 @@ def verify(
             f"CUDA pass deterministic=True."
         )
         return Verification(fault, fault, fault, no_leak=fault)
-    monitor = _SwapsCallback(**options)
     try:
-        monitored = fit(monitor)
+        monitored = fit(monitor := trial(leaves_out=False))
     except UnsupportedSetupError as refusal:
         fault = f"refused. {refusal}"
         return Verification(fault, fault, fault, no_leak=fault)
@@ -146,7 +145,7 @@ def verify(
     is_excepted = end is not None and _first_difference(swapped, separate.model, "") is not None
     interference = _first_difference(plain.model, monitored.model, "from the plain run")
     counterfactual = _first_difference(swapped[:end], separate.model[:end], "from a separate run")
-    of_fold = _check_fold(fit, partial(_FoldCallback, **options), plain, data, loader)
+    of_fold = _check_fold(fit, lambda: trial(leaves_out=True), plain, data, loader)
     return Verification(
         interference or of_fold[0],
         _first_difference(null, monitored.model, "from the model"),
@@ -158,13 +157,13 @@ def verify(
 
 def _check_fold(
     fit: Callable[..., _Recorder],
-    new_audit: Callable[[], _FoldCallback],
+    new_audit: Callable[[], _TrialCallback],
     plain: _Recorder,
     data: TrainingData,
     loader: int,
 ) -> tuple[str | None, str | None, str | None]:
     """Where A, C and F first fail for a shadow that leaves a fold out, as an audit's does."""
-    audit, fold = new_audit(), _every_fourth(data)
+    audit, fold = new_audit(), data.candidates[_EVERY_FOURTH]
     try:
         audited = fit(audit)
         # A stream is told apart by its examples, so what takes their place is of the same fold.
@@ -189,31 +188,21 @@ def _check_fold(
     )
 
 
-def _every_fourth(data: TrainingData) -> Sequence[Key]:
-    """Enough examples for a few batches to meet them."""
-    return data.candidates[1::4]
+class _Trial(Monitor):
+    """Trains the shadows that are compared. An audit would read and score the whole data set."""
 
+    leaves_out = False
 
-class _Swaps(Monitor):
     def plan(self, data: TrainingData) -> list[Shadow]:
-        """A null swap, and the swap of a block."""
-        self.data = data
-        keys, taken = data.candidates, _every_fourth(data)
+        """One fold if it `leaves_out`. Otherwise a null swap, and the swap of a block."""
+        self.data, keys, taken = data, data.candidates, data.candidates[_EVERY_FOURTH]
+        if self.leaves_out:
+            return [Shadow(LeaveOut(taken))]
         return [Shadow(Swap(keys[0], keys[0])), Shadow(Swap(taken, keys[0::4][: len(taken)]))]
 
 
-class _Fold(Monitor):
-    def plan(self, data: TrainingData) -> list[Shadow]:
-        """One fold. An audit itself would read and score the whole data set."""
-        return [Shadow(LeaveOut(_every_fourth(data)))]
-
-
-class _SwapsCallback(StudyCallback, study=_Swaps):
-    study: _Swaps
-
-
-class _FoldCallback(StudyCallback, study=_Fold):
-    pass
+class _TrialCallback(StudyCallback, study=_Trial):
+    study: _Trial
 
 
 class _OnChangedData(DualCallback):
@@ -224,18 +213,13 @@ class _OnChangedData(DualCallback):
     ) -> None:
         self._change, self._data, self._position = change, data, position
         self._keeps_size = keeps_size
-        self._patches = Patches()
-        self._taps: list[Tap] = []
+        self._patches, self._taps = Patches(), ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         def change(load_states: Callable[[], None]) -> None:
-            assert internals.loaders is not None
-            self._remove_taps()
-            loaders = internals.loaders.flattened
-            dataset, demand = (
-                dataset_of(loaders[self._position]),
-                Demand(self._keeps_size, pl_module),
-            )
+            self._taps.close()
+            loaders, demand = internals.loaders.flattened, Demand(self._keeps_size, pl_module)
+            dataset = dataset_of(loaders[self._position])
             for loader in {id(one): one for one in loaders if dataset_of(one) is dataset}.values():
                 self._apply(loader, demand)
             load_states()
@@ -245,16 +229,13 @@ class _OnChangedData(DualCallback):
 
     def _apply(self, loader: Any, demand: Demand) -> None:
         if isinstance(self._change, LeaveOut):
-            self._taps.append(SubstitutingTap(loader, [self._change], self._data, demand=demand))
+            tap = SubstitutingTap(loader, [self._change], self._data, demand=demand)
+            self._taps.callback(tap.remove)
         elif source_of(loader) not in self._patches.owners:
             swap_loader(loader, self._change, self._data, self._patches, demand)
 
-    def _remove_taps(self) -> None:
-        while self._taps:
-            self._taps.pop().remove()
-
     def teardown(self, *args: object, **kwargs: object) -> None:
-        self._remove_taps()
+        self._taps.close()
         self._patches.undo()
 
     on_exception = teardown
@@ -265,24 +246,19 @@ class _Recorder(DualCallback):
 
     Args:
         streams: The random streams to follow.
-        study: Has the shadows, if any.
         imposed: Another run's `draws`, which this one is then made to have.
 
     Attributes:
         draws: The random state at the start and the end of each batch.
     """
 
-    def __init__(
-        self, streams: RandomStreams, study: StudyCallback | None, imposed: Sequence[RandomState]
-    ) -> None:
-        self._streams, self._study, self._imposed = streams, study, imposed
+    def __init__(self, streams: RandomStreams, imposed: Sequence[RandomState]) -> None:
+        self._streams, self._imposed = streams, imposed
         self.model: _Trace = []
         self.shadows: list[_Trace] = []
         self.draws: list[RandomState] = []
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, *args: object
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
         self.on_train_batch_end()
         metrics = {
             f"the metric {name}": _digest(value)
@@ -290,8 +266,9 @@ class _Recorder(DualCallback):
             if not tags.is_ours(name)
         }
         streams = {_RANDOM_STATE: b"".join(map(_digest, self.draws[-1]))}
-        self.model.append((trainer.global_step, _weights(pl_module) | metrics | streams))
-        shadows = self._study.shadows if self._study else []
+        self.model.append((trainer.global_step, _weights(module) | metrics | streams))
+        trials = (each for each in vars(trainer)["callbacks"] if isinstance(each, _TrialCallback))
+        shadows = [shadow for trial in trials for shadow in trial.shadows]
         self.shadows = self.shadows or [[] for _ in shadows]
         for trace, shadow in zip(self.shadows, shadows, strict=True):
             trace.append((trainer.global_step, _weights(shadow)))
