@@ -12,17 +12,14 @@ import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
+from lightning.pytorch import Trainer
 
 from torchstab.callbacks.lightning.internals import spawns_afresh
 from torchstab.shadows.group import ShadowGroup
 from torchstab.shadows.original import State
 from torchstab.studies.study import Study
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _lineages: weakref.WeakValueDictionary[str, Lineage] = weakref.WeakValueDictionary()
 _Results = tuple[tuple[str, ...], State, ShadowGroup]
@@ -63,8 +60,7 @@ class _Parcel:
     """Unpickling this delivers it. No hook runs in the parent, so nothing else could."""
 
     def __init__(self, lineages: Sequence[Lineage], is_spawned: bool) -> None:
-        self.lineages = lineages
-        self.is_spawned = is_spawned
+        self.lineages, self.is_spawned = lineages, is_spawned
 
     def __reduce__(self) -> tuple[object, ...]:
         results: list[_Results] = []
@@ -83,7 +79,9 @@ class _Parcel:
 def _receive(path: str) -> None:
     results: list[_Results] = torch.load(path, map_location="cpu", weights_only=False)
     os.remove(path)
-    senders = [_lineages[addresses[0]] for addresses, *_ in results if addresses[0] in _lineages]
+    # A callback that `configure_callbacks` built in the child has no address in this process.
+    nearest = [address for addresses, *_ in results for address in addresses[:1]]
+    senders = [_lineages[address] for address in nearest if address in _lineages]
     for lineage in senders:
         lineage.has_own_results = False
     _deliver(results)

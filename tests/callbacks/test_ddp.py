@@ -3,13 +3,14 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-from tests.callbacks.projects import Project, assert_same_weights, distance
+from tests.callbacks.projects import Net, Project, assert_same_weights, distance
 from torchstab import Swap
 from torchstab.callbacks import StabilityEarlyStopping, StabilityMonitor
 
@@ -71,6 +72,19 @@ def test_ddp_spawn_brings_the_results_back():
     assert last == pytest.approx(distance(main, monitor.shadows[0]), rel=1e-5)
     assert stopping.stopped_epoch == stopping.best_epoch + 1
     assert stopping.reason in monitor.summary()
+
+
+class BuildsItsMonitor(Net):
+    def configure_callbacks(self):
+        return StabilityMonitor()
+
+
+@pytest.mark.slow
+def test_ddp_spawn_ends_well_if_the_callback_exists_only_in_the_workers():
+    options = {"strategy": "ddp_spawn", "devices": 2, "max_epochs": 1}
+    with mock.patch.dict(os.environ):
+        trainer = Project(BuildsItsMonitor).fit(**options)
+    assert trainer.state.finished
 
 
 @pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.slow)])
