@@ -140,9 +140,8 @@ class StudyCallback(DualCallback, Sealed):
 
 
 def _group(trainer: Trainer) -> list[StudyCallback]:
-    return [
-        each for each in cast(LiveTrainer, trainer).callbacks if isinstance(each, StudyCallback)
-    ]
+    callbacks = cast(LiveTrainer, trainer).callbacks
+    return [each for each in callbacks if isinstance(each, StudyCallback)]
 
 
 def _parameters(cls: type[Any]) -> list[inspect.Parameter]:

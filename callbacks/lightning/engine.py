@@ -117,9 +117,7 @@ class Engine(Sealed):
         """A checkpoint is being saved. Return whether the shadows are in step with the model."""
         if self._lockstep.has_trouble:
             return False
-        # After an exception the other processes may be gone, and waiting for them would hang.
-        is_alone = self._trainer.interrupted and self._run.processes.count > 1
-        if not is_alone and self._fit is _Fit.TRAINING:
+        if self._fit is _Fit.TRAINING and not self._run.may_be_alone:
             if not self._is_in_step:
                 self._catch_up()
             self._lockstep.agree()
@@ -196,11 +194,9 @@ class Engine(Sealed):
                 self._lockstep.redo(self._fit_start, lambda s: ShadowTrainer.of(s).start_fit())
 
     @contextmanager
-    def _in_phase(
-        self, phase: LightningPhase, reading: Callable[[], Progress | None] | None = None
-    ) -> Iterator[None]:
+    def _in_phase(self, phase: LightningPhase) -> Iterator[None]:
         """The body is the model's part. After an exception the phase stays, for `catch_up`."""
-        self._phase, self._reading, self._batches_at_phase_start = phase, reading, None
+        self._phase, self._reading, self._batches_at_phase_start = phase, None, None
         yield
         phase.complete()
         self._phase = self._batches_at_phase_start = None
@@ -208,20 +204,18 @@ class Engine(Sealed):
         self._read()
 
     @contextmanager
-    def _in_part(
-        self, work: TrainerWork, part: Part, reading: Callable[[], Progress | None] | None = None
-    ) -> Iterator[None]:
+    def _in_part(self, part: Part, work: TrainerWork | None = None) -> Iterator[None]:
+        """The body is the model's `part`, which is no batch. By default shadows do the same."""
         owners, hooks = (self._run.model, *self._run.watched.copied), _HOOKS.get(part, ())
         reloads = part is Part.EPOCH_START and self._trainer.reload_dataloaders_every_n_epochs
         self._lockstep.begin(bool(reloads) or any(overridden_hooks(o, *hooks) for o in owners))
-        with self._in_phase(phase := LightningPhase(self._lockstep, work), reading):
+        phase = LightningPhase(self._lockstep, work or (lambda _, own: own.internals.do(part)))
+        with self._in_phase(phase):
             phase.mark()
             yield
 
-    def _plain_phase(
-        self, part: Part, method: Method, reading: Callable[[], Progress | None] | None = None
-    ) -> None:
-        with self._in_part(lambda _, shadow: shadow.internals.do(part), part, reading):
+    def _plain_phase(self, part: Part, method: Method) -> None:
+        with self._in_part(part):
             method()
 
     def _train_start(self, on_run_start: Method) -> None:
@@ -274,7 +268,7 @@ class Engine(Sealed):
         configs = self._trainer.lr_scheduler_configs
         if any(config.reduce_on_plateau and config.interval == "step" for config in configs):
             phase = LightningPhase(
-                self._lockstep, lambda _, s: s.internals.do(Part.AFTER_BATCH, None)
+                self._lockstep, lambda _, own: own.internals.do(Part.AFTER_BATCH, None)
             )
             phase.mark()
             phase.complete()
@@ -284,7 +278,9 @@ class Engine(Sealed):
     def _epoch_end(self, on_advance_end: Method) -> None:
         progress = self._run.progress(Stage.EPOCH, is_counted=True)
         is_new = self._session.is_due(progress) or self._run.check_waits_for_epoch_end()
-        self._plain_phase(Part.EPOCH_END, on_advance_end, lambda: progress if is_new else None)
+        with self._in_part(Part.EPOCH_END):
+            self._reading = (lambda: progress) if is_new else None
+            on_advance_end()
 
     def _train_end(self, on_run_end: Method) -> None:
         self._session.end_training(self._run.progress(Stage.TRAINING, is_counted=True))

@@ -27,12 +27,8 @@ from torchstab.isolation.walk import reachable
 from torchstab.shadows.lockstep import Lockstep
 from torchstab.shadows.mirroring import CallbackCopies, Mirroring
 
-STOCHASTIC_AVERAGING = both("callbacks.StochasticWeightAveraging")
-AVERAGING: tuple[type, ...] = (
-    UseSolution,
-    *both("callbacks.WeightAveraging"),
-    *STOCHASTIC_AVERAGING,
-)
+SWA = both("callbacks.StochasticWeightAveraging")
+AVERAGING: tuple[type, ...] = (UseSolution, *SWA, *both("callbacks.WeightAveraging"))
 _CHANGE_TRAINING = AVERAGING + both(
     "callbacks.BaseFinetuning", "callbacks.GradientAccumulationScheduler", "callbacks.ModelPruning"
 )

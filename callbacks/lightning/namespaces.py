@@ -9,16 +9,10 @@ import pytorch_lightning
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as DualCallback
-    from lightning.pytorch.callbacks import Checkpoint as DualCheckpoint
 else:
 
     class DualCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
         """A callback that either package's Trainer and LightningCLI accept."""
-
-    class DualCheckpoint(
-        lightning.pytorch.callbacks.Checkpoint, pytorch_lightning.callbacks.Checkpoint
-    ):
-        """A callback that either package's Trainer calls when it calls `ModelCheckpoint`."""
 
 
 def both(*paths: str) -> tuple[type[Any], ...]:

@@ -70,6 +70,11 @@ class LightningRun:
         # A Tuner also loads a checkpoint: the one that it saved before its trials.
         return self.trainer.ckpt_path is not None and self.internals.batches_done > 0
 
+    @property
+    def may_be_alone(self) -> bool:
+        """After an exception the other processes may be gone, and waiting for them would hang."""
+        return self.trainer.interrupted and self.processes.count > 1
+
     def fork(self, forker: Forker) -> ShadowTrainer:
         self.leave_out(forker)
         return ShadowTrainer(self.internals, forker, self.patches, self.watched)

@@ -60,9 +60,7 @@ class LightningOutput:
     def hand_over(self, restore: Callable[[], None], step: int) -> str | None:
         trainer, self._checkpoint = self._trainer, None
         savers = [saver for saver in savers_of(trainer) if saver.save_top_k != 0 or saver.save_last]
-        # After an exception the other processes may be gone, and saving would wait for them.
-        is_alone = trainer.interrupted and self._run.processes.count > 1
-        if savers and not (is_alone or trainer.fast_dev_run):
+        if savers and not (trainer.fast_dev_run or self._run.may_be_alone):
             try:
                 self._checkpoint = KeptCheckpoint(self._run.internals, savers, step)
             except Exception as error:  # What broke training off must not cost the restore too.

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim.swa_utils import update_bn
 
 from torchstab.callbacks.lightning.internals import LiveTrainer, Method, average_in, do_nothing
-from torchstab.callbacks.lightning.mirroring import AVERAGING, STOCHASTIC_AVERAGING
+from torchstab.callbacks.lightning.mirroring import AVERAGING, SWA
 from torchstab.callbacks.lightning.namespaces import MODULES, both, overridden_hooks
 from torchstab.callbacks.lightning.original import LightningRun
 from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer
@@ -84,7 +84,7 @@ class LightningScoring:
         module, trainer = copy.module, copy.trainer
         if isinstance(callback, UseSolution):
             hold_solutions(trainer)
-        elif not isinstance(callback, STOCHASTIC_AVERAGING):
+        elif not isinstance(callback, SWA):
             for hook in _LAST_HOOKS:
                 getattr(forker(callback), hook)(trainer, module)
         elif (average := average_in(callback)) is not None:

@@ -13,7 +13,7 @@ from lightning.pytorch import Callback
 from torchstab import tags
 from torchstab.callbacks.lightning.internals import Internals, log_quickly
 from torchstab.callbacks.lightning.mirroring import WatchedCallbacks
-from torchstab.callbacks.lightning.namespaces import DualCheckpoint, both
+from torchstab.callbacks.lightning.namespaces import CHECKPOINTS, both
 from torchstab.callbacks.lightning.stand_ins import off_rank_zero, share_bulk, silence
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.patches import Patches
@@ -139,7 +139,7 @@ class ShadowTrainer:
         self.trainer.callbacks = [*self._watched.callbacks_for(self._copies), self._pause]
 
 
-class _Pause(DualCheckpoint):
+class _Pause(*CHECKPOINTS):  # type: ignore[misc]
     """Called where `ModelCheckpoint` is. The first time, it leaves the greenlet `inside`."""
 
     inside: greenlet | None = None

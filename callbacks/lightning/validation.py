@@ -13,7 +13,7 @@ from torchstab.callbacks.lightning.shadow_trainer import ShadowTrainer, TrainerW
 from torchstab.isolation.copying import copy_batch
 from torchstab.isolation.fingerprint import changes
 
-_InPhase = Callable[[TrainerWork, Part], AbstractContextManager[object]]
+_InPhase = Callable[[Part, TrainerWork], AbstractContextManager[object]]
 
 
 class ValidationMirror:
@@ -47,7 +47,7 @@ class ValidationMirror:
             if not self._is_skipped:
                 shadow.internals.start_validation(self._internals)
 
-        with self._in_phase(work, Part.VALIDATION_START):
+        with self._in_phase(Part.VALIDATION_START, work):
             on_run_start()
 
     def _batch(self, evaluation_step: Method, batch: Any, *position: object) -> None:
@@ -59,7 +59,7 @@ class ValidationMirror:
         def work(_: object, shadow: ShadowTrainer) -> None:
             shadow.internals.validate_batch(self._internals, copy_batch(pristine), *position)
 
-        with self._in_phase(work, Part.VALIDATION_BATCH):
+        with self._in_phase(Part.VALIDATION_BATCH, work):
             evaluation_step(batch, *position)
 
     def _store(self, store: Method) -> None:
@@ -67,7 +67,7 @@ class ValidationMirror:
             if not self._is_skipped:
                 shadow.internals.do(Part.VALIDATION_OUTPUTS)
 
-        with self._in_phase(work, Part.VALIDATION_OUTPUTS):
+        with self._in_phase(Part.VALIDATION_OUTPUTS, work):
             store()
 
     def _end(self, on_run_end: Method) -> object:
@@ -80,7 +80,7 @@ class ValidationMirror:
             shadow.trainer.missed_validation = self._is_skipped
 
         logged = [name.partition(".")[2] for name in self._internals.logged_names]
-        with self._in_phase(work, Part.VALIDATION_END):
+        with self._in_phase(Part.VALIDATION_END, work):
             outputs = on_run_end()
         if not self._affects_training:
             before, start = self._before
