@@ -35,7 +35,10 @@ _BASES = frozenset(both("Callback", "LightningModule", "LightningDataModule"))
 
 
 def overridden_hooks(instance: object, *prefixes: str) -> list[str]:
-    """The hooks, with names that begin so, that a callback, module or data module overrides."""
+    """The hooks that a callback, module or data module overrides, of those with these `prefixes`.
+
+    None, as for a fit without a data module, has no hooks.
+    """
     cls, own = type(instance), getattr(instance, "__dict__", ())
     defaults = _default_hooks(tuple(filter(_BASES.__contains__, cls.__mro__)), prefixes)
     return [hook for hook, base in defaults if getattr(cls, hook) is not base or hook in own]

@@ -180,9 +180,9 @@ def _take_plain_step(
 def call_training_step(module: LightningModule, batch: Any, index: int = 0) -> Any:
     """What `training_step` returns, in the trainer's precision, for a batch on its device."""
     step: Method = module.training_step
-    if isinstance(step, MethodType):
+    if isinstance(step, MethodType) and "training_step" not in vars(module):
         takes_index = _takes_index(step.__func__)
-    else:  # The cache would keep its module alive.
+    else:  # It belongs to this copy of the module, which the cache would keep alive.
         takes_index = _takes_index.__wrapped__(step)
     with module.trainer.precision_plugin.train_step_context():
         return step(batch, index) if takes_index else step(batch)
