@@ -17,9 +17,9 @@ _COMMANDS = {
     "reproduce": ("reproduce.command", "Rerun a paper's experiment."),
 }
 _BENCHMARKS = {
-    "stopping": ("benchmarks.stopping", "Compare the stopping rules with a validation split."),
-    "audit": ("benchmarks.audit", "Compare the audit with cleanlab and a validation split."),
-    "overhead": ("benchmarks.overhead", "Measure the time and memory that shadows cost."),
+    "stopping": ("benchmarks.quality", "Compare the stopping rules with a validation split."),
+    "audit": ("benchmarks.quality", "Compare the audit with cleanlab and a validation split."),
+    "overhead": ("benchmarks.overhead.command", "Measure the time and memory that shadows cost."),
     "optimizers": ("benchmarks.optimizers", "Time the optimizers against their peers."),
 }
 

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
 from torchstab.optim import HeavyBall
 from torchstab.recipes.datasets.fashion_mnist import CLASSES, load_fashion_mnist
+from torchstab.recipes.output import tensorboard_command
 from torchstab.recipes.progress import progress_display
-from torchstab.recipes.terminal import tensorboard_command
 
 WRONG_SHARE = 0.05
 

@@ -18,16 +18,12 @@ from rich.markdown import Markdown
 from rich.progress import track
 
 import torchstab
+from torchstab.recipes import plain_loop
+from torchstab.recipes.output import write_whole
 
-FIRST_EVALUATION_SEED = 1000
 TORCHSTAB = Path(torchstab.__file__).parent
 
 Logdir = Annotated[Path, typer.Option(help="Folder for the results.")]
-ImagesFolder = Annotated[
-    Path, typer.Option(help="Fashion-MNIST, from Debian's package or torchvision's download.")
-]
-Development = Annotated[bool, typer.Option(help="Run the tasks on which to choose defaults.")]
-Quick = Annotated[bool, typer.Option(help="Two seeds of a few tasks that need no other data.")]
 Jobs = Annotated[int, typer.Option(min=1, help="Processes, each on one core.")]
 
 Figures = dict[str, dict[str, float]]
@@ -43,19 +39,12 @@ class Trial(NamedTuple):
     run: Callable[[], Figures]
 
 
-def choose_suite(quick: bool, development: bool, seeds: int) -> tuple[str, range]:
-    """The suite's name and seeds. Evaluation has seeds on which no default was chosen."""
-    name = "quick" if quick else "development" if development else "evaluation"
-    first = FIRST_EVALUATION_SEED if name == "evaluation" else 0
-    return name, range(first, first + seeds)
-
-
 def trials_folder(folder: Path, *code: Path) -> Path:
     """A subfolder named after the shared code and the folders in `code`.
 
     No table then mixes the trials of two versions.
     """
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(plain_loop.__file__)]
     files += [file for root in code for file in sorted(root.rglob("*.py"))]
     text = b"".join(file.read_bytes() for file in files if file.name != "report.py")
     return folder / f"trials-{hashlib.sha256(text).hexdigest()[:8]}"
@@ -124,6 +113,4 @@ def _run_and_save(trial: Trial) -> None:
         figures = trial.run()
     finally:
         torch.set_num_threads(threads)
-    unfinished = trial.path.with_suffix(".part")
-    unfinished.write_text(json.dumps(figures))
-    unfinished.replace(trial.path)
+    write_whole(trial.path, lambda path: path.write_text(json.dumps(figures)))

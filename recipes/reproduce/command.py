@@ -1,11 +1,12 @@
 """The `torchstab reproduce` command."""
 
 from importlib import import_module
-from itertools import count
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from torchstab.recipes.output import new_version
 
 EXPERIMENTS = ("growth", "tradeoff", "proximal", "networks", "gap")
 
@@ -26,8 +27,7 @@ def reproduce(
     # Imported here, so that `torchstab --help` need not load torch and matplotlib.
     from torchstab.recipes.reproduce.report import Report
 
-    versions = (Path(logdir) / name / f"version_{number}" for number in count())
-    folder = next(version for version in versions if not version.exists())
+    folder = new_version(Path(logdir) / name)
     with Report(folder) as report:
         import_module(f"{__package__}.{name}").run(report, seed, quick)
     return folder

@@ -1,26 +1,12 @@
 """The papers' question, put to a network: is the faster optimizer the less stable?"""
 
-from collections.abc import Callable
-from itertools import chain, islice, repeat
-
 import numpy as np
-import torch
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import nn
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader, TensorDataset
 
-from torchstab import Audit, StabilityLoop, compare, tags
-from torchstab.recipes.reproduce.fashion import (
-    example_losses,
-    images,
-    optimizer_builder,
-    seeded,
-    step,
-)
-from torchstab.recipes.reproduce.plotting import panels, series
-from torchstab.recipes.reproduce.report import Report
+from torchstab import Audit, compare, tags
+from torchstab.recipes.reproduce.fashion import Training, images
+from torchstab.recipes.reproduce.report import Report, panels, series
 
 # One step size, as in the papers, so that momentum is faster. Large steps are the proximal
 # method's purpose.
@@ -35,35 +21,20 @@ GAP_LOW, GAP_HIGH = tags.interval(tags.AUDIT_GAP)
 def run(report: Report, seed: int, quick: bool) -> None:
     """Train with each optimizer until the training loss is the same."""
     examples, folds, goal = (BATCH, 2, 1.0) if quick else (1000, 5, 0.15)
-    data = images("train", examples)
+    epochs = MAX_STEPS * BATCH // examples
+    training = Training(_network, images("train", examples), BATCH, epochs, seed, LOOK_EVERY, goal)
     audits = {name: Audit(folds, every_n_steps=10, seed=seed) for name in RATES}
     for name in report.track(list(RATES), "Training"):
-        _train(optimizer_builder(name, RATES[name]), audits[name], data, goal, seed)
+        training.run(name, RATES[name], audits[name])
         for tag, points in audits[name].history.items():
             report.curve(name, tag, *zip(*points, strict=True))
     _judge(report, audits)
     title = f"An MLP on {examples:,} Fashion-MNIST images, {folds} folds, 95% intervals"
-    report.figure("gap", _plot(title, audits))
+    _plot(report, title, audits)
 
 
 def _network() -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(784, 48), nn.ReLU(), nn.Linear(48, 10))
-
-
-def _train(
-    build: Callable[..., Optimizer], audit: Audit, data: TensorDataset, goal: float, seed: int
-) -> None:
-    model = seeded(_network, seed)
-    loader = DataLoader(data, BATCH, shuffle=True, generator=torch.Generator().manual_seed(seed))
-    optimizer = build(model.parameters())
-    with StabilityLoop(model, optimizer, loader=loader, loss=example_losses, studies=audit) as loop:
-        for done, batch in enumerate(islice(chain.from_iterable(repeat(loader)), MAX_STEPS), 1):
-            loop.step(step, batch)
-            if done % len(loader) == 0:
-                loop.end_epoch()
-            with torch.no_grad():
-                if done % LOOK_EVERY == 0 and example_losses(model, data.tensors).mean() <= goal:
-                    return
 
 
 def _steps(audit: Audit) -> NDArray[np.float64]:
@@ -102,7 +73,7 @@ def _judge(report: Report, audits: dict[str, Audit]) -> None:
         )
 
 
-def _plot(title: str, audits: dict[str, Audit]) -> Figure:
+def _plot(report: Report, title: str, audits: dict[str, Audit]) -> None:
     figure, (speed, by_steps, by_loss) = panels(1, 3, title, 4.0)
     for number, (name, audit) in enumerate(audits.items()):
         style, steps, loss = series(number), _steps(audit), _curve(audit, tags.AUDIT_TRAIN_LOSS)
@@ -118,5 +89,4 @@ def _plot(title: str, audits: dict[str, Audit]) -> Figure:
     by_loss.set_xticks(ticks := [1, 0.5, 0.25, 0.15], map(str, ticks))
     by_loss.minorticks_off()
     by_loss.invert_xaxis()
-    figure.legend(loc="outside lower center", ncols=len(audits), frameon=False)
-    return figure
+    report.figure("gap", figure, speed, len(audits))

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,8 +20,7 @@ from torchstab.measures import growth_exponent
 from torchstab.optim import NAG, SGLD, HeavyBall, PowerDecayLR, ProximalPoint
 from torchstab.recipes.datasets.breast_cancer import load_breast_cancer
 from torchstab.recipes.reproduce import logistic
-from torchstab.recipes.reproduce.plotting import COLOURS, log_spaced, panels, series
-from torchstab.recipes.reproduce.report import Report
+from torchstab.recipes.reproduce.report import COLOURS, Report, log_spaced, panels, series
 from torchstab.stacked import StackedRun
 from torchstab.swaps import draw_swaps
 
@@ -39,6 +38,8 @@ class Method:
     slope: float
     decay: float = 0
     lr: float = LR
+    curvature: dict[str, float] = field(default_factory=dict)
+    """The bound's constants, where weight decay makes them differ from the plain loss's."""
 
 
 def _proximal_bound(*arguments: Any, smoothness: float, **constants: Any) -> bounds.Bound:
@@ -114,8 +115,8 @@ class Study:
     def bound(self, method: Method, steps: NDArray[np.int64]) -> NDArray[np.float64]:
         """The method's bound on the distance, after each of these steps."""
         rates = method.lr * np.arange(1.0, steps[-1] + 1) ** -method.decay
-        found = (method.bound(rates, step, examples=EXAMPLES, **self.constants) for step in steps)
-        return np.array([bound.distance for bound in found])
+        constants = {"examples": EXAMPLES, **self.constants, **method.curvature}
+        return np.array([method.bound(rates, step, **constants).distance for step in steps])
 
     def separate_distances(self, steps: int) -> Tensor:
         """What `distances` gives for GD, from one ordinary training loop for each model."""
@@ -199,23 +200,16 @@ def _draw_plateaus(report: Report, study: Study, panel: Axes, steps: int) -> lis
     """With weight decay the distance levels off, and NAG gets there sooner."""
     decay = study.constants["smoothness"] / (CONDITION_NUMBER - 1)
     smoothness = decay * CONDITION_NUMBER
-
-    def with_decay(bound: Callable[..., bounds.Bound]) -> Callable[..., bounds.Bound]:
-        curvature = {"smoothness": smoothness, "strong_convexity": decay}
-        return lambda *arguments, **constants: bound(*arguments, **constants | curvature)
-
-    optimizers: dict[str, tuple[Callable[..., Optimizer], Callable[..., bounds.Bound]]] = {
-        "GD": (partial(SGD, weight_decay=decay), bounds.gd_stability),
-        "NAG": (
-            partial(NAG, weight_decay=decay, condition_number=CONDITION_NUMBER),
-            bounds.nag_stability,
-        ),
-    }
+    curvature = {"smoothness": smoothness, "strong_convexity": decay}
+    with_decay = partial(Method, slope=0, lr=1 / smoothness, curvature=curvature)
+    nag = partial(NAG, weight_decay=decay, condition_number=CONDITION_NUMBER)
+    methods = [
+        with_decay("GD, weight decay", partial(SGD, weight_decay=decay), bounds.gd_stability),
+        with_decay("NAG, weight decay", nag, bounds.nag_stability),
+    ]
     panel.set_title(f"Strongly convex, condition number {CONDITION_NUMBER}")
     shares, settled = [], []
-    for number, name in enumerate(report.track(list(optimizers), "Strongly convex")):
-        optimizer, bound = optimizers[name]
-        method = Method(f"{name}, weight decay", optimizer, with_decay(bound), 0, lr=1 / smoothness)
+    for number, method in enumerate(report.track(methods, "Strongly convex")):
         distances = study.distances(method, [None] * steps)
         mean = distances.mean(dim=1)
         slope = growth_exponent(range(steps // 2 + 1, steps + 1), mean[steps // 2 :].tolist())

@@ -1,26 +1,15 @@
 """Beyond the convex theory: six optimizers on a small CNN, measured by `StabilityLoop`."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 
 import numpy as np
-import torch
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import nn
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader, TensorDataset
 
-from torchstab import Monitor, StabilityLoop
-from torchstab.recipes.reproduce.fashion import (
-    example_losses,
-    images,
-    optimizer_builder,
-    seeded,
-    step,
-)
-from torchstab.recipes.reproduce.plotting import COLOURS, panels, series
-from torchstab.recipes.reproduce.report import Report
+from torchstab import Monitor
+from torchstab.recipes.reproduce.fashion import Training, images
+from torchstab.recipes.reproduce.report import COLOURS, Report, panels, series
+from torchstab.tags import CHAOS_FLOOR, DISTANCE
 
 # The momentum methods take a tenth of SGD's step size, which they then multiply by about ten.
 RATES = {
@@ -33,30 +22,35 @@ RATES = {
 }
 LAYERS = ("conv1", "conv2", "hidden", "output")
 BATCH = 32
-DISTANCE, FLOOR = "stability/parameter_distance", "stability/chaos_floor"
 TRAINING_LOSS = "training_loss"
-Curves = dict[str, NDArray[np.float64]]
-"""Each tag's value at the end of each epoch."""
+ByOptimizer = dict[str, dict[str, NDArray[np.float64]]]
+"""For each optimizer, each tag's value at the end of each epoch."""
 
 
 def run(report: Report, seed: int, quick: bool) -> None:
     """Train with each optimizer at its step size and at half of it."""
     examples, epochs, swaps = (BATCH, 2, 1) if quick else (768, 8, 2)
-    train, probe = images("train", examples), images("test", min(examples, 128))
-    full: dict[str, Curves] = {}
-    halved: dict[str, Curves] = {}
+    ends = [epoch * examples // BATCH for epoch in range(1, epochs + 1)]
+    training = Training(_network, images("train", examples), BATCH, epochs, seed, examples // BATCH)
+    probe = images("test", min(examples, 128))
+    full: ByOptimizer = {}
+    halved: ByOptimizer = {}
     cases = [(name, share) for name in RATES for share in (1, 0.5)]
     for name, share in report.track(cases, "Training"):
         monitor = Monitor(swaps, probe=probe, chaos_floor=share == 1, seed=seed)
-        curves = _train(optimizer_builder(name, RATES[name] * share), monitor, train, epochs, seed)
+        losses = training.run(name, RATES[name] * share, monitor)
+        curves = {
+            tag: np.array([dict(points).get(end - 1, np.nan) for end in ends])
+            for tag, points in monitor.history.items()
+        }
+        curves[TRAINING_LOSS] = np.array(losses)
         (full if share == 1 else halved)[name] = curves
-        steps = np.arange(1, epochs + 1) * examples // BATCH
         for tag, values in curves.items():
-            report.curve(f"{name}, lr {RATES[name] * share:g}", tag, steps, values)
+            report.curve(f"{name}, lr {RATES[name] * share:g}", tag, ends, values)
     _judge(report, full, halved)
     title = f"A small CNN on {examples:,} Fashion-MNIST images, {swaps} swaps"
-    report.figure("networks_overview", _overview(title, full, halved))
-    report.figure("networks_chaos", _chaos(title, full, halved))
+    _overview(report, title, full, halved)
+    _chaos(report, title, full, halved)
 
 
 def _network() -> nn.Module:
@@ -73,28 +67,7 @@ def _network() -> nn.Module:
     return nn.Sequential(layers)
 
 
-def _train(
-    build: Callable[..., Optimizer], monitor: Monitor, data: TensorDataset, epochs: int, seed: int
-) -> Curves:
-    model = seeded(_network, seed)
-    loader = DataLoader(data, BATCH, shuffle=True, generator=torch.Generator().manual_seed(seed))
-    optimizer, losses = build(model.parameters()), []
-    with StabilityLoop(
-        model, optimizer, loader=loader, loss=example_losses, studies=monitor
-    ) as loop:
-        for _ in range(epochs):
-            for batch in loader:
-                loop.step(step, batch)
-            loop.end_epoch()
-            with torch.no_grad():
-                losses.append(example_losses(model, data.tensors).mean().item())
-    ends = [len(loader) * epoch - 1 for epoch in range(1, epochs + 1)]
-    history = {tag: dict(points) for tag, points in monitor.history.items()}
-    curves = {tag: np.array([at.get(end, np.nan) for end in ends]) for tag, at in history.items()}
-    return curves | {TRAINING_LOSS: np.array(losses)}
-
-
-def _judge(report: Report, full: dict[str, Curves], halved: dict[str, Curves]) -> None:
+def _judge(report: Report, full: ByOptimizer, halved: ByOptimizer) -> None:
     for name, curves in full.items():
         distance, loss = curves[DISTANCE], curves[TRAINING_LOSS]
         report.claim(
@@ -107,11 +80,11 @@ def _judge(report: Report, full: dict[str, Curves], halved: dict[str, Curves]) -
         report.claim(
             f"{name}: distance at half the lr / full", "below 1", f"{ratio:.2f}", ratio < 1
         )
-        floor = curves[FLOOR][-1] / distance[-1]
+        floor = curves[CHAOS_FLOOR][-1] / distance[-1]
         report.claim(f"{name}: chaos floor / distance", "", f"{floor:.2g}")
 
 
-def _overview(title: str, full: dict[str, Curves], halved: dict[str, Curves]) -> Figure:
+def _overview(report: Report, title: str, full: ByOptimizer, halved: ByOptimizer) -> None:
     figure, (tradeoff, layers, halving) = panels(1, 3, title, 4.3)
     for number, (name, curves) in enumerate(full.items()):
         style = series(number, sparse=False)
@@ -126,22 +99,19 @@ def _overview(title: str, full: dict[str, Curves], halved: dict[str, Curves]) ->
     halving.margins(x=0.2)
     for panel in (layers, halving):
         panel.set_ylim(bottom=0)
-    figure.legend(loc="outside lower center", ncols=len(full), frameon=False)
-    return figure
+    report.figure("networks_overview", figure, tradeoff, len(full))
 
 
-def _chaos(title: str, full: dict[str, Curves], halved: dict[str, Curves]) -> Figure:
+def _chaos(report: Report, title: str, full: ByOptimizer, halved: ByOptimizer) -> None:
     figure, axes = panels(2, 3, title, 2.8)
     for panel, (name, curves) in zip(axes, full.items(), strict=True):
         epochs = np.arange(1, len(curves[DISTANCE]) + 1)
         panel.plot(epochs, curves[DISTANCE], label="one example replaced", **series(0))
         panel.plot(epochs, halved[name][DISTANCE], label="the same, at half the lr", **series(1))
         panel.plot(
-            epochs, curves[FLOOR], "--", color=COLOURS[-1], label="chaos floor: rounding only"
+            epochs, curves[CHAOS_FLOOR], "--", color=COLOURS[-1], label="chaos floor: rounding only"
         )
         panel.set(title=name, yscale="log", xlabel="epoch", ylabel="parameter distance")
         panel.sharey(axes[0])
     axes[0].autoscale()
-    handles, labels = axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
-    return figure
+    report.figure("networks_chaos", figure, axes[0], 3)

@@ -12,8 +12,7 @@ from torch.utils.data import BatchSampler
 from torchstab.measures import growth_exponent
 from torchstab.optim import TwoPhaseBatchSampler
 from torchstab.recipes.reproduce import without_replacement
-from torchstab.recipes.reproduce.plotting import panels, series
-from torchstab.recipes.reproduce.report import Report
+from torchstab.recipes.reproduce.report import Report, panels, series
 from torchstab.recipes.reproduce.risks import (
     Batch,
     Lasso,

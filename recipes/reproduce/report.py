@@ -1,12 +1,17 @@
-"""Where an experiment puts its progress, curves, figures and verdicts."""
+"""Where an experiment puts its progress, curves, figures and verdicts.
+
+All figures have one look: each series has its own colour and its own marker.
+"""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
@@ -15,16 +20,15 @@ from torch.utils.tensorboard import SummaryWriter
 
 Item = TypeVar("Item")
 _COLUMNS = ("quantity", "claimed", "measured", "agrees")
+# Okabe and Ito's palette for colour-blind readers, without its yellow, which is faint on white.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "os^Dv*P"
 
 
 class Report:
-    """A new folder of TensorBoard runs and PNG figures, which ends with `results.csv`."""
+    """A folder of TensorBoard runs and PNG figures, which ends with `results.csv`."""
 
     def __init__(self, folder: Path) -> None:
-        try:
-            folder.mkdir(parents=True)
-        except OSError as error:
-            raise ValueError(f"Cannot create {folder}: {error}. Pass another --logdir.") from error
         self._folder = folder
         self._console = Console()
         self._writers: dict[str, SummaryWriter] = {}
@@ -59,8 +63,13 @@ class Report:
         for step, value in zip(steps, values, strict=True):
             self._writers[run].add_scalar(tag, float(value), int(step))
 
-    def figure(self, name: str, figure: Figure) -> None:
-        """Write `name`.png."""
+    def figure(
+        self, name: str, figure: Figure, legend_of: Axes | None = None, columns: int = 2
+    ) -> None:
+        """Write `name`.png, with one panel's legend below all the panels."""
+        if legend_of is not None:
+            handles, labels = legend_of.get_legend_handles_labels()
+            figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
         figure.savefig(self._folder / f"{name}.png")
 
     def claim(
@@ -74,3 +83,29 @@ class Report:
         """Add a row for a number that should be within `margin` of the claimed one."""
         agrees = abs(measured - claimed) <= margin
         self.claim(quantity, f"{claimed:g} +/- {margin:g}", f"{measured:.2f}", agrees)
+
+
+def panels(rows: int, columns: int, title: str, height: float = 3.7) -> tuple[Figure, list[Axes]]:
+    """A titled figure, and its axes row by row."""
+    figure = Figure(figsize=(4.3 * columns, height * rows + 0.6), dpi=90, layout="constrained")
+    figure.suptitle(title)
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for panel in axes:
+        panel.grid(alpha=0.25)
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def series(number: int, *, sparse: bool = True) -> dict[str, Any]:
+    """Line options. Sparse markers are staggered, so that curves that coincide both show."""
+    return {
+        "color": COLOURS[number],
+        "marker": _MARKERS[number],
+        "markersize": 5,
+        "markevery": (0.03 * number, 0.21) if sparse else None,
+    }
+
+
+def log_spaced(steps: int, points: int = 60) -> NDArray[np.int64]:
+    """Whole steps from 1 to `steps`, about evenly spaced on a log axis."""
+    return np.unique(np.geomspace(1, steps, points).round().astype(np.int64))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchstab.optim import ProximalLR, ProximalPoint
+from torchstab.recipes.plain_loop import descend
 
 DIMENSION, POPULATION = 10, 2048
 Batch = tuple[Tensor, Tensor]
@@ -128,14 +129,7 @@ def proximal_pass(
     )
     schedule, excess = ProximalLR(optimizer), []
     for batch in batches:
-
-        def closure(batch: Batch = batch) -> Tensor:
-            optimizer.zero_grad()
-            loss = risk.total_loss(weights, batch)
-            loss.backward()
-            return loss
-
-        optimizer.step(closure)
+        descend(optimizer, risk.total_loss, weights, batch)
         schedule.step()
         with optimizer.solution():
             excess.append(risk.excess(weights))

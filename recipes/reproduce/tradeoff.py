@@ -18,9 +18,9 @@ from torch.utils.data import TensorDataset
 from torchstab import bounds
 from torchstab.measures import growth_exponent
 from torchstab.optim import NAG, ProximalPoint
+from torchstab.recipes.plain_loop import descend
 from torchstab.recipes.reproduce import logistic
-from torchstab.recipes.reproduce.plotting import COLOURS, log_spaced, panels, series
-from torchstab.recipes.reproduce.report import Report
+from torchstab.recipes.reproduce.report import COLOURS, Report, log_spaced, panels, series
 from torchstab.rules import CrossingRule, MinimumRule
 from torchstab.stacked import StackedRun
 from torchstab.swaps import Swap, draw_swaps
@@ -57,15 +57,8 @@ class Problem:
         model = logistic.Linear(self.dimension, torch.float64)
         batch = tuple(column.double() for column in self.train.tensors)
         optimizer = ProximalPoint(model.parameters(), lr=1e12, max_iter=200)
-
-        def closure() -> Tensor:
-            optimizer.zero_grad()
-            loss = logistic.mean_loss(model, batch)
-            loss.backward()
-            return loss
-
-        optimizer.step(closure)
-        return closure().item()
+        descend(optimizer, logistic.mean_loss, model, batch)
+        return logistic.mean_loss(model, batch).item()
 
     def _draw(self, count: int) -> TensorDataset:
         features = F.normalize(torch.randn(count, self.dimension, generator=self._generator))
@@ -105,10 +98,8 @@ def run(report: Report, seed: int, quick: bool) -> None:
         _draw_errors(error_panels[number], outcome)
         _draw_stops(stop_panels[number], outcome)
         _judge(report, outcome)
-    for name, figure, axes in (("errors", errors, error_panels), ("stops", stops, stop_panels)):
-        handles, labels = axes[-1].get_legend_handles_labels()
-        figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
-        report.figure(f"tradeoff_{name}", figure)
+    report.figure("tradeoff_errors", errors, error_panels[-1])
+    report.figure("tradeoff_stops", stops, stop_panels[-1])
 
 
 def _risk(model: nn.Module, batch: tuple[Tensor, ...]) -> Tensor:

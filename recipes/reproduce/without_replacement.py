@@ -12,8 +12,7 @@ from torch.utils.data import BatchSampler, TensorDataset
 from torchstab import bounds
 from torchstab.optim import FixedBatchSampler, ProximalLR, ProximalPoint
 from torchstab.recipes.reproduce.logistic import Linear
-from torchstab.recipes.reproduce.plotting import COLOURS, panels, series
-from torchstab.recipes.reproduce.report import Report
+from torchstab.recipes.reproduce.report import COLOURS, Report, panels, series
 from torchstab.recipes.reproduce.risks import DIMENSION, Lasso, Logistic, Risk
 from torchstab.stacked import StackedRun
 from torchstab.swaps import Swap
@@ -56,9 +55,7 @@ def run(report: Report, seed: int, quick: bool) -> None:
         panel.set(title=risk.name, ylim=(0, None), xlabel="batch that holds the replaced example")
         panel.set_ylabel("largest parameter distance")
         panel.locator_params(axis="x", integer=True)
-    handles, labels = axes[-1].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
-    report.figure("proximal_stability", figure)
+    report.figure("proximal_stability", figure, axes[-1])
 
 
 def _bound(count: int, seen_at: list[int] | None) -> float | None:

@@ -1,7 +1,5 @@
 """Finding the test images that are training images over again."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from PIL import Image

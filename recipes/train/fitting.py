@@ -1,7 +1,5 @@
 """One fit with the stability callbacks, and a test of its result."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,10 +12,10 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
 from torchstab.recipes.progress import progress_display
 from torchstab.recipes.train.classifier import ImageClassifier, best_device
+from torchstab.recipes.train.command import Options
 from torchstab.recipes.train.images import Examples, ImageSet, SeededEpochs, with_progress
 from torchstab.recipes.train.learner import Learner
 from torchstab.recipes.train.runs import EpochCheckpoint, Run
-from torchstab.recipes.train.settings import Settings
 
 _WORDING = {
     r"chaos_floor=True": "--chaos-floor",
@@ -41,30 +39,37 @@ class Studies(NamedTuple):
     audit: StabilityAudit | None
 
 
-def fit(
-    classifier: ImageClassifier,
-    data: ImageSet,
-    settings: Settings,
-    run: Run,
-    epochs: int,
-    workers: int,
-) -> Studies:
+class _BeginEvenIfDone(L.Callback):
+    """Lightning skips a fit that resumes with no epoch left, and so would the studies.
+
+    They must begin, since only then do they get the images that the report names and shows.
+    """
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._epochs, trainer.fit_loop.max_epochs = trainer.max_epochs, -1
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        trainer.fit_loop.max_epochs = self._epochs
+
+
+def fit(classifier: ImageClassifier, data: ImageSet, options: Options, run: Run) -> Studies:
     """Train, and leave the kept weights and their calibration in the classifier."""
-    examples = Examples(data, classifier.preprocessing, settings.augment)
-    batches = SeededEpochs(examples, settings.batch_size, workers, settings.seed)
-    studies = _studies(data, Examples(data, classifier.preprocessing), settings, batches.steps)
+    examples = Examples(data, classifier.preprocessing, options.augment)
+    batches = SeededEpochs(examples, options.batch_size, options.workers, options.seed)
+    studies = _studies(data, Examples(data, classifier.preprocessing), options, batches.steps)
     studies.stopping.wording = _WORDING
+    callbacks = [*filter(None, studies), EpochCheckpoint(run.checkpoint), progress_display()]
     L.Trainer(
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=1,
-        callbacks=[*filter(None, studies), EpochCheckpoint(run.checkpoint), progress_display()],
+        callbacks=[*callbacks, _BeginEvenIfDone()] if run.resumes else callbacks,
         logger=TensorBoardLogger(run.folder, name="", version="", default_hp_metric=False),
-        max_epochs=epochs,
+        max_epochs=options.epochs,
         log_every_n_steps=int(np.clip(batches.steps // 4, 1, 50)),
         reload_dataloaders_every_n_epochs=1,
         enable_model_summary=False,
     ).fit(
-        Learner(classifier.network, classifier.architecture, settings),
+        Learner(classifier.network, classifier.architecture, options.settings),
         datamodule=batches,
         ckpt_path=run.resumes,
         weights_only=True,
@@ -77,23 +82,23 @@ def fit(
     return studies
 
 
-def _studies(data: ImageSet, plain: Examples, settings: Settings, epoch_steps: int) -> Studies:
+def _studies(data: ImageSet, plain: Examples, options: Options, epoch_steps: int) -> Studies:
     # Only at an epoch's end are BatchNorm's statistics sound.
     checks: dict[str, Any] = {"every_n_steps": epoch_steps, "eval_dataset": plain}
-    checks["seed"] = settings.seed
+    checks["seed"] = options.seed
     split: dict[str, Any] = {"stratify": [image.label for image in data.images]}
-    if settings.group_subfolders:
+    if options.group_subfolders:
         split["groups"] = [image.group for image in data.images]
     return Studies(
-        StabilityMonitor(settings.swaps, chaos_floor=settings.chaos_floor, seed=settings.seed),
+        StabilityMonitor(options.swaps, chaos_floor=options.chaos_floor, seed=options.seed),
         StabilityEarlyStopping(
-            settings.rule,
-            patience=settings.patience,
-            loss_floor=settings.loss_floor,
+            options.rule,
+            patience=options.patience,
+            loss_floor=options.loss_floor,
             **checks,
-            **(split if settings.rule == "minimum" else {}),
+            **(split if options.rule == "minimum" else {}),
         ),
-        StabilityAudit(**checks, **split) if settings.audit else None,
+        StabilityAudit(**checks, **split) if options.audit else None,
     )
 
 

@@ -1,10 +1,8 @@
 """Labelled images, wherever they come from, and the batches made of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -17,10 +15,9 @@ from rich.progress import track
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from torchstab.recipes.train.depth import Ranges
-from torchstab.recipes.train.files import printable
-from torchstab.recipes.train.pixels import Preprocessing, why_unreadable
-from torchstab.recipes.train.settings import Augmentation
+from torchstab.recipes.train.command import Augmentation
+from torchstab.recipes.train.layout import printable
+from torchstab.recipes.train.pixels import Preprocessing, Ranges, why_unreadable
 
 Example = tuple[Tensor, int]
 Item = TypeVar("Item")
@@ -59,11 +56,6 @@ class ImageSet:
     """Changes when an image does."""
     skipped: list[str] = field(default_factory=list)
     ranges: Ranges = field(default_factory=dict)
-
-    def sample(self, count: int | None, seed: int) -> ImageSet:
-        """At most `count` of the images, drawn at random."""
-        chosen = sorted(np.random.default_rng(seed).permutation(len(self.images))[:count])
-        return replace(self, images=[self.images[i] for i in chosen])
 
 
 class Examples(Dataset[Example]):

@@ -1,15 +1,21 @@
-"""Which of a folder's sub-folders are classes: not a data set's splits, nor a run's results."""
+"""Which files in a folder are images, and which sub-folders are classes, not splits or results."""
 
-from __future__ import annotations
-
+import os
 import re
-from collections.abc import Collection
+import unicodedata
+from collections.abc import Collection, Iterator
 from itertools import permutations
 from pathlib import Path
 
-from torchstab.recipes.terminal import quoted
-from torchstab.recipes.train.files import files_under, is_image, name_in, visible
+from torchstab.recipes.output import quoted
 
+_SUFFIXES = {
+    *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"),
+    *(".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
+    # Pillow cannot read these. They are pictures all the same, and must not be dropped quietly.
+    *(".dcm", ".heic", ".heif", ".jxl"),
+}
+_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
 _RESULT = re.compile(r"(^|/)(version_\d+|benchmark-\w+)/")
 _LOG = re.compile(r"run\.json|events\.out\.tfevents\..*")
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])", re.IGNORECASE)
@@ -18,7 +24,46 @@ _HELD_OUT = re.compile(
 )
 
 
-def is_output(folder: Path, outputs: Collection[Path]) -> bool:
+def is_image(file: Path) -> bool:
+    """Whether its name says so."""
+    return file.suffix.lower() in _SUFFIXES
+
+
+def visible(folder: Path) -> list[Path]:
+    """What a person would see in a folder, in an order that is the same on every system."""
+    entries = (e for e in folder.iterdir() if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS)
+    return sorted(entries, key=lambda entry: name_in(folder, entry))
+
+
+def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The visible files at any depth."""
+    real = folder.resolve()
+    if any(seen.is_relative_to(real) for seen in above):  # A link that leads back up.
+        return
+    for entry in visible(folder):
+        yield from files_under(entry, (*above, real)) if entry.is_dir() else [entry]
+
+
+def name_in(root: Path, path: Path) -> str:
+    """The path below `root`, the same on macOS too, which stores accents apart."""
+    return unicodedata.normalize("NFC", printable(path.relative_to(root).as_posix()))
+
+
+def printable(path: str | Path) -> str:
+    """A path as text, whatever its bytes."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def class_folders(root: Path, outputs: Collection[Path] = ()) -> list[Path]:
+    """The sub-folders, but for those that hold `outputs` or earlier results."""
+    if not root.is_dir():
+        raise ValueError(
+            f"{root} is not a folder. Pass one with a sub-folder of images for each class."
+        )
+    return [entry for entry in visible(root) if entry.is_dir() and not _is_output(entry, outputs)]
+
+
+def _is_output(folder: Path, outputs: Collection[Path]) -> bool:
     """Whether this command or an earlier one writes in a folder, and its only images are theirs."""
     has_logs = False
     for file in files_under(folder):

@@ -1,10 +1,8 @@
 """An ordinary LightningModule, whose BatchNorm statistics suit its weights at each epoch's end."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
-from dataclasses import asdict
+from types import SimpleNamespace
 from typing import Any
 
 import lightning as L
@@ -14,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchstab.recipes.train.optimizers import make_optimizer
-from torchstab.recipes.train.settings import Settings
+from torchstab.recipes.optimizers import OPTIMIZERS
 
 Batch = tuple[Tensor, Tensor]
 
 _AUXILIARY_WEIGHT = 0.3
 _IMAGES_FOR_STATISTICS = 256
+_FRAGILE = ("alexnet", "convnext", "maxvit", "squeezenet", "swin", "vgg", "vit")
+"""With large layers that no BatchNorm follows, these collapse at the others' rate."""
 
 
 class Learner(L.LightningModule):
@@ -31,17 +30,17 @@ class Learner(L.LightningModule):
     statistics, too, then owe nothing to the images that it is scored on.
     """
 
-    def __init__(self, network: nn.Module, architecture: str, settings: Settings) -> None:
+    def __init__(self, network: nn.Module, architecture: str, settings: SimpleNamespace) -> None:
         super().__init__()
         self.network = network
         self.architecture = architecture
-        self.settings = settings
+        self.settings = settings  # `Options.settings`. Checkpoints hold them under this name.
         self._last_batches: list[Tensor] = []
 
     def on_train_start(self) -> None:
         """Show the settings in TensorBoard's HParams, which opens with the first five."""
-        settings = asdict(self.settings)
-        first = {"model": self.architecture, "lr": self.optimizers().defaults["lr"]}  # type: ignore[union-attr]
+        settings = vars(self.settings)
+        first = {"model": self.architecture, "lr": learning_rate(self.architecture, self.settings)}
         first |= {name: settings[name] for name in ("optimizer", "batch_size", "seed")}
         rest = {k: v for k, v in settings.items() if k not in first and v is not None}
         for logger in self.loggers:
@@ -79,7 +78,16 @@ class Learner(L.LightningModule):
         return F.cross_entropy(self.network(batch[0]), batch[1], reduction="none")
 
     def configure_optimizers(self) -> Optimizer:
-        return make_optimizer(self.parameters(), self.architecture, self.settings)
+        settings, build = self.settings, OPTIMIZERS[self.settings.optimizer].build
+        sgld = {} if settings.temperature is None else {"temperature": settings.temperature}
+        lr = learning_rate(self.architecture, settings)
+        return build(self.parameters(), lr=lr, weight_decay=settings.weight_decay, **sgld)
+
+
+def learning_rate(architecture: str, settings: SimpleNamespace) -> float:
+    """The given rate, or the optimizer's: a tenth of it to fine-tune, or for a fragile network."""
+    is_gentle = settings.weights is not None or architecture.startswith(_FRAGILE)
+    return settings.lr or OPTIMIZERS[settings.optimizer].lr / (10 if is_gentle else 1)
 
 
 @torch.no_grad()

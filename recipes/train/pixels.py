@@ -1,26 +1,101 @@
-"""From an image file to the tensor that a network takes."""
+"""From an image file to the tensor that a network takes.
 
-from __future__ import annotations
+Pixels of more than 8 bits go down to 8 on one scale for the whole data set. A camera or scanner
+seldom fills the range of its file format. Scaling by that range turns the images black, and scaling
+each by its own loses which of them are the bright ones.
+"""
 
 import re
 import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from torchvision.transforms import InterpolationMode, v2
 
-from torchstab.recipes.train.depth import DeepImage, Ranges
-from torchstab.recipes.train.settings import Augmentation
+from torchstab.recipes.train.command import Augmentation
 
 Source = Path | Image.Image | np.ndarray
+Ranges = Mapping[str, tuple[float, float]]
+"""The values that become black and white, for "integer" and for "float" pixels."""
 
+_USUAL_WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
+_STRAY_FACTOR = 8
 _MAX_ASPECT = 4
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+
+class Extent(NamedTuple):
+    """The values that one image uses."""
+
+    kind: str
+    darkest: float
+    brightest: float
+
+
+@dataclass(frozen=True)
+class DeepImage:
+    """Grey or RGB values as the file holds them, and their opacity if it has any."""
+
+    values: np.ndarray
+    alpha: Image.Image | None = None
+
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.values).all():
+            raise ValueError("some of its pixels are NaN or infinite")
+
+    @property
+    def extent(self) -> Extent:
+        """A value counts if two neighbours reach it, which a hot or dead pixel does not."""
+        padded = self.values.repeat(2, axis=1) if self.values.shape[1] == 1 else self.values
+        pairs = [(padded[:, 1:], padded[:, :-1]), (padded[1:], padded[:-1])]
+        darkest = min(np.maximum(*pair).min() for pair in pairs if pair[0].size)
+        brightest = max(np.minimum(*pair).max() for pair in pairs if pair[0].size)
+        return Extent(self._kind, *sorted((float(darkest), float(brightest))))
+
+    def to_8_bits(self, ranges: Ranges) -> Image.Image:
+        """Scale by `ranges`, or if they know no such pixels, by the bits that are in use."""
+        black, white = ranges.get(self._kind) or _usual_range(self.values.min(), self.values.max())
+        scaled = (self.values.astype(np.float32) - black) / (white - black)
+        if np.mean((scaled < -1) | (scaled > 2)) > 0.5:
+            raise ValueError(
+                f"its pixels, from {self.values.min():g} to {self.values.max():g}, lie far outside "
+                f"those of the training images, from {black:g} to {white:g}"
+            )
+        image = Image.fromarray((scaled.clip(0, 1) * 255).round().astype(np.uint8))
+        if self.alpha is not None:
+            image.putalpha(self.alpha)
+        return image
+
+    @property
+    def _kind(self) -> str:
+        return "float" if self.values.dtype.kind == "f" else "integer"
+
+
+def common_ranges(extents: Iterable[Extent]) -> dict[str, tuple[float, float]]:
+    """The ranges that hold all of these images, but for a few on a far larger scale."""
+    by_kind: dict[str, list[tuple[float, float]]] = {}
+    for kind, darkest, brightest in extents:
+        by_kind.setdefault(kind, []).append((darkest, brightest))
+    return {kind: _common_range(*np.transpose(ends)) for kind, ends in by_kind.items()}
+
+
+def _common_range(darkest: np.ndarray, brightest: np.ndarray) -> tuple[float, float]:
+    low, high = np.quantile(darkest, 0.1), np.quantile(brightest, 0.9)
+    reach = _STRAY_FACTOR * (high - low) or np.inf
+    black = darkest[darkest >= high - reach].min()
+    white = brightest[brightest <= low + reach].max()
+    return (float(black), float(white)) if black < white else _usual_range(black, white)
+
+
+def _usual_range(darkest: float, brightest: float) -> tuple[float, float]:
+    white = next((white for white in _USUAL_WHITES if white >= brightest), brightest)
+    return min(float(darkest), 0.0), float(white)
 
 
 def read_image(source: Source, shortest_side: int, ranges: Ranges | None = None) -> Image.Image:
@@ -105,7 +180,7 @@ class Preprocessing:
     interpolation: str = "bilinear"
     ranges: Ranges = field(default_factory=dict)
 
-    def at(self, size: int | None) -> Preprocessing:
+    def at(self, size: int | None) -> Self:
         """The same view of an image, at another size if one is given."""
         size = size or self.size
         return replace(self, size=size, resize=round(self.resize * size / self.size))

@@ -1,7 +1,5 @@
 """`torchstab predict`: a saved model's classes and probabilities for new images."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from torchstab.recipes.train.files import files_under, is_image, printable
+from torchstab.recipes.train.layout import files_under, is_image, printable
 
 
 def predict(

@@ -1,11 +1,7 @@
 """A run's folder: a new one for each result, and finding the one to resume."""
 
-from __future__ import annotations
-
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from itertools import count
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +9,10 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from torchstab.recipes.output import new_version, versions, write_whole
 from torchstab.recipes.train.classifier import ImageClassifier
+from torchstab.recipes.train.command import Options
 from torchstab.recipes.train.images import ImageSet
-from torchstab.recipes.train.settings import Settings
 
 _RECORD = "run.json"
 
@@ -36,18 +33,6 @@ class Run:
         """Written last, so a run that has it has finished."""
         return self.folder / "model.pt"
 
-    @property
-    def report(self) -> Path:
-        return self.folder / "report.txt"
-
-    @property
-    def page(self) -> Path:
-        return self.folder / "report.html"
-
-    @property
-    def examples(self) -> Path:
-        return self.folder / "examples.csv"
-
     def record(self) -> Any:
         """The settings, data and network that it was started with."""
         return json.loads((self.folder / _RECORD).read_text(encoding="utf-8"))
@@ -63,68 +48,45 @@ class EpochCheckpoint(Checkpoint):
         write_whole(self._path, lambda path: trainer.save_checkpoint(path, weights_only=False))
 
 
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """Have `path` hold either all that `write` writes, or what it held before."""
-    partial = path.with_suffix(".partial")
-    write(partial)
-    partial.replace(path)
-
-
-def start_run(logdir: Path, settings: Settings, data: ImageSet, classifier: ImageClassifier) -> Run:
+def start_run(options: Options, data: ImageSet, classifier: ImageClassifier) -> Run:
     """Claim a folder that no run has used."""
-    for number in count(max(_numbers(logdir), default=-1) + 1):
-        try:
-            _folder(logdir, number).mkdir(parents=True)
-            break
-        except FileExistsError:  # Another run started at the same moment.
-            continue
-    run = Run(_folder(logdir, number))
-    record = {"settings": asdict(settings), "data": data.digest, "network": classifier.describe()}
+    run = Run(new_version(options.logdir / "train"))
+    settings = vars(options.settings)
+    record = {"settings": settings, "data": data.digest, "network": classifier.describe()}
     write_whole(run.folder / _RECORD, lambda path: path.write_text(json.dumps(record, indent=2)))
     return run
 
 
-def resume_run(
-    logdir: Path, settings: Settings, data: ImageSet, epochs: int
-) -> tuple[Run, ImageClassifier]:
+def resume_run(options: Options, data: ImageSet) -> tuple[Run, ImageClassifier]:
     """Go on with the newest run of these settings and data: in a new folder, if it has finished."""
-    runs = [Run(_folder(logdir, number)) for number in sorted(_numbers(logdir), reverse=True)]
+    runs = [Run(folder) for folder in reversed(versions(options.logdir / "train").values())]
     runs = [run for run in runs if run.checkpoint.exists()]
     if not runs:
         raise ValueError(
-            f"No run in {logdir} has finished an epoch, so there is nothing to resume. Pass the "
-            f"run's --logdir, or start again without --resume."
+            f"No run in {options.logdir} has finished an epoch, so there is nothing to resume. "
+            f"Pass the run's --logdir, or start again without --resume."
         )
-    earlier = next((run for run in runs if not _differences(run, settings, data)), None)
+    earlier = next((run for run in runs if not _differences(run, options, data)), None)
     if earlier is None:
         raise ValueError(
-            f"Cannot resume {runs[0].folder}: {'; '.join(_differences(runs[0], settings, data))}. "
+            f"Cannot resume {runs[0].folder}: {'; '.join(_differences(runs[0], options, data))}. "
             f"Repeat its command on the same images, or start again without --resume."
         )
     done = torch.load(earlier.checkpoint, "cpu", weights_only=True, mmap=True)["epoch"] + 1
-    if epochs < done + earlier.model.exists():
+    if options.epochs < done + earlier.model.exists():
         raise ValueError(
             f"{earlier.folder} has already trained for {done} epoch(s). To go on, pass more "
             f"--epochs than that."
         )
     classifier = ImageClassifier.from_description(earlier.record()["network"])
-    run = start_run(logdir, settings, data, classifier) if earlier.model.exists() else earlier
+    run = start_run(options, data, classifier) if earlier.model.exists() else earlier
     return Run(run.folder, resumes=earlier.checkpoint), classifier
 
 
-def _differences(run: Run, settings: Settings, data: ImageSet) -> list[str]:
+def _differences(run: Run, options: Options, data: ImageSet) -> list[str]:
     record = run.record()
     found = [] if record["data"] == data.digest else ["it was trained on other images"]
-    for name, value in asdict(settings).items():
+    for name, value in vars(options.settings).items():
         if (then := record["settings"].get(name, False)) != value:  # Format 1 has no "audit".
             found.append(f"--{name.replace('_', '-')} was {'not given' if then is None else then}")
     return found
-
-
-def _folder(logdir: Path, number: int) -> Path:
-    return logdir / "train" / f"version_{number}"
-
-
-def _numbers(logdir: Path) -> list[int]:
-    endings = (path.name.removeprefix("version_") for path in logdir.glob("train/version_*"))
-    return [int(ending) for ending in endings if ending.isdecimal()]

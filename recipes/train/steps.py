@@ -1,44 +1,38 @@
-"""What `torchstab train` does, in order."""
-
-from __future__ import annotations
-
-from dataclasses import replace
-from pathlib import Path
+"""What `torchstab train` does, in order, and what it says, with examples named by file."""
 
 import lightning as L
+import pandas as pd
 
-from torchstab.recipes.terminal import quoted, tensorboard_command, torchstab_command
-from torchstab.recipes.train import report
-from torchstab.recipes.train.copies import find_copies
-from torchstab.recipes.train.fitting import evaluate, fit
-from torchstab.recipes.train.folder import class_folders, read_folder
+from torchstab.callbacks import StabilityAudit
+from torchstab.recipes.output import quoted, tensorboard_command, torchstab_command, write_whole
+from torchstab.recipes.train.classifier import ImageClassifier
+from torchstab.recipes.train.command import Options
+from torchstab.recipes.train.fitting import Studies, evaluate, fit
 from torchstab.recipes.train.images import ImageSet
-from torchstab.recipes.train.layout import refuse_splits
-from torchstab.recipes.train.named import DATA_SETS, read_named
-from torchstab.recipes.train.networks import build_classifier
-from torchstab.recipes.train.optimizers import learning_rate
-from torchstab.recipes.train.runs import resume_run, start_run, write_whole
-from torchstab.recipes.train.settings import MIN_IMAGES, Job, Settings
+from torchstab.recipes.train.learner import learning_rate
+from torchstab.recipes.train.networks import Start, build_classifier, find_start
+from torchstab.recipes.train.reading import read_images
+from torchstab.recipes.train.runs import Run, resume_run, start_run
 from torchstab.recipes.train.tables import write_csv
-from torchstab.recipes.train.weights import find_start
+
+_CLASSES_SHOWN = 10
 
 
-def carry_out(job: Job, settings: Settings) -> None:
+def carry_out(options: Options) -> None:
     """Check all input, train, and write the results."""
-    start = None if job.resume else find_start(settings.model, settings.weights)
-    data = _read_training_images(job, settings)
-    test, copies = _read_test_images(job, data)
-    L.seed_everything(settings.seed, verbose=False)
+    start = None if options.resume else find_start(options.model, options.weights)
+    data, test, copies = read_images(options)
+    L.seed_everything(options.seed, verbose=False)
     if start is None:
-        run, classifier = resume_run(job.logdir, settings, data, job.epochs)
+        run, classifier = resume_run(options, data)
     else:
-        classifier = build_classifier(start, data, settings.image_size)
-        run = start_run(job.logdir, settings, data, classifier)
-    opening = report.opening(classifier, data, settings, run, start)
+        classifier = build_classifier(start, data, options.image_size)
+        run = start_run(options, data, classifier)
+    opening = _opening(classifier, data, options, run, start)
     print(*opening, sep="\n", flush=True)
 
     try:
-        studies = fit(classifier, data, settings, run, job.epochs, job.workers)
+        studies = fit(classifier, data, options, run)
     except (KeyboardInterrupt, SystemExit):  # Lightning exits on Ctrl-C and SIGTERM.
         if run.checkpoint.exists():
             print("\nInterrupted. To go on, repeat the command with --resume.")
@@ -46,60 +40,89 @@ def carry_out(job: Job, settings: Settings) -> None:
     if not all(value.isfinite().all() for value in classifier.network.state_dict().values()):
         raise ValueError(
             f"Training went NaN, so no model was saved. Pass an --lr below "
-            f"{learning_rate(classifier.architecture, settings):g}."
+            f"{learning_rate(classifier.architecture, options.settings):g}."
         )
     result = [studies.stopping.summary()]
     if test is not None:
-        result += report.test_result(*evaluate(classifier, test), len(test.images), copies)
-    lines = [*opening, "", *result, *report.appendix(studies, data, copies), ""]
-    run.report.write_text("\n".join(lines), encoding="utf-8")
-    written = [run.report, studies.stopping.save_report(run.page)]
+        loss, accuracy = evaluate(classifier, test)
+        count = len(test.images)
+        result.append(f"\nOn {count:,} test images: loss {loss:.3f}, accuracy {accuracy:.1%}.")
+    if copies:
+        result.append(
+            f"Left out of the test: {len(copies):,} copies of training images, such as "
+            f"{next(iter(copies))}."
+        )
+    lines = [*opening, "", *result, *_appendix(studies, data, copies), ""]
+    (run.folder / "report.txt").write_text("\n".join(lines), encoding="utf-8")
+    studies.stopping.save_report(run.folder / "report.html")
+    written = "report.txt, report.html"
     if studies.audit is not None:
-        write_csv(report.examples(studies.audit, data), run.examples)
-        written.append(run.examples)
+        write_csv(_examples_by_file(studies.audit, data), run.folder / "examples.csv")
+        written += ", examples.csv"
     write_whole(run.model, classifier.save)
     print("", *result, sep="\n")
-    print(f"\nWrote {run.model}, and beside it {', '.join(path.name for path in written)}.")
+    print(f"\nWrote {run.model}, and beside it {written}.")
     if studies.audit is None:
         print("To estimate test accuracy and find wrong labels, train with --audit.")
     print(f"To predict: {torchstab_command()} predict {quoted(run.model)} IMAGES")
-    print(f"To see the curves: {tensorboard_command(job.logdir)}")
+    print(f"To see the curves: {tensorboard_command(options.logdir)}")
 
 
-def _read_training_images(job: Job, settings: Settings) -> ImageSet:
-    if _is_named(job.folder):
-        data = read_named(str(job.folder), job.data_dir, "train")
-    else:
-        if job.test is not None and job.test.resolve().is_relative_to(job.folder.resolve()):
-            raise ValueError(f"--test {job.test} would be trained on. Move it out of {job.folder}.")
-        if job.split_check:
-            folders = class_folders(job.folder, job.outputs)
-            refuse_splits(job.folder, folders, settings.group_subfolders)
-        data = read_folder(job.folder, outputs=job.outputs)
-    if len(data.images) < MIN_IMAGES:
-        raise ValueError(
-            f"{job.folder} has {len(data.images)} images. Training and choosing the stop take at "
-            f"least {MIN_IMAGES}."
+def _opening(
+    classifier: ImageClassifier, data: ImageSet, options: Options, run: Run, start: Start | None
+) -> list[str]:
+    """What is about to be trained, on what."""
+    lr = learning_rate(classifier.architecture, options.settings)
+    more = ", ..." if len(data.classes) > _CLASSES_SHOWN else ""
+    lines = [
+        f"Training {classifier.architecture} from {options.weights or 'scratch'} on "
+        f"{len(data.images):,} images of {len(data.classes)} classes "
+        f"({', '.join(data.classes[:_CLASSES_SHOWN])}{more}), at "
+        f"{classifier.preprocessing.size} pixels, with {options.optimizer}"
+        + ("." if run.resumes else f" at lr {lr:g}.")
+    ]
+    for kind in data.ranges:
+        black, white = classifier.preprocessing.ranges[kind]
+        lines.append(f"In deep images with {kind} pixels, {black:g} is black and {white:g} white.")
+    if data.skipped:
+        lines.append(
+            f"Skipped {len(data.skipped):,} file(s) that are not images in a class's folder, such "
+            f"as {data.skipped[0]}."
         )
-    return data.sample(settings.limit, settings.seed)
-
-
-def _read_test_images(job: Job, training: ImageSet) -> tuple[ImageSet | None, dict[str, str]]:
-    """The images to test on, and the copies of training images that were left out of them."""
-    if job.test is None:
-        is_named = _is_named(job.folder)
-        return read_named(str(job.folder), job.data_dir, "test") if is_named else None, {}
-    test = read_folder(job.test, training, job.outputs)
-    copies = find_copies(test, training)
-    unseen = [image for image in test.images if image.name not in copies]
-    if not unseen:
-        copy, original = next(iter(copies.items()))
-        raise ValueError(
-            f"Every image in --test {job.test} is a copy of a training image, as {copy} is of "
-            f"{original}. Pass images that the model will not see, or leave out --test."
+    if start is not None and start.classes == data.classes:
+        lines.append(
+            "These weights were trained on the same classes. If they have seen these images, the "
+            "held-out loss is too low, and the distances too small."
         )
-    return replace(test, images=unseen), copies
+    return lines + ([f"Resuming from {run.resumes}."] if run.resumes else [])
 
 
-def _is_named(folder: Path) -> bool:
-    return str(folder).lower() in DATA_SETS and not folder.is_dir()
+def _appendix(studies: Studies, data: ImageSet, copies: dict[str, str]) -> list[str]:
+    """The lists that are too long for the screen."""
+    names = [image.file for image in data.images]
+    swapped = [
+        f"{names[int(old)]} replaced by {names[int(new)]}"
+        for swap in studies.monitor.swaps
+        for old, new in swap.pairs.items()
+    ]
+    blocks = [] if studies.audit else studies.stopping.swaps
+    taken_out = [names[int(key)] for swap in blocks for key in swap.indices]
+    return [
+        *_section("Swapped, one in each shadow", swapped),
+        *_section("Left out of the test", [f"{a} is a copy of {b}" for a, b in copies.items()]),
+        *_section("Swapped out of the stopping rule's shadow", taken_out),
+        *_section("Skipped, as they are not images in a class's folder", data.skipped),
+    ]
+
+
+def _examples_by_file(audit: StabilityAudit, data: ImageSet) -> pd.DataFrame:
+    """The audit's table, with files and classes by name, and the most suspect label first."""
+    table: pd.DataFrame = audit.examples()
+    table.insert(0, "file", [data.images[key].file for key in table.index])
+    for column in table.columns.intersection(["label", "predicted"]):
+        table[column] = table[column].map(dict(enumerate(data.classes)))
+    return table.sort_values("label_score", kind="stable")
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return [f"\n{title}:", *(f"  {line}" for line in lines)] if lines else []

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from tests.recipes.running import run
-from torchstab.recipes.benchmarks.overhead.measuring import cost_table
+from torchstab.recipes.benchmarks.overhead.command import cost_table
 
 
 def test_the_benchmark_has_a_row_for_each_trainer(tmp_path):

@@ -15,8 +15,8 @@ from tests.callbacks.projects import Net, Points, shuffled
 from tests.recipes.running import run
 from torchstab import Stopping
 from torchstab.recipes.benchmarks import suites
+from torchstab.recipes.benchmarks.quality import stopping
 from torchstab.recipes.benchmarks.sources import Examples, Folders, Table
-from torchstab.recipes.benchmarks.stopping import stopping
 from torchstab.recipes.benchmarks.stopping.baselines import (
     best_temperature,
     early_stopping,
@@ -27,8 +27,7 @@ from torchstab.recipes.benchmarks.stopping.baselines import (
     within_noise,
 )
 from torchstab.recipes.benchmarks.stopping.report import mean_and_interval
-from torchstab.recipes.benchmarks.tasks import Task
-from torchstab.recipes.benchmarks.training import fit, predict
+from torchstab.recipes.benchmarks.tasks import Task, fit, predict
 
 TINY = Task("tiny", Table("dna"), 90, 45, 26, "Adam", 0.01)
 

@@ -16,8 +16,7 @@ from torchstab.recipes.benchmarks.sources import (
     Tagged,
     Text,
 )
-from torchstab.recipes.benchmarks.tasks import Task
-from torchstab.recipes.benchmarks.training import Objective, fit, predict
+from torchstab.recipes.benchmarks.tasks import Objective, Task, fit, predict
 
 SATELLITE = Task("satellite", Table("satellite"), 400, 80, 2, "Adam", 6e-3)
 EVERY_TASK = [

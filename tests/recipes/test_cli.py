@@ -8,7 +8,7 @@ import pytest
 
 from tests.recipes.running import run
 from torchstab.recipes import cli
-from torchstab.recipes.terminal import tensorboard_command
+from torchstab.recipes.output import tensorboard_command
 
 
 @pytest.mark.parametrize("words", ["", "benchmark", "train", "predict", "reproduce"])

@@ -12,8 +12,7 @@ from torchstab import Audit, Calibration, Stopping, compare
 from torchstab.recipes.benchmarks.audit import truth
 from torchstab.recipes.benchmarks.harness import Figures
 from torchstab.recipes.benchmarks.sources import Folders
-from torchstab.recipes.benchmarks.tasks import Draw, Task
-from torchstab.recipes.benchmarks.training import Objective, fit, predict
+from torchstab.recipes.benchmarks.tasks import Draw, Objective, Task, fit, predict
 
 AUDIT, STOPPED = "audit", "audit, after a stop"
 OTHER_SEED = 100_000
@@ -81,13 +80,10 @@ def _answers(task: Task, draw: Draw, audit: Audit, model: nn.Module) -> dict[str
 
 def _calibrated(calibration: Calibration, outputs: Tensor, targets: Tensor) -> dict[str, float]:
     figures: dict[str, float] = {}
+    answer = calibration.intervals if targets.is_floating_point() else calibration.sets
     for coverage in truth.COVERAGES:
         with suppress(ValueError):  # It refuses a coverage that the examples are too few for.
-            if targets.is_floating_point():
-                low, high = calibration.intervals(outputs, coverage)
-                figures |= truth.judge_intervals(low, high, targets, coverage)
-            else:
-                figures |= truth.judge_sets(calibration.sets(outputs, coverage), targets, coverage)
+            figures |= truth.judge_coverage(answer(outputs, coverage), targets, coverage)
     if targets.is_floating_point() or outputs.shape[1] != 2:
         return figures
     risks, is_positive = calibration.probabilities(outputs)[:, 1], targets == 1

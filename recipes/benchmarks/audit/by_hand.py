@@ -4,6 +4,7 @@ The folds are made with care: stratified, by group, or contiguous with a gap.
 """
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,7 @@ from torch.nn import functional as F
 from torchstab.recipes.benchmarks.audit import truth
 from torchstab.recipes.benchmarks.harness import Figures, import_extra
 from torchstab.recipes.benchmarks.sources import Folders
-from torchstab.recipes.benchmarks.tasks import Draw, Task
-from torchstab.recipes.benchmarks.training import Objective, fit, predict
+from torchstab.recipes.benchmarks.tasks import Draw, Objective, Task, fit, predict
 
 SPLIT, MAPIE, AUM = "20% split", "MAPIE", "area under the margin"
 CLEANLAB, CLEANLAB_BEST = "cleanlab", "cleanlab, best epoch"
@@ -137,9 +137,9 @@ def _split_conformal(draw: Draw, fold: Run) -> dict[str, float]:
     for coverage in truth.COVERAGES:
         limit = scores.kthvalue(int(np.ceil(coverage * (len(scores) + 1))), 0).values
         if given.is_floating_point():
-            figures |= truth.judge_intervals(outputs - limit, outputs + limit, targets, coverage)
+            figures |= truth.judge_coverage((outputs - limit, outputs + limit), targets, coverage)
         else:
-            figures |= truth.judge_sets(outputs.softmax(1) >= -limit, targets, coverage)
+            figures |= truth.judge_coverage(outputs.softmax(1) >= -limit, targets, coverage)
     return figures
 
 
@@ -163,18 +163,18 @@ def _cross_conformal(draw: Draw, folds: list[Run], full: Run) -> dict[str, float
         return method.fit_conformalize(rows[: len(y)], y.numpy())
 
     figures: dict[str, float] = {}
-    if not is_regression:
-        sets = conformalized(given, lambda own: own.softmax(1)).predict_set(rows[len(given) :])[1]
-        for own, coverage in zip(torch.from_numpy(sets).unbind(2), truth.COVERAGES, strict=True):
-            figures |= truth.judge_sets(own, targets, coverage)
-        return figures
-    by_output = [
-        conformalized(y, lambda own, k=k: own[:, k]).predict_interval(rows[len(given) :])[1]  # type: ignore[misc]
-        for k, y in enumerate(given.T)
-    ]
-    ends = torch.from_numpy(np.stack(by_output)).permute(3, 2, 1, 0)
-    for (low, high), coverage in zip(ends, truth.COVERAGES, strict=True):
-        figures |= truth.judge_intervals(low, high, targets, coverage)
+    new = rows[len(given) :]
+    if is_regression:
+        by_output = [
+            conformalized(y, itemgetter((..., k))).predict_interval(new)[1]
+            for k, y in enumerate(given.T)
+        ]
+        answers = torch.from_numpy(np.stack(by_output)).permute(3, 2, 1, 0)
+    else:
+        sets = conformalized(given, lambda own: own.softmax(1)).predict_set(new)[1]
+        answers = torch.from_numpy(sets).movedim(2, 0)
+    for own, coverage in zip(answers, truth.COVERAGES, strict=True):
+        figures |= truth.judge_coverage(own, targets, coverage)
     return figures
 
 

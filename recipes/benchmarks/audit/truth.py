@@ -7,8 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric, classification
 
 from torchstab.recipes.benchmarks.harness import import_extra
-from torchstab.recipes.benchmarks.tasks import Draw
-from torchstab.recipes.benchmarks.training import Objective
+from torchstab.recipes.benchmarks.tasks import Draw, Objective
 
 FOLDS = 5
 COVERAGES = (0.9, 0.95)
@@ -55,19 +54,15 @@ def judge_flags(draw: Draw, scores: Any = None, flags: Any = None) -> dict[str, 
     return found
 
 
-def judge_sets(sets: Tensor, targets: Tensor, coverage: float) -> dict[str, float]:
-    """How often `sets`, examples x classes, hold the true class, and how large they are."""
-    held = sets[torch.arange(len(targets)), targets]
-    return {f"{coverage:.0%} held": _mean(held), f"{coverage:.0%} size": _mean(sets.sum(1))}
+def judge_coverage(answers: Any, targets: Tensor, coverage: float) -> dict[str, float]:
+    """How often `answers` hold the truth, and how large they are.
 
-
-def judge_intervals(
-    low: Tensor, high: Tensor, targets: Tensor, coverage: float
-) -> dict[str, float]:
-    """How often the intervals hold the true value, and how wide they are."""
-    held = (low <= targets) & (targets <= high)
-    return {f"{coverage:.0%} held": _mean(held), f"{coverage:.0%} size": _mean(high - low)}
-
-
-def _mean(values: Tensor) -> float:
-    return float(values.double().mean())
+    For classes they are sets, examples x classes. For values they are intervals, (low, high).
+    """
+    if targets.is_floating_point():
+        low, high = answers
+        held, sizes = (low <= targets) & (targets <= high), high - low
+    else:
+        held, sizes = answers[torch.arange(len(targets)), targets], answers.sum(1)
+    found = {f"{coverage:.0%} held": held, f"{coverage:.0%} size": sizes}
+    return {name: float(values.double().mean()) for name, values in found.items()}

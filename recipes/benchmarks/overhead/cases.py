@@ -1,7 +1,5 @@
 """The fits that are timed: five kinds of work, each at two sizes."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable
 from dataclasses import dataclass

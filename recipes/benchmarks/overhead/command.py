@@ -1,17 +1,28 @@
-"""`torchstab benchmark overhead`."""
+"""`torchstab benchmark overhead`: the time and peak memory of whole fits, against plain ones."""
 
+import gc
 import itertools
 import os
-from collections.abc import Collection
-from functools import partial
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
+import pandas as pd
 import torch
 import typer
+from scipy import stats
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.data import Subset
 
 from torchstab.recipes.benchmarks.harness import (
     TORCHSTAB,
+    Figures,
     Jobs,
     Logdir,
     Trial,
@@ -20,9 +31,18 @@ from torchstab.recipes.benchmarks.harness import (
     trials_folder,
     write_results,
 )
-from torchstab.recipes.benchmarks.overhead.cases import CASES
-from torchstab.recipes.benchmarks.overhead.measuring import SIZES, Setting, cost_table
-from torchstab.recipes.benchmarks.overhead.trainers import TRAINERS
+from torchstab.recipes.benchmarks.overhead.cases import BATCH_SIZE, CASES, Examples
+from torchstab.recipes.benchmarks.overhead.trainers import FOLDS, TRAINERS, Fit
+
+SIZES = ("small", "large")
+_HELD_OUT = {"fold by hand": 1 / FOLDS, "block by hand": 1 / 3}
+_BY_HAND = {
+    "audit": ("fold by hand", FOLDS),
+    "both": ("fold by hand", FOLDS),
+    "stopping": ("block by hand", 1),
+    "monitor": ("plain", 1),
+}
+"""The fits that give the same answer by hand, besides the final plain one."""
 
 
 def _only(names: Collection[str]) -> object:
@@ -74,3 +94,125 @@ def _choose(option: str, given: list[str] | None, known: Collection[str]) -> lis
     if unknown := set(given or ()) - set(known):
         raise ValueError(f"Unknown {option} {min(unknown)!r}. Choose from: {', '.join(known)}.")
     return [name for name in known if not given or name in given]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One case at one size, under one trainer. `scale` multiplies its examples."""
+
+    case: str
+    size: str
+    trainer: str
+    device: str
+    scale: float = 1.0
+    epochs: int | None = None
+
+    def measure(self, repeat: int) -> Figures:
+        """Time the plain fit and each study's. The first repeat also times those by hand."""
+        _warm_up(replace(self, size="small", scale=0, epochs=1))
+        studies = CASES[self.case].studies
+        methods = ["plain", *studies]
+        if not repeat:
+            methods += sorted({_BY_HAND[study][0] for study in studies} - {"plain"})
+        # In both orders, so that a machine that slows down favours neither.
+        return {m: {"seconds": self._seconds(m)} for m in methods[:: -1 if repeat % 2 else 1]}
+
+    def measure_memory(self) -> Figures:
+        """The peak of the plain fit and of each study's, which two epochs reach."""
+        short = replace(self, epochs=2)
+        methods = ["plain", *CASES[self.case].studies]
+        return {m: {"megabytes": _peak_megabytes(self.device, short.prepare(m))} for m in methods}
+
+    def prepare(self, method: str) -> Callable[[], None]:
+        """Build the same model and data each time, and return what trains them."""
+        case = CASES[self.case]
+        width, examples = case.sizes[SIZES.index(self.size)]
+        count = max(2 * BATCH_SIZE, round(examples * self.scale))
+        factor = case.gpu_factor if self.device == "cuda" else 1
+        side = case.side * factor
+        torch.manual_seed(0)
+        network, data = case.network(width * factor, side), _data(self.case, count, side)
+        fit = Fit(network, data, self.epochs or case.epochs, self.device, "")
+        if method in _HELD_OUT:
+            cut = round(count * _HELD_OUT[method])
+            trained, held_out = Subset(data, range(cut, count)), Subset(data, range(cut))
+            fit = replace(fit, data=trained, validation=held_out)
+        elif method != "plain":
+            fit = replace(fit, study=method)
+        return partial(_train, self.trainer, fit)
+
+    def _seconds(self, method: str) -> float:
+        train = self.prepare(method)
+        gc.collect()
+        start = _now(self.device)
+        train()
+        return _now(self.device) - start
+
+
+def cost_table(trials: pd.DataFrame) -> pd.DataFrame:
+    """For each task and study: its time over the plain fit's, a 95% interval, and that by hand.
+
+    Args:
+        trials: Has `seconds` for each task ("case, size, trainer"), repeat and method.
+    """
+    seconds = trials["seconds"].unstack("method")
+    studies = [study for study in _BY_HAND if study in seconds]
+    logs = pd.DataFrame(np.log(seconds[studies].div(seconds["plain"], axis=0))).stack().dropna()
+    groups = logs.groupby(["task", "method"], sort=False)
+    # A few repeats say little about their own spread, so a case's rows pool theirs.
+    kind = logs.index.get_level_values("task").str.partition(",").get_level_values(0)
+    squares = ((logs - groups.transform("mean")) ** 2).groupby(kind).sum()
+    freedom = (1 - 1 / groups.transform("size")).groupby(kind).sum().round()
+    margins = stats.t.ppf(0.975, freedom) * np.sqrt(squares / freedom)
+    means, rows = seconds.groupby("task").mean().to_dict("index"), {}
+    for key, own in groups:
+        task, study = map(str, key)
+        method, count = _BY_HAND[study]
+        margin = np.expm1(margins[task.partition(",")[0]] / np.sqrt(len(own)))
+        rows[f"{study}: {task}"] = {
+            "plain fit (s)": means[task]["plain"],
+            "measured": np.exp(own.mean()),
+            "95% interval (±%)": 100 * margin,
+            "by hand": 1 + count * means[task][method] / means[task]["plain"],
+        }
+    return pd.DataFrame.from_dict(rows, orient="index").sort_index()
+
+
+@cache
+def _data(case: str, count: int, side: int) -> Examples:
+    return CASES[case].data(count, side)
+
+
+@cache
+def _warm_up(setting: Setting) -> None:
+    """Imports, fonts and kernels are loaded once in a process, whatever it then trains."""
+    setting.prepare(CASES[setting.case].studies[0])()
+
+
+def _train(trainer: str, fit: Fit) -> None:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The held-out loss only tracks")
+        TRAINERS[trainer](replace(fit, folder=folder))
+
+
+def _now(device: str) -> float:
+    """This process's processor time, which other jobs disturb least; on a GPU, the clock."""
+    if device == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _peak_megabytes(device: str, work: Callable[[], object]) -> float:
+    """The most memory that tensors made by `work` hold at once."""
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return float(max(itertools.accumulate(changes))) / 1e6

@@ -1,9 +1,6 @@
 """The same fit under Lightning, Hugging Face's Trainer and a plain loop."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
-from torchstab import Audit, Monitor, StabilityLoop, Stopping
+from torchstab import Audit, Monitor, Stopping
 from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, StabilityMonitor
 from torchstab.recipes.benchmarks.harness import import_extra
 from torchstab.recipes.benchmarks.overhead.cases import BATCH_SIZE, Examples
+from torchstab.recipes.plain_loop import train_in_loop
 
 FOLDS = 5
 STUDIES: dict[str, list[tuple[type, type, dict[str, Any]]]] = {
@@ -129,43 +127,20 @@ def _under_hugging_face(fit: Fit) -> None:
 
 
 def _in_a_loop(fit: Fit) -> None:
-    model, loader = fit.network.to(fit.device), DataLoader(fit.data, BATCH_SIZE, shuffle=True)
-    optimizer, device = _optimizer(model), fit.device
+    model, device = fit.network.to(fit.device), fit.device
 
     def loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
         return _loss(model, [tensor.to(device) for tensor in batch])
 
-    def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Sequence[Tensor]) -> None:
-        optimizer.zero_grad()
-        loss(model, batch).backward()
-        optimizer.step()
+    def validate(model: nn.Module, step: int, steps_in_epoch: int) -> None:
+        if fit.validation and (step + 1) % steps_in_epoch == 0:
+            with torch.no_grad():
+                model.eval()
+                sum(float(loss(model, batch)) for batch in DataLoader(fit.validation, BATCH_SIZE))
+                model.train()
 
-    with ExitStack() as stack:
-        run = None
-        if fit.study:
-            loop = StabilityLoop(
-                model,
-                optimizer,
-                loader=loader,
-                loss=loss,
-                studies=fit.studies(),
-                epochs=fit.epochs,
-                logdir=fit.folder,
-            )
-            run = stack.enter_context(loop)
-        for _ in range(fit.epochs):
-            for batch in loader:
-                if run is None:
-                    step(model, optimizer, batch)
-                else:
-                    run.step(step, batch)
-            if run is not None:
-                run.end_epoch()
-            if fit.validation:
-                with torch.no_grad():
-                    model.eval()
-                    sum(float(loss(model, b)) for b in DataLoader(fit.validation, BATCH_SIZE))
-                    model.train()
+    objects, loader = (model, _optimizer(model)), DataLoader(fit.data, BATCH_SIZE, shuffle=True)
+    train_in_loop(objects, loader, loss, fit.epochs, fit.studies(), validate, logdir=fit.folder)
 
 
 TRAINERS: dict[str, Callable[[Fit], None]] = {

@@ -22,8 +22,7 @@ from torchstab.recipes.benchmarks.stopping.baselines import (
     Choice,
     example_losses,
 )
-from torchstab.recipes.benchmarks.tasks import Draw, Task
-from torchstab.recipes.benchmarks.training import fit, predict
+from torchstab.recipes.benchmarks.tasks import Draw, Task, fit, predict
 
 NEVER = "never stop"
 SPLIT = "split, EarlyStopping"
@@ -67,9 +66,9 @@ class CheckedFit:
             self.models.append(copy.deepcopy(model))
 
 
-def run_trial(task: Task, seed: int, folders: Folders, every_rule: bool = False) -> Figures:
-    """Run the main methods, and with `every_rule` the other rules too."""
-    draw = task.draw(seed, folders)
+def run_trial(task: Task, seed: int, folders: Folders) -> Figures:
+    """Run the main methods, and under every second seed of a short task the other rules too."""
+    draw, every_rule = task.draw(seed, folders), seed % 2 == 0 and task.seed_share == 1
     stopping = partial(Stopping, restore_best=False, seed=seed)
     rules = {DEFAULT: stopping(gap=draw.gap)}
     if every_rule:

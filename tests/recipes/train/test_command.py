@@ -133,6 +133,19 @@ def test_a_run_killed_after_its_last_epoch_still_gives_its_result(
     )
 
 
+def test_a_run_resumed_with_no_epoch_left_reports_what_the_unbroken_one_did(clothes, tiny):
+    os.rename(clothes / "bottine à lacets/photo 0.PNG", clothes / "[red]trousers/boot.png")
+    options = {"audit": True, "epochs": 4, "batch_size": 16, "lr": 0.02, "chaos_floor": False}
+    train(clothes, **options)
+    pictures = (FIRST / "report.html").read_text("utf-8").count("data:image")
+    (FIRST / "model.pt").unlink()
+    train(clothes, resume=True, **options)
+    report = (FIRST / "report.txt").read_text("utf-8")
+    assert "The most suspect is [red]trousers/boot.png" in report
+    assert "never met" not in report
+    assert (FIRST / "report.html").read_text("utf-8").count("data:image") == pictures
+
+
 def test_earlier_results_stay_and_a_resume_must_match(clothes, tiny, fits):
     with pytest.raises(ValueError, match="nothing to resume"):
         train(clothes, resume=True)

@@ -7,8 +7,8 @@ from PIL import Image
 
 from tests.recipes.train.results import CLASSES
 from torchstab.recipes.train import train
-from torchstab.recipes.train.folder import read_folder
 from torchstab.recipes.train.images import ImageSet
+from torchstab.recipes.train.reading import read_folder
 
 
 def test_every_corrupt_image_and_empty_class_is_named_at_once(clothes):

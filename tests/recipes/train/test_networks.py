@@ -9,8 +9,7 @@ from PIL import Image
 from torchstab.recipes.train import classifier as classifier_module
 from torchstab.recipes.train.images import ImageSet
 from torchstab.recipes.train.learner import Learner
-from torchstab.recipes.train.networks import build_classifier
-from torchstab.recipes.train.weights import Start, find_start
+from torchstab.recipes.train.networks import Start, build_classifier, find_start
 
 THREE_CLASSES = ImageSet([], ["a", "b", "c"], typical_side=28, digest="")
 

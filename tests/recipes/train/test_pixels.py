@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from torchstab.recipes.train.folder import read_folder
 from torchstab.recipes.train.pixels import Preprocessing, read_image
+from torchstab.recipes.train.reading import read_folder
 
 
 @pytest.mark.parametrize(

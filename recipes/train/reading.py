@@ -1,22 +1,45 @@
-"""Reading a folder with one sub-folder for each class, and finding all that is wrong with it."""
+"""Reading the training and test images, and finding all that is wrong with them.
 
-from __future__ import annotations
+They come from a folder with one sub-folder for each class, or from torchvision's data sets.
+"""
 
 import hashlib
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from statistics import median_low
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
+from torchvision.datasets import CIFAR10, FashionMNIST
 
-from torchstab.recipes.train.depth import DeepImage, Extent, Ranges, common_ranges
-from torchstab.recipes.train.files import files_under, is_image, name_in, visible
+from torchstab.recipes.train.command import MIN_IMAGES, Options
+from torchstab.recipes.train.copies import find_copies
 from torchstab.recipes.train.images import ImageSet, LabelledImage, read_each
-from torchstab.recipes.train.layout import is_output
-from torchstab.recipes.train.pixels import decode, read_image
+from torchstab.recipes.train.layout import (
+    class_folders,
+    files_under,
+    is_image,
+    name_in,
+    refuse_splits,
+    visible,
+)
+from torchstab.recipes.train.pixels import (
+    DeepImage,
+    Extent,
+    Ranges,
+    common_ranges,
+    decode,
+    read_image,
+)
 
 _SMALL = 32
+_DATA_SETS = {
+    "fashionmnist": (FashionMNIST, "FashionMNIST/raw"),
+    "cifar10": (CIFAR10, CIFAR10.base_folder),
+}
+"""By lower-case name: the class, and where it keeps its files."""
 
 
 class _Facts(NamedTuple):
@@ -25,13 +48,36 @@ class _Facts(NamedTuple):
     extent: Extent | None
 
 
-def class_folders(root: Path, outputs: Collection[Path] = ()) -> list[Path]:
-    """The sub-folders, but for those that hold `outputs` or earlier results."""
-    if not root.is_dir():
+def read_images(options: Options) -> tuple[ImageSet, ImageSet | None, dict[str, str]]:
+    """The images to train on, those to test on, and the copies that were left out of the test."""
+    folder, test, outputs = options.folder, options.test, (options.logdir, options.data_dir)
+    if is_named := str(folder).lower() in _DATA_SETS and not folder.is_dir():
+        data = _read_named(str(folder), options.data_dir, "train")
+    else:
+        if test is not None and test.resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"--test {test} would be trained on. Move it out of {folder}.")
+        if options.split_check:
+            refuse_splits(folder, class_folders(folder, outputs), options.group_subfolders)
+        data = read_folder(folder, outputs=outputs)
+    if len(data.images) < MIN_IMAGES:
         raise ValueError(
-            f"{root} is not a folder. Pass one with a sub-folder of images for each class."
+            f"{folder} has {len(data.images)} images. Training and choosing the stop take at "
+            f"least {MIN_IMAGES}."
         )
-    return [entry for entry in visible(root) if entry.is_dir() and not is_output(entry, outputs)]
+    chosen = np.random.default_rng(options.seed).permutation(len(data.images))[: options.limit]
+    data = replace(data, images=[data.images[i] for i in sorted(chosen)])
+    if test is None:
+        return data, _read_named(str(folder), options.data_dir, "test") if is_named else None, {}
+    offered = read_folder(test, data, outputs)
+    copies = find_copies(offered, data)
+    unseen = [image for image in offered.images if image.name not in copies]
+    if not unseen:
+        copy, original = next(iter(copies.items()))
+        raise ValueError(
+            f"Every image in --test {test} is a copy of a training image, as {copy} is of "
+            f"{original}. Pass images that the model will not see, or leave out --test."
+        )
+    return data, replace(offered, images=unseen), copies
 
 
 def read_folder(
@@ -113,3 +159,21 @@ def _off_the_scale(deep: list[tuple[LabelledImage, Extent]], ranges: Ranges) -> 
     return [
         f"{i.name}: {why}" for why, i in zip(found, beyond, strict=True) if isinstance(why, str)
     ]
+
+
+def _read_named(name: str, data_dir: Path, split: str) -> ImageSet:
+    """The "train" or "test" split, downloaded into `data_dir` unless it is there."""
+    kind, place = _DATA_SETS[name.lower()]
+    try:
+        data = kind(data_dir, train=split == "train", download=True)
+    except (OSError, RuntimeError) as error:
+        raise ValueError(
+            f"{kind.__name__} is not in {data_dir / place}, and could not be downloaded "
+            f"({' '.join(str(error).split())}). Copy its files there, or pass --data-dir."
+        ) from error
+    pixels, labels = np.asarray(data.data), np.asarray(data.targets).tolist()
+    images = [
+        LabelledImage(f"{split}[{i}] ({data.classes[label]})", label, pixels[i], group=str(i))
+        for i, label in enumerate(labels)
+    ]
+    return ImageSet(images, list(data.classes), pixels.shape[1], digest=kind.__name__)
