@@ -41,9 +41,11 @@ def train_in_loop(
                     step(*objects, batch)
                 else:
                     run.step(step, batch)
-                if after_step is not None and after_step(objects[0], number, steps_in_epoch):
+                is_done = after_step is not None and after_step(objects[0], number, steps_in_epoch)
+                if is_done and (number + 1) % steps_in_epoch:  # A whole epoch still gets its check.
                     return
-            if run is not None and run.end_epoch() and not to_end:
+            should_stop = run is not None and run.end_epoch()
+            if is_done or (should_stop and not to_end):
                 return
 
 
