@@ -138,8 +138,8 @@ class Engine(Sealed):
         try:
             if fit is not _Fit.ENDED:
                 self._session.close(error, self._is_in_step)
-            if fit is _Fit.SET_UP and error is None:  # It was resumed with no step left.
-                self._session.restore([c.study for c in self._callbacks if c.was_loaded])
+            if fit is _Fit.SET_UP and error is None:
+                self._session.skip([c.study for c in self._callbacks if c.was_loaded])
         finally:
             self._patches.undo()
             self._listening.close()

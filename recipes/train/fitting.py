@@ -39,19 +39,6 @@ class Studies(NamedTuple):
     audit: StabilityAudit | None
 
 
-class _BeginEvenIfDone(L.Callback):
-    """Lightning skips a fit that resumes with no epoch left, and so would the studies.
-
-    They must begin, since only then do they get the images that the report names and shows.
-    """
-
-    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._epochs, trainer.fit_loop.max_epochs = trainer.max_epochs, -1
-
-    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        trainer.fit_loop.max_epochs = self._epochs
-
-
 def fit(classifier: ImageClassifier, data: ImageSet, options: Options, run: Run) -> Studies:
     """Train, and leave the kept weights and their calibration in the classifier."""
     examples = Examples(data, classifier.preprocessing, options.augment)
@@ -62,7 +49,7 @@ def fit(classifier: ImageClassifier, data: ImageSet, options: Options, run: Run)
     L.Trainer(
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=1,
-        callbacks=[*callbacks, _BeginEvenIfDone()] if run.resumes else callbacks,
+        callbacks=callbacks,
         logger=TensorBoardLogger(run.folder, name="", version="", default_hp_metric=False),
         max_epochs=options.epochs,
         log_every_n_steps=int(np.clip(batches.steps // 4, 1, 50)),

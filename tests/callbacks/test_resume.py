@@ -109,6 +109,20 @@ def test_resuming_a_finished_run_only_restores(tmp_path, patience, max_epochs):
     assert_same_weights(resumed.lightning_module, finished.lightning_module)
 
 
+@pytest.mark.parametrize("make", [lambda: StabilityAudit(2), lambda: StabilityMonitor(swaps=2)])
+def test_a_finished_run_that_is_resumed_reports_what_it_did(tmp_path, make):
+    first, again, loaded, saver = make(), make(), make(), ModelCheckpoint(tmp_path)
+    Project().fit(first, saver, enable_checkpointing=True, max_epochs=2)
+    Project().fit(again, ckpt_path=saver.best_model_path, max_epochs=2)
+    loaded.load_state_dict(first.state_dict())
+    assert "never met" not in again.summary()
+    headlines = {each.summary().splitlines()[0] for each in (first, again, loaded)}
+    assert len(headlines) == 1
+    findings = [each.study.report().audit or each.study.report().monitor for each in (first, again)]
+    key = first.swaps[0].indices[0]
+    assert findings[1].gallery[key].text == findings[0].gallery[key].text is not None
+
+
 @pytest.mark.parametrize(
     ("saved_with", "message"),
     [(list, "holds no shadows"), (lambda: [StabilityMonitor(Swap(1, 2))], "other swaps")],

@@ -24,6 +24,7 @@ class ShadowGroup:
         self._shadows = list(shadows)
         self._original: Original | None = None
         self._final_checksum: Checksum | None = None
+        self._has_begun = False
 
     def __iter__(self) -> Iterator[Shadow]:
         return iter(self._shadows)
@@ -59,6 +60,8 @@ class ShadowGroup:
     @property
     def notes(self) -> list[str]:
         """Sentences on the shadows that have no readings, and on how folds were trained."""
+        if not self._has_begun:  # As when a run is resumed with no step left.
+            return []
         notes = []
         for shadow in self:
             if shadow.failure is not None:
@@ -85,7 +88,7 @@ class ShadowGroup:
 
     def follow(self, original: Original, saved: Mapping[str, Any]) -> str | None:
         """Start beside `original`, from the `saved` shadows. Return why not, if they don't fit."""
-        self._original, self._final_checksum = original, None
+        self._original, self._final_checksum, self._has_begun = original, None, True
         for shadow in self:
             shadow.follow(original)
         obstacle = self._obstacle(saved, original)

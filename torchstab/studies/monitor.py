@@ -139,8 +139,7 @@ class Monitor(Study):
         """Prepare the probe and the bound, and say if there will be no loss readings."""
         super().begin(run, start)
         self._layers = LayerGroups(name for name, _ in run.model.named_parameters())
-        self._gallery = Gallery(run.data)
-        self._probe_gallery = Gallery(run.data, probe=self.probe)
+        self._open_galleries(run.data)
         self._loss_note = None
         if run.meter.per_example_problem is None:
             probe = choose_probe(run, self.probe, self.swaps, self.seed)
@@ -187,21 +186,19 @@ class Monitor(Study):
 
     def finish(self, in_step: bool) -> None:
         """Keep the examples that the dashboard may show, and let go of the data."""
-        shows = all(study.show_data for study in self.companions)
-        checks = list(self._changes.values()) if shows else []
-        self._gallery.keep(swap[0] for check in checks for swap in check.shown(MOST_AFFECTED))
-        self._probe_gallery.keep(
-            key for check in checks if check.floor is not None for key, _ in check.affected
-        )
-        self._gallery.release()
-        self._probe_gallery.release()
+        self._close_galleries()
         self._losses = None
         super().finish(in_step)
+
+    def skip(self, data: TrainingData) -> None:
+        """Let the report name and show the examples."""
+        self._open_galleries(data)
+        self._close_galleries()
 
     def contribute(self, report: Report) -> None:
         """Add what the swaps did to single examples."""
         report.monitor = MonitorFindings(
-            swaps=len(self.swaps),
+            swaps=len(self.swaps or self._stored_swaps(None)),
             changes=self._changes,
             is_lost=all(shadow.failure for shadow in self.group if shadow.swap is not None)
             and bool(self.swaps),
@@ -211,6 +208,19 @@ class Monitor(Study):
         )
         report.notes += [self._loss_note] if self._loss_note else []
         report.notes += [self._bound.note] if self._bound and self.history else []
+
+    def _open_galleries(self, data: TrainingData) -> None:
+        self._gallery, self._probe_gallery = Gallery(data), Gallery(data, probe=self.probe)
+
+    def _close_galleries(self) -> None:
+        shows = all(study.show_data for study in self.companions)
+        checks = list(self._changes.values()) if shows else []
+        self._gallery.keep(swap[0] for check in checks for swap in check.shown(MOST_AFFECTED))
+        self._probe_gallery.keep(
+            key for check in checks if check.floor is not None for key, _ in check.affected
+        )
+        self._gallery.release()
+        self._probe_gallery.release()
 
     def _divergences(self, progress: Progress) -> dict[Shadow, Divergence]:
         assert self._run is not None

@@ -108,6 +108,13 @@ class Session:
             first_step = progress.step + 1 if original.is_resumed else None
             self._board.open(self.studies[0].report, first_step)
 
+    def skip(self, studies: Sequence[Study]) -> None:
+        """The run was resumed with no step left, and `studies` hold its results."""
+        self.restore(studies)
+        if self._data is not None:
+            for study in studies:
+                study.skip(self._data)
+
     def prepare_board(self) -> None:
         """Let the dashboard see the hyperparameters that the trainer logs before `start`."""
         if self._board is None and self._original.processes.rank == 0:

@@ -205,6 +205,9 @@ class Study(Sealed):
         if obstacle is not None or start.batches == 0:
             self.history, self.initial_loss, self.least_loss = {}, None, None
 
+    def skip(self, data: TrainingData) -> None:
+        """In place of `begin` to `finish`: the run was resumed with no step left."""
+
     def before_update(self) -> None:
         """The model's optimizer is about to step."""
 

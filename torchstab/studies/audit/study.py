@@ -302,8 +302,12 @@ class Audit(Study):
             self._record, self._judged = Record.from_state_dict(first or {}), None
         self._split = self._heldout = None
         super().finish(in_step)
-        if self.show_data and (snapshot := self._record.describing(self.kept_step)) is not None:
-            self._gallery.keep(self._findings(snapshot).most_suspect().index.tolist())
+        self._keep_previews()
+
+    def skip(self, data: TrainingData) -> None:
+        """Let the report name and show the examples."""
+        self._gallery = Gallery(data)
+        self._keep_previews()
 
     def contribute(self, report: Report) -> None:
         """Add the estimates, the table and the calibration."""
@@ -315,6 +319,10 @@ class Audit(Study):
         report.notes += snapshot.missing_losses() + self._flags(snapshot).notes
         if (calibration := snapshot.calibration()) is not None:
             report.files[FILE_NAME] = calibration.to_json()
+
+    def _keep_previews(self) -> None:
+        if self.show_data and (snapshot := self._record.describing(self.kept_step)) is not None:
+            self._gallery.keep(self._findings(snapshot).most_suspect().index.tolist())
 
     def _why_no_results(self) -> list[str]:
         if self._record.started_late:
