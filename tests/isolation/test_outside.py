@@ -279,6 +279,18 @@ def test_functions_of_one_kind_that_are_called_in_turn_each_keep_their_state(mak
     assert results == [[1, 10], [1, 10], [2, 20], [2, 20]]
 
 
+@pytest.mark.parametrize("make", [a_cell, Total, lambda: Total().__call__])
+def test_more_functions_of_one_kind_than_are_followed_are_refused_when_one_comes_back(make):
+    functions = [make() for _ in range(9)]
+    with closing(Turns(abs)) as turns:
+        for function in functions:
+            turns.function = function
+            turns.surroundings.include(function)
+            assert turns.step(1, 10) == [1, 10]
+        with pytest.raises(UnsupportedSetupError, match="More than 8 steps of one class"):
+            turns.surroundings.include(functions[0])
+
+
 def test_a_callback_keeps_its_state_apart_when_another_of_its_class_is_included():
     class Records:
         def __init__(self):

@@ -53,10 +53,6 @@ class RandomStreams:
                 self.generators.append(found)
                 self._streams.append(_stream_of(found))
 
-    def add(self, stream: _Stream) -> None:
-        """Save and restore anything else along with the random state."""
-        self._streams.append(stream)
-
     def allow_for(self, recurrent: Iterable[nn.RNNBase]) -> None:
         """Make cuDNN's dropout between the layers of these modules the same in every turn.
 

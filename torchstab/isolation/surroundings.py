@@ -6,13 +6,14 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from types import FunctionType
 
 import torch
 from torch import nn
 
+from torchstab.errors import UnsupportedSetupError
 from torchstab.isolation.code import stack_of
 from torchstab.isolation.copying import Forker
 from torchstab.isolation.muting import files
@@ -82,6 +83,7 @@ class Surroundings:
         self._outside = OutsideState(owners)
         self._writers = UnknownWriters()
         self._sandboxes: list[Sandbox] = []
+        self._dropped = weakref.WeakValueDictionary[int, object]()
         self._files = EarlierFiles()
         self._process, self._installed = os.getpid(), ExitStack()
         self._uninstall = weakref.finalize(self, self._installed.close)
@@ -105,7 +107,12 @@ class Surroundings:
             if not alike:
                 self.streams.include(owner)
             if not any(_is_same_call(known, owner) for known in alike):
-                alike[:] = [*alike, owner][-_MOST_ALIKE:]
+                self._refuse_if_dropped(owner)
+                alike.append(owner)
+                if len(alike) > _MOST_ALIKE:
+                    with suppress(TypeError):  # Not every object can be referred to weakly.
+                        dropped = _holder_of_state(alike.pop(0))
+                        self._dropped[id(dropped)] = dropped
                 self._search_again()
 
     def include_data(self, *owners: object) -> None:
@@ -209,6 +216,14 @@ class Surroundings:
             finally:
                 self._writers.begin_models_turn()
 
+    def _refuse_if_dropped(self, owner: object) -> None:
+        if id(_holder_of_state(owner)) in self._dropped:
+            raise UnsupportedSetupError(
+                f"More than {_MOST_ALIKE} steps of one class or factory are called in turn, and "
+                f"they keep state, which shadows can follow for only {_MOST_ALIKE}. Call one step "
+                f"that holds them all, and tell it which to run."
+            )
+
     def _take_in_changes(self) -> None:
         """Note what code that shadows do not run has changed. They all see its new objects."""
         outside = self._outside
@@ -253,6 +268,11 @@ class Surroundings:
         code = self._outside.search.code
         if any(frame.f_code in code for frame in stack_of(sys._getframe())):
             self._files.save(path, is_removed, is_needed)
+
+
+def _holder_of_state(step: object) -> object:
+    """A bound method is made anew each time that it is named, but its object stays."""
+    return getattr(step, "__self__", step)
 
 
 def _is_same_call(first: object, second: object) -> bool:
