@@ -7,6 +7,7 @@ from unittest import mock
 
 import lightning as L
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -232,10 +233,12 @@ class Scales(nn.Module):
         self.factors = factors
 
     def forward(self, x):
-        return x * float(np.mean(self.factors))
+        return x * float(np.mean([*self.factors] if np.iterable(self.factors) else self.factors))
 
 
-@pytest.mark.parametrize("hold", [np.float64, partial(np.full, 4), lambda factor: [factor] * 20])
+@pytest.mark.parametrize(
+    "hold", [np.float64, partial(np.full, 4), pd.Series, lambda x: [x] * 20, lambda x: {x}]
+)
 def test_a_folds_own_numbers_count_in_a_frozen_module_with_dropout(hold):
     """The trial of such a module does not look at the model's output, so it cannot show this."""
 

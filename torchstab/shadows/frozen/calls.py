@@ -220,6 +220,10 @@ class ModuleState:
             self.tensors.append(value)
         elif isinstance(value, np.ndarray | np.generic):
             self.settings.append(value.flat[:: value.size // BULK + 1].tobytes())
+        elif hasattr(type(value), "to_numpy"):  # A table, or a column of one.
+            self._add(value.to_numpy(), seen, depth)
+        elif isinstance(value, set | frozenset):
+            self.settings.append({item for item in value if type(item) in _PLAIN})
         elif isinstance(value, list | tuple | dict):
             self.settings.append(len(value))
             items = value.values() if isinstance(value, dict) else value
