@@ -160,7 +160,7 @@ def _shape_of_opinions(snapshot: Snapshot) -> tuple[int, int]:
 
 def _why_not_judged(snapshot: Snapshot) -> str | None:
     if not math.isfinite(snapshot.heldout.mean):
-        return "the model or its shadows went NaN"
+        return "the model or its shadows went NaN, or the step returned None for every batch"
     if snapshot.skill is not None and not snapshot.skill.beats_baseline:
         return "the model is not clearly better than one that gives every example the same output"
     has_classes = snapshot.task.is_classifier and snapshot.predictions is not None
