@@ -51,7 +51,7 @@ class Pool(NamedTuple):
     is_text: bool = False
 
 
-class Source(Hashable, Protocol):
+class DataSource(Hashable, Protocol):
     def pool(self, folders: Folders) -> Pool: ...
 
 
@@ -124,7 +124,7 @@ class Text:
 class RareClass:
     """One class of `source` against the rest, thinned out to at most `share` of the examples."""
 
-    source: Source
+    source: DataSource
     positive: int
     share: float
 
@@ -161,7 +161,7 @@ class Tagged:
     The others get tag 0. With `as_set` the target is which tags a run holds, and not where.
     """
 
-    source: Source
+    source: DataSource
     length: int
     tags: tuple[int, ...]
     as_set: bool = False

@@ -29,10 +29,10 @@ from torchstab.recipes.benchmarks.pretrained import (
     top_of_resnet,
 )
 from torchstab.recipes.benchmarks.sources import (
+    DataSource,
     Images,
     RareClass,
     Series,
-    Source,
     Table,
     Tagged,
     Text,
@@ -50,7 +50,7 @@ def _noisy(task: Task, noise: Noise, share: float, seed_share: float = 1.0) -> T
 
 
 def _fine_tune(
-    name: str, source: Source, top: Callable[[Tensor, int], nn.Module], size: int, epochs: int
+    name: str, source: DataSource, top: Callable[[Tensor, int], nn.Module], size: int, epochs: int
 ) -> Task:
     lr = 3e-4 if top is TopOfMiniLM else 1e-3
     task = Task(name, source, size, 16, epochs, "Adam", lr, "linear", top, 0.01)

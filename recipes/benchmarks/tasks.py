@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from torchstab import Audit, Stopping
 from torchstab.recipes.benchmarks.networks import mlp
-from torchstab.recipes.benchmarks.sources import Examples, Folders, Pool, Source
+from torchstab.recipes.benchmarks.sources import DataSource, Examples, Folders, Pool
 from torchstab.recipes.plain_loop import AfterStep, train_in_loop
 
 PROBE_SIZE = 128
@@ -60,7 +60,7 @@ class Task:
     """
 
     name: str
-    source: Source
+    source: DataSource
     size: int
     batch_size: int
     epochs: int
@@ -120,7 +120,7 @@ class Task:
 
 @cache
 @torch.no_grad()
-def _pool(source: Source, folders: Folders) -> Pool:
+def _pool(source: DataSource, folders: Folders) -> Pool:
     return source.pool(folders)
 
 
@@ -140,13 +140,13 @@ def _divide(pool: Pool, size: int, generator: torch.Generator) -> tuple[Tensor, 
 
 
 @dataclass(frozen=True)
-class Objective:
+class TaskLoss:
     """The loss that suits the targets."""
 
     class_weights: Tensor | None = None
 
     @classmethod
-    def of(cls, task: Task, train: Examples) -> "Objective":
+    def of(cls, task: Task, train: Examples) -> "TaskLoss":
         return cls(_balancing_weights(train.targets) if task.balancing == "weights" else None)
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -180,7 +180,7 @@ def fit(
 ) -> nn.Module:
     """`train_in_loop` for at most the task's epochs. One seed gives the same starting weights."""
     torch.manual_seed(seed)
-    model, objective = task.network(train.inputs, outputs), Objective.of(task, train)
+    model, objective = task.network(train.inputs, outputs), TaskLoss.of(task, train)
     loader = _loader(task, train, has_studies=bool(studies))
     objects = model, *_optimization(task, model, task.epochs * len(loader))
     train_in_loop(objects, loader, objective.loss, task.epochs, studies, after_step, to_end=to_end)

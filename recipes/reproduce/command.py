@@ -25,9 +25,9 @@ def reproduce(
     if not 0 <= seed < 2**31:
         raise ValueError(f"seed must be from 0 to {2**31 - 1}; got {seed}.")
     # Imported here, so that `torchstab --help` need not load torch and matplotlib.
-    from torchstab.recipes.reproduce.report import Report
+    from torchstab.recipes.reproduce.report import PaperReport
 
     folder = new_version(Path(logdir) / name)
-    with Report(folder) as report:
+    with PaperReport(folder) as report:
         import_module(f"{__package__}.{name}").run(report, seed, quick)
     return folder

@@ -6,7 +6,7 @@ from torch import nn
 
 from torchstab import Audit, compare, tags
 from torchstab.recipes.reproduce.fashion import Training, images
-from torchstab.recipes.reproduce.report import Report, panels, series
+from torchstab.recipes.reproduce.report import PaperReport, panels, series
 
 # One step size, as in the papers, so that momentum is faster. Large steps are the proximal
 # method's purpose.
@@ -18,7 +18,7 @@ LOOK_EVERY = 2
 GAP_LOW, GAP_HIGH = tags.interval(tags.AUDIT_GAP)
 
 
-def run(report: Report, seed: int, quick: bool) -> None:
+def run(report: PaperReport, seed: int, quick: bool) -> None:
     """Train with each optimizer until the training loss is the same."""
     examples, folds, goal = (BATCH, 2, 1.0) if quick else (1000, 5, 0.15)
     epochs = MAX_STEPS * BATCH // examples
@@ -45,7 +45,7 @@ def _curve(audit: Audit, tag: str) -> NDArray[np.float64]:
     return np.array(audit.history[tag])[:, 1]
 
 
-def _judge(report: Report, audits: dict[str, Audit]) -> None:
+def _judge(report: PaperReport, audits: dict[str, Audit]) -> None:
     early = min(_steps(audit)[-1] for audit in audits.values())
 
     def at_early(name: str, tag: str) -> float:
@@ -73,7 +73,7 @@ def _judge(report: Report, audits: dict[str, Audit]) -> None:
         )
 
 
-def _plot(report: Report, title: str, audits: dict[str, Audit]) -> None:
+def _plot(report: PaperReport, title: str, audits: dict[str, Audit]) -> None:
     figure, (speed, by_steps, by_loss) = panels(1, 3, title, 4.0)
     for number, (name, audit) in enumerate(audits.items()):
         style, steps, loss = series(number), _steps(audit), _curve(audit, tags.AUDIT_TRAIN_LOSS)

@@ -20,7 +20,7 @@ from torchstab.measures import growth_exponent
 from torchstab.optim import NAG, SGLD, HeavyBall, PowerDecayLR, ProximalPoint
 from torchstab.recipes.datasets.breast_cancer import load_breast_cancer
 from torchstab.recipes.reproduce import logistic
-from torchstab.recipes.reproduce.report import COLOURS, Report, log_spaced, panels, series
+from torchstab.recipes.reproduce.report import COLOURS, PaperReport, log_spaced, panels, series
 from torchstab.stacked import StackedRun
 from torchstab.swaps import draw_swaps
 
@@ -72,7 +72,7 @@ ONE_EXAMPLE = (
 )
 
 
-class Study:
+class Experiment:
     """500 biopsies to train on, and 50 swaps with some of the other 199."""
 
     def __init__(self, seed: int) -> None:
@@ -140,9 +140,9 @@ class Study:
         return (paths[:, 1:] - paths[:, :1]).square().sum(dim=2).sqrt()
 
 
-def run(report: Report, seed: int, quick: bool) -> None:
+def run(report: PaperReport, seed: int, quick: bool) -> None:
     """Measure every curve, and compare its slope and its height with the theory."""
-    study = Study(seed)
+    experiment = Experiment(seed)
     steps, stochastic_steps, orders = (FIT_TO, 30, 2) if quick else (1000, 300, 25)
     figure, (full, stochastic, plateau) = panels(
         1, 3, "Logistic regression on breast cancer data: mean of 50 swaps", 5.6
@@ -155,15 +155,15 @@ def run(report: Report, seed: int, quick: bool) -> None:
         panel.set_title(title)
         for number, method in enumerate(report.track(methods, title)):
             if panel is full:
-                distances = study.distances(method, [None] * steps)
+                distances = experiment.distances(method, [None] * steps)
             else:
-                distances = study.distances_over_orders(method, stochastic_steps, orders)
+                distances = experiment.distances_over_orders(method, stochastic_steps, orders)
             fitted = distances.mean(dim=1)[FIT_FROM - 1 : FIT_TO].tolist()
             slope = growth_exponent(range(FIT_FROM, FIT_FROM + len(fitted)), fitted)
             report.claim_near(f"slope, {method.label}", method.slope, slope, 0.15)
             label = re.sub(r"t\^(\S+)", r"$t^{\1}$", method.label) + f": slope {slope:.2f}"
-            shares.append(_draw(report, study, panel, number, method, distances, label))
-    shares += _draw_plateaus(report, study, plateau, steps)
+            shares.append(_draw(report, experiment, panel, number, method, distances, label))
+    shares += _draw_plateaus(report, experiment, plateau, steps)
     report.claim(
         "largest distance / its bound", "at most 1", f"{max(shares):.2f}", max(shares) <= 1
     )
@@ -171,12 +171,12 @@ def run(report: Report, seed: int, quick: bool) -> None:
         panel.set(xscale="log", yscale="log", xlabel="step", ylabel="parameter distance")
         panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), frameon=False, fontsize=9)
     report.figure("growth", figure)
-    _compare_speed(report, study, 5 if quick else 200)
+    _compare_speed(report, experiment, 5 if quick else 200)
 
 
 def _draw(
-    report: Report,
-    study: Study,
+    report: PaperReport,
+    experiment: Experiment,
     panel: Axes,
     number: int,
     method: Method,
@@ -185,7 +185,7 @@ def _draw(
 ) -> float:
     """Plot and log a curve with its bound. Return the largest share of it that a column takes."""
     steps = log_spaced(len(distances))
-    mean, bound = distances.mean(dim=1).numpy()[steps - 1], study.bound(method, steps)
+    mean, bound = distances.mean(dim=1).numpy()[steps - 1], experiment.bound(method, steps)
     panel.plot(steps, np.where(mean > 0, mean, np.nan), label=label, **series(number))
     # More than two bounds would hide the curves. TensorBoard gets them all.
     if number < 2:
@@ -196,9 +196,11 @@ def _draw(
     return float((distances.amax(dim=1).numpy()[steps - 1] / bound).max())
 
 
-def _draw_plateaus(report: Report, study: Study, panel: Axes, steps: int) -> list[float]:
+def _draw_plateaus(
+    report: PaperReport, experiment: Experiment, panel: Axes, steps: int
+) -> list[float]:
     """With weight decay the distance levels off, and NAG gets there sooner."""
-    decay = study.constants["smoothness"] / (CONDITION_NUMBER - 1)
+    decay = experiment.constants["smoothness"] / (CONDITION_NUMBER - 1)
     smoothness = decay * CONDITION_NUMBER
     curvature = {"smoothness": smoothness, "strong_convexity": decay}
     with_decay = partial(Method, slope=0, lr=1 / smoothness, curvature=curvature)
@@ -210,12 +212,12 @@ def _draw_plateaus(report: Report, study: Study, panel: Axes, steps: int) -> lis
     panel.set_title(f"Strongly convex, condition number {CONDITION_NUMBER}")
     shares, settled = [], []
     for number, method in enumerate(report.track(methods, "Strongly convex")):
-        distances = study.distances(method, [None] * steps)
+        distances = experiment.distances(method, [None] * steps)
         mean = distances.mean(dim=1)
         slope = growth_exponent(range(steps // 2 + 1, steps + 1), mean[steps // 2 :].tolist())
         report.claim_near(f"late slope, {method.label}", method.slope, abs(slope), 0.05)
         settled.append(int((mean >= 0.9 * mean[-1]).int().argmax()) + 1)
-        shares.append(_draw(report, study, panel, number, method, distances, method.label))
+        shares.append(_draw(report, experiment, panel, number, method, distances, method.label))
     report.claim(
         "steps to 90% of the plateau, GD : NAG",
         "NAG sooner",
@@ -225,11 +227,11 @@ def _draw_plateaus(report: Report, study: Study, panel: Axes, steps: int) -> lis
     return shares
 
 
-def _compare_speed(report: Report, study: Study, steps: int) -> None:
+def _compare_speed(report: PaperReport, experiment: Experiment, steps: int) -> None:
     started = time.process_time()
-    stacked = study.distances(FULL_BATCH[0], [None] * steps)
+    stacked = experiment.distances(FULL_BATCH[0], [None] * steps)
     between = time.process_time()
-    separate = study.separate_distances(steps)
+    separate = experiment.separate_distances(steps)
     speedup = (time.process_time() - between) / (between - started)
     gap = float((stacked - separate).abs().max() / separate.max())
     report.claim("stacked run against 51 loops: speed", "10x", f"{speedup:.0f}x", speedup >= 10)

@@ -8,7 +8,7 @@ from torch import nn
 
 from torchstab import Monitor
 from torchstab.recipes.reproduce.fashion import Training, images
-from torchstab.recipes.reproduce.report import COLOURS, Report, panels, series
+from torchstab.recipes.reproduce.report import COLOURS, PaperReport, panels, series
 from torchstab.tags import CHAOS_FLOOR, DISTANCE
 
 # The momentum methods take a tenth of SGD's step size, which they then multiply by about ten.
@@ -27,7 +27,7 @@ ByOptimizer = dict[str, dict[str, NDArray[np.float64]]]
 """For each optimizer, each tag's value at the end of each epoch."""
 
 
-def run(report: Report, seed: int, quick: bool) -> None:
+def run(report: PaperReport, seed: int, quick: bool) -> None:
     """Train with each optimizer at its step size and at half of it."""
     examples, epochs, swaps = (BATCH, 2, 1) if quick else (768, 8, 2)
     ends = [epoch * examples // BATCH for epoch in range(1, epochs + 1)]
@@ -67,7 +67,7 @@ def _network() -> nn.Module:
     return nn.Sequential(layers)
 
 
-def _judge(report: Report, full: ByOptimizer, halved: ByOptimizer) -> None:
+def _judge(report: PaperReport, full: ByOptimizer, halved: ByOptimizer) -> None:
     for name, curves in full.items():
         distance, loss = curves[DISTANCE], curves[TRAINING_LOSS]
         report.claim(
@@ -84,7 +84,7 @@ def _judge(report: Report, full: ByOptimizer, halved: ByOptimizer) -> None:
         report.claim(f"{name}: chaos floor / distance", "", f"{floor:.2g}")
 
 
-def _overview(report: Report, title: str, full: ByOptimizer, halved: ByOptimizer) -> None:
+def _overview(report: PaperReport, title: str, full: ByOptimizer, halved: ByOptimizer) -> None:
     figure, (tradeoff, layers, halving) = panels(1, 3, title, 4.3)
     for number, (name, curves) in enumerate(full.items()):
         style = series(number, sparse=False)
@@ -102,7 +102,7 @@ def _overview(report: Report, title: str, full: ByOptimizer, halved: ByOptimizer
     report.figure("networks_overview", figure, tradeoff, len(full))
 
 
-def _chaos(report: Report, title: str, full: ByOptimizer, halved: ByOptimizer) -> None:
+def _chaos(report: PaperReport, title: str, full: ByOptimizer, halved: ByOptimizer) -> None:
     figure, axes = panels(2, 3, title, 2.8)
     for panel, (name, curves) in zip(axes, full.items(), strict=True):
         epochs = np.arange(1, len(curves[DISTANCE]) + 1)

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler
 from torchstab.measures import growth_exponent
 from torchstab.optim import TwoPhaseBatchSampler
 from torchstab.recipes.reproduce import without_replacement
-from torchstab.recipes.reproduce.report import Report, panels, series
+from torchstab.recipes.reproduce.report import PaperReport, panels, series
 from torchstab.recipes.reproduce.risks import (
     Batch,
     Lasso,
@@ -27,10 +27,10 @@ BATCH = 32
 
 
 @dataclass(frozen=True)
-class Study:
+class Section:
     """One claim's share of a problem: its panel, and its rows of the table."""
 
-    report: Report
+    report: PaperReport
     risk: Risk
     panel: Axes
     steps: int
@@ -57,7 +57,7 @@ class Study:
         self.report.claim_near(f"{self.risk.name}: {quantity}", claimed, _slope(x, y), 0.25)
 
 
-def run(report: Report, seed: int, quick: bool) -> None:
+def run(report: PaperReport, seed: int, quick: bool) -> None:
     """Test each claim on both problems."""
     trials, steps = (2, 6) if quick else (32, 64)
     claims = (_bias, _variance, _noise, _two_phases, _inexact_steps, _step_sizes)
@@ -65,7 +65,7 @@ def run(report: Report, seed: int, quick: bool) -> None:
         figure, axes = panels(2, 3, f"ProximalPoint on {risk.name} loss: mean of {trials} trials")
         for claim, panel in zip(report.track(claims, risk.name), axes, strict=True):
             panel.set(xscale="log", yscale="log", ylabel="excess risk")
-            claim(Study(report, risk, panel, steps))
+            claim(Section(report, risk, panel, steps))
             panel.xaxis.set_minor_formatter("")
             panel.legend(fontsize=9)
         report.figure(f"proximal_{risk.name.lower()}", figure)
@@ -76,47 +76,47 @@ def _slope(x: ArrayLike, y: ArrayLike) -> float:
     return growth_exponent(np.asarray(x).tolist(), np.asarray(y).tolist())
 
 
-def _bias(study: Study) -> None:
+def _bias(section: Section) -> None:
     """With the whole population as each batch, only the term from the starting point is left."""
-    steps, late = np.arange(1, study.steps + 1), slice(study.steps // 4, None)
-    batches = [study.risk.population()] * study.steps
+    steps, late = np.arange(1, section.steps + 1), slice(section.steps // 4, None)
+    batches = [section.risk.population()] * section.steps
     for rho in (0.5, 0.25):
-        excess = proximal_pass(study.risk, batches, 1 / (study.risk.curvature * rho))
-        study.plot("bias", f"rho = {rho}", steps, excess)
+        excess = proximal_pass(section.risk, batches, 1 / (section.risk.curvature * rho))
+        section.plot("bias", f"rho = {rho}", steps, excess)
         slope, quantity = _slope(steps[late], excess[late]), f"slope in T, no sampling, rho = {rho}"
-        study.claim(quantity, "-2 or steeper", f"{slope:.2f}", slope <= -2)
-    study.guide("slope -2", steps, 1 / steps**2)
-    study.panel.set(title="No sampling: the $1/T^2$ term", xlabel="steps T")
+        section.claim(quantity, "-2 or steeper", f"{slope:.2f}", slope <= -2)
+    section.guide("slope -2", steps, 1 / steps**2)
+    section.panel.set(title="No sampling: the $1/T^2$ term", xlabel="steps T")
 
 
-def _variance(study: Study) -> None:
-    steps, sizes, last = np.arange(1, study.steps + 1), (16, 64, 256), []
+def _variance(section: Section) -> None:
+    steps, sizes, last = np.arange(1, section.steps + 1), (16, 64, 256), []
     for size in sizes:
-        excess = proximal_pass(study.risk, study.batches(size))
-        study.plot("variance", f"batch {size}", steps, excess)
+        excess = proximal_pass(section.risk, section.batches(size))
+        section.plot("variance", f"batch {size}", steps, excess)
         last.append(excess[-1])
         if size == sizes[0]:
-            late = slice(study.steps // 4, None)
-            study.claim_slope(f"slope in T, batch {size}", -1, steps[late], excess[late])
-    study.guide("slope -1", steps, 2.5 * last[0] * study.steps / steps)
-    study.claim_slope("slope in batch size", -1, sizes, last)
-    study.panel.set(title="Fresh batches: the 1/(batch T) term", xlabel="steps T")
+            late = slice(section.steps // 4, None)
+            section.claim_slope(f"slope in T, batch {size}", -1, steps[late], excess[late])
+    section.guide("slope -1", steps, 2.5 * last[0] * section.steps / steps)
+    section.claim_slope("slope in batch size", -1, sizes, last)
+    section.panel.set(title="Fresh batches: the 1/(batch T) term", xlabel="steps T")
 
 
-def _noise(study: Study) -> None:
-    steps, levels, last = np.arange(1, study.steps + 1), (1, 0.5, 0.25), []
+def _noise(section: Section) -> None:
+    steps, levels, last = np.arange(1, section.steps + 1), (1, 0.5, 0.25), []
     for noise in levels:
-        excess = proximal_pass(study.risk, study.batches(noise=noise))
-        study.plot("noise", f"noise x {noise}", steps, excess)
+        excess = proximal_pass(section.risk, section.batches(noise=noise))
+        section.plot("noise", f"noise x {noise}", steps, excess)
         last.append(excess[-1])
-    study.claim_slope("slope in the noise's variance", 1, np.square(levels), last)
-    study.panel.set(title="Less noise, less risk", xlabel="steps T")
+    section.claim_slope("slope in the noise's variance", 1, np.square(levels), last)
+    section.panel.set(title="Less noise, less risk", xlabel="steps T")
 
 
-def _two_phases(study: Study) -> None:
+def _two_phases(section: Section) -> None:
     """Three large batches. One phase has a fixed rho, or the paper's `sqrt(T/(batch lambda))`."""
-    risk, count = study.risk, 3
-    sizes = study.steps * np.array([2, 8, 32])
+    risk, count = section.risk, 3
+    sizes = section.steps * np.array([2, 8, 32])
     results: dict[str, list[float]] = {}
     for size in sizes.tolist():
         indices, data = range(count * size), risk.draw(count * size)
@@ -134,54 +134,54 @@ def _two_phases(study: Study) -> None:
             results.setdefault(label, []).append(excess[-1])
     two = results["two phases"]
     for label, last in results.items():
-        study.plot("two_phases", label, sizes, last)
+        section.plot("two_phases", label, sizes, last)
         if last is not two:
             ratio = two[-1] / last[-1]
-            study.claim(f"risk of two phases / {label}", "below 1", f"{ratio:.2f}", ratio < 1)
-    study.claim_slope("two phases' slope in batch size", -1, sizes, two)
-    study.panel.set(title=f"Only {count} large batches", xlabel="batch size")
-    study.panel.set_xticks(sizes, map(str, sizes))
+            section.claim(f"risk of two phases / {label}", "below 1", f"{ratio:.2f}", ratio < 1)
+    section.claim_slope("two phases' slope in batch size", -1, sizes, two)
+    section.panel.set(title=f"Only {count} large batches", xlabel="batch size")
+    section.panel.set_xticks(sizes, map(str, sizes))
 
 
-def _inexact_steps(study: Study) -> None:
-    steps, batches = np.arange(1, study.steps + 1), study.batches()
+def _inexact_steps(section: Section) -> None:
+    steps, batches = np.arange(1, section.steps + 1), section.batches()
     variants: dict[str, dict[str, Any]] = {
         "exact": {},
         "inner error 0.5/t\N{SUPERSCRIPT THREE}": {
-            "tol": (0.5 * study.risk.trials / steps**3).tolist()
+            "tol": (0.5 * section.risk.trials / steps**3).tolist()
         },
         "one inner iteration": {"max_iter": 1},
     }
     last = []
     for label, options in variants.items():
-        excess = proximal_pass(study.risk, batches, **options)
-        study.plot("inexact", label, steps, excess)
+        excess = proximal_pass(section.risk, batches, **options)
+        section.plot("inexact", label, steps, excess)
         last.append(excess[-1])
-    name, shrinking, single = study.risk.name, last[1] / last[0], last[2] / last[0]
-    study.report.claim_near(f"{name}: risk / exact, shrinking inner error", 1, shrinking, 0.2)
-    study.report.claim(f"{name}: risk / exact, one inner iteration", "", f"{single:.2f}")
-    study.panel.set(title="Inexact inner solves", xlabel="steps T")
+    name, shrinking, single = section.risk.name, last[1] / last[0], last[2] / last[0]
+    section.report.claim_near(f"{name}: risk / exact, shrinking inner error", 1, shrinking, 0.2)
+    section.report.claim(f"{name}: risk / exact, one inner iteration", "", f"{single:.2f}")
+    section.panel.set(title="Inexact inner solves", xlabel="steps T")
 
 
-def _step_sizes(study: Study) -> None:
-    rates, batches = np.logspace(-2, 3, 11 if study.steps > 10 else 3), study.batches(2 * BATCH)
+def _step_sizes(section: Section) -> None:
+    rates, batches = np.logspace(-2, 3, 11 if section.steps > 10 else 3), section.batches(2 * BATCH)
     results = {
-        "ProximalPoint": np.array([proximal_pass(study.risk, batches, lr)[-1] for lr in rates]),
-        "SGD": np.array([sgd_pass(study.risk, batches, lr) for lr in rates]),
+        "ProximalPoint": np.array([proximal_pass(section.risk, batches, lr)[-1] for lr in rates]),
+        "SGD": np.array([sgd_pass(section.risk, batches, lr) for lr in rates]),
     }
     best = min(np.nanmin(excess) for excess in results.values())
     for label, excess in results.items():
-        study.plot("step_sizes", label, rates, np.fmin(excess, 1e6))
-    study.guide("10 x the best", rates, np.full_like(rates, 10 * best))
+        section.plot("step_sizes", label, rates, np.fmin(excess, 1e6))
+    section.guide("10 x the best", rates, np.full_like(rates, 10 * best))
     proximal, sgd = (rates[excess <= 10 * best] for excess in results.values())
-    study.claim(
+    section.claim(
         "lr within 10x of the best risk, against SGD",
         "a wider range",
         f"{_span(proximal)}, against {_span(sgd)}",
         len(proximal) > len(sgd),
     )
-    study.panel.set(title="Which step sizes work", xlabel="lr at the first step")
-    study.panel.set_ylim(best / 3, 100)
+    section.panel.set(title="Which step sizes work", xlabel="lr at the first step")
+    section.panel.set_ylim(best / 3, 100)
 
 
 def _span(rates: np.ndarray) -> str:

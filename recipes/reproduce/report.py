@@ -25,7 +25,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 _MARKERS = "os^Dv*P"
 
 
-class Report:
+class PaperReport:
     """A folder of TensorBoard runs and PNG figures, which ends with `results.csv`."""
 
     def __init__(self, folder: Path) -> None:

@@ -20,7 +20,7 @@ from torchstab.measures import growth_exponent
 from torchstab.optim import NAG, ProximalPoint
 from torchstab.recipes.plain_loop import descend
 from torchstab.recipes.reproduce import logistic
-from torchstab.recipes.reproduce.report import COLOURS, Report, log_spaced, panels, series
+from torchstab.recipes.reproduce.report import COLOURS, PaperReport, log_spaced, panels, series
 from torchstab.rules import CrossingRule, MinimumRule
 from torchstab.stacked import StackedRun
 from torchstab.swaps import Swap, draw_swaps
@@ -81,7 +81,7 @@ class Outcome:
         return f"{self.method}, d = {self.problem.dimension}"
 
 
-def run(report: Report, seed: int, quick: bool) -> None:
+def run(report: PaperReport, seed: int, quick: bool) -> None:
     """Run both methods in both dimensions, and apply both stopping rules to each run."""
     examples = 1000 if quick else 2000
     lengths = [200, 200, 200, 500] if quick else [4000, 400, 22_000, 1000]
@@ -192,7 +192,7 @@ def _draw_stops(panel: Axes, outcome: Outcome) -> None:
     panel.set(title=outcome.title, xlabel="step", ylabel="loss")
 
 
-def _judge(report: Report, outcome: Outcome) -> None:
+def _judge(report: PaperReport, outcome: Outcome) -> None:
     steps, curves, problem, title = outcome.steps, outcome.curves, outcome.problem, outcome.title
     test, stability = curves["test_loss"], curves["stability"]
     method: Literal["gd", "nag"] = "nag" if outcome.method == "NAG" else "gd"

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, TensorDataset
 from torchstab import bounds
 from torchstab.optim import FixedBatchSampler, ProximalLR, ProximalPoint
 from torchstab.recipes.reproduce.logistic import Linear
-from torchstab.recipes.reproduce.report import COLOURS, Report, panels, series
+from torchstab.recipes.reproduce.report import COLOURS, PaperReport, panels, series
 from torchstab.recipes.reproduce.risks import DIMENSION, Lasso, Logistic, Risk
 from torchstab.stacked import StackedRun
 from torchstab.swaps import Swap
@@ -20,7 +20,7 @@ from torchstab.swaps import Swap
 BATCH, LR = 8, 4.0
 
 
-def run(report: Report, seed: int, quick: bool) -> None:
+def run(report: PaperReport, seed: int, quick: bool) -> None:
     """Replace one example in each batch in turn, under a fixed order and under random ones."""
     count, orders = (4, 2) if quick else (16, 32)
     indices, places = range(count * BATCH), np.arange(1, count + 1)

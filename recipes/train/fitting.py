@@ -13,9 +13,9 @@ from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping, Stabilit
 from torchstab.recipes.progress import progress_display
 from torchstab.recipes.train.classifier import ImageClassifier, best_device
 from torchstab.recipes.train.command import Options
-from torchstab.recipes.train.images import Examples, ImageSet, SeededEpochs, with_progress
+from torchstab.recipes.train.images import ImageSet, Inputs, SeededEpochs, with_progress
 from torchstab.recipes.train.learner import Learner
-from torchstab.recipes.train.runs import EpochCheckpoint, Run
+from torchstab.recipes.train.runs import EpochCheckpoint, RunFolder
 
 _WORDING = {
     r"chaos_floor=True": "--chaos-floor",
@@ -39,11 +39,11 @@ class Studies(NamedTuple):
     audit: StabilityAudit | None
 
 
-def fit(classifier: ImageClassifier, data: ImageSet, options: Options, run: Run) -> Studies:
+def fit(classifier: ImageClassifier, data: ImageSet, options: Options, run: RunFolder) -> Studies:
     """Train, and leave the kept weights and their calibration in the classifier."""
-    examples = Examples(data, classifier.preprocessing, options.augment)
+    examples = Inputs(data, classifier.preprocessing, options.augment)
     batches = SeededEpochs(examples, options.batch_size, options.workers, options.seed)
-    studies = _studies(data, Examples(data, classifier.preprocessing), options, batches.steps)
+    studies = _studies(data, Inputs(data, classifier.preprocessing), options, batches.steps)
     studies.stopping.wording = _WORDING
     callbacks = [*filter(None, studies), EpochCheckpoint(run.checkpoint), progress_display()]
     L.Trainer(
@@ -69,7 +69,7 @@ def fit(classifier: ImageClassifier, data: ImageSet, options: Options, run: Run)
     return studies
 
 
-def _studies(data: ImageSet, plain: Examples, options: Options, epoch_steps: int) -> Studies:
+def _studies(data: ImageSet, plain: Inputs, options: Options, epoch_steps: int) -> Studies:
     # Only at an epoch's end are BatchNorm's statistics sound.
     checks: dict[str, Any] = {"every_n_steps": epoch_steps, "eval_dataset": plain}
     checks["seed"] = options.seed
@@ -92,7 +92,7 @@ def _studies(data: ImageSet, plain: Examples, options: Options, epoch_steps: int
 def evaluate(classifier: ImageClassifier, data: ImageSet) -> tuple[float, float]:
     """The loss of the calibrated probabilities, and the accuracy."""
     classifier.network.to(best_device())
-    examples = Examples(data, classifier.preprocessing)
+    examples = Inputs(data, classifier.preprocessing)
     indices = with_progress(range(len(examples)), "Testing", len(examples))
     logits = classifier.logits(examples[index][0] for index in indices)
     labels = torch.tensor([image.label for image in data.images])

@@ -58,7 +58,7 @@ class ImageSet:
     ranges: Ranges = field(default_factory=dict)
 
 
-class Examples(Dataset[Example]):
+class Inputs(Dataset[Example]):
     """Images as a network takes them. Reports read `names` and `classes`."""
 
     def __init__(
@@ -84,7 +84,7 @@ class SeededEpochs(L.LightningDataModule):
     The trainer must reload its loaders at every epoch.
     """
 
-    def __init__(self, examples: Examples, batch_size: int, workers: int, seed: int) -> None:
+    def __init__(self, examples: Inputs, batch_size: int, workers: int, seed: int) -> None:
         super().__init__()
         self._examples, self._workers, self._seed = examples, workers, seed
         self._batch_size = min(batch_size, len(examples))

@@ -18,7 +18,7 @@ _RECORD = "run.json"
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFolder:
     """Where one run writes, and the checkpoint that it goes on from, if any."""
 
     folder: Path
@@ -48,18 +48,18 @@ class EpochCheckpoint(Checkpoint):
         write_whole(self._path, lambda path: trainer.save_checkpoint(path, weights_only=False))
 
 
-def start_run(options: Options, data: ImageSet, classifier: ImageClassifier) -> Run:
+def start_run(options: Options, data: ImageSet, classifier: ImageClassifier) -> RunFolder:
     """Claim a folder that no run has used."""
-    run = Run(new_version(options.logdir / "train"))
+    run = RunFolder(new_version(options.logdir / "train"))
     settings = vars(options.settings)
     record = {"settings": settings, "data": data.digest, "network": classifier.describe()}
     write_whole(run.folder / _RECORD, lambda path: path.write_text(json.dumps(record, indent=2)))
     return run
 
 
-def resume_run(options: Options, data: ImageSet) -> tuple[Run, ImageClassifier]:
+def resume_run(options: Options, data: ImageSet) -> tuple[RunFolder, ImageClassifier]:
     """Go on with the newest run of these settings and data: in a new folder, if it has finished."""
-    runs = [Run(folder) for folder in reversed(versions(options.logdir / "train").values())]
+    runs = [RunFolder(folder) for folder in reversed(versions(options.logdir / "train").values())]
     runs = [run for run in runs if run.checkpoint.exists()]
     if not runs:
         raise ValueError(
@@ -80,10 +80,10 @@ def resume_run(options: Options, data: ImageSet) -> tuple[Run, ImageClassifier]:
         )
     classifier = ImageClassifier.from_description(earlier.record()["network"])
     run = start_run(options, data, classifier) if earlier.model.exists() else earlier
-    return Run(run.folder, resumes=earlier.checkpoint), classifier
+    return RunFolder(run.folder, resumes=earlier.checkpoint), classifier
 
 
-def _differences(run: Run, options: Options, data: ImageSet) -> list[str]:
+def _differences(run: RunFolder, options: Options, data: ImageSet) -> list[str]:
     record = run.record()
     found = [] if record["data"] == data.digest else ["it was trained on other images"]
     for name, value in vars(options.settings).items():

@@ -12,7 +12,7 @@ from torchstab.recipes.train.images import ImageSet
 from torchstab.recipes.train.learner import learning_rate
 from torchstab.recipes.train.networks import Start, build_classifier, find_start
 from torchstab.recipes.train.reading import read_images
-from torchstab.recipes.train.runs import Run, resume_run, start_run
+from torchstab.recipes.train.runs import RunFolder, resume_run, start_run
 from torchstab.recipes.train.tables import write_csv
 
 _CLASSES_SHOWN = 10
@@ -69,7 +69,11 @@ def carry_out(options: Options) -> None:
 
 
 def _opening(
-    classifier: ImageClassifier, data: ImageSet, options: Options, run: Run, start: Start | None
+    classifier: ImageClassifier,
+    data: ImageSet,
+    options: Options,
+    run: RunFolder,
+    start: Start | None,
 ) -> list[str]:
     """What is about to be trained, on what."""
     lr = learning_rate(classifier.architecture, options.settings)

@@ -16,7 +16,7 @@ from torchstab.recipes.benchmarks.sources import (
     Tagged,
     Text,
 )
-from torchstab.recipes.benchmarks.tasks import Objective, Task, fit, predict
+from torchstab.recipes.benchmarks.tasks import Task, TaskLoss, fit, predict
 
 SATELLITE = Task("satellite", Table("satellite"), 400, 80, 2, "Adam", 6e-3)
 EVERY_TASK = [
@@ -25,7 +25,7 @@ EVERY_TASK = [
 
 
 def loss_of(model, examples):
-    return Objective()(predict(model, examples.inputs), examples.targets)
+    return TaskLoss()(predict(model, examples.inputs), examples.targets)
 
 
 @pytest.mark.parametrize("suite", [suites.STOPPING, suites.AUDIT])

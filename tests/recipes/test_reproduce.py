@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from torchstab.recipes.datasets.breast_cancer import load_breast_cancer
 from torchstab.recipes.reproduce.command import reproduce
-from torchstab.recipes.reproduce.report import Report
+from torchstab.recipes.reproduce.report import PaperReport
 from torchstab.recipes.reproduce.risks import Lasso, Logistic, proximal_pass
 from torchstab.recipes.reproduce.tradeoff import Problem
 
@@ -100,7 +100,7 @@ def test_networks_logs_layers_and_a_floor_far_below_the_distance_at_first(tmp_pa
 
 
 def test_a_claim_that_fails_is_marked(tmp_path):
-    with Report(tmp_path) as report:
+    with PaperReport(tmp_path) as report:
         report.claim_near("[red]slope", 1, 1.3, 0.2)
     assert "[red]slope,1 +/- 0.2,1.30,NO" in (tmp_path / "results.csv").read_text()
 

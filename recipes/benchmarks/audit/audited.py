@@ -12,7 +12,7 @@ from torchstab import Audit, Calibration, Stopping, compare
 from torchstab.recipes.benchmarks.audit import truth
 from torchstab.recipes.benchmarks.harness import Figures
 from torchstab.recipes.benchmarks.sources import Folders
-from torchstab.recipes.benchmarks.tasks import Draw, Objective, Task, fit, predict
+from torchstab.recipes.benchmarks.tasks import Draw, Task, TaskLoss, fit, predict
 
 AUDIT, STOPPED = "audit", "audit, after a stop"
 OTHER_SEED = 100_000
@@ -64,7 +64,7 @@ def _answers(task: Task, draw: Draw, audit: Audit, model: nn.Module) -> dict[str
     outputs, targets = predict(model, draw.test.inputs), draw.test.targets
     estimates = audit.estimates(truth.metrics(draw) or None)
     figures: dict[str, float] = {}
-    objective = Objective.of(task, draw.train)
+    objective = TaskLoss.of(task, draw.train)
     for name, test in truth.figures_of(outputs, targets, objective, draw).items():
         found = estimates.get(name) or estimates[f"{name}/1"]
         figures |= {

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torchstab.recipes.benchmarks.audit import truth
 from torchstab.recipes.benchmarks.harness import Figures, import_extra
 from torchstab.recipes.benchmarks.sources import Folders
-from torchstab.recipes.benchmarks.tasks import Draw, Objective, Task, fit, predict
+from torchstab.recipes.benchmarks.tasks import Draw, Task, TaskLoss, fit, predict
 
 SPLIT, MAPIE, AUM = "20% split", "MAPIE", "area under the margin"
 CLEANLAB, CLEANLAB_BEST = "cleanlab", "cleanlab, best epoch"
@@ -23,7 +23,7 @@ CLEANLAB_MARGIN = "cleanlab's margin, best epoch"
 CONFORMAL_TEST_SIZE = 5000
 
 
-class Run(NamedTuple):
+class Trained(NamedTuple):
     """A model that trained on the rows `train`, and its outputs on the rows `watched` by epoch."""
 
     model: nn.Module
@@ -65,7 +65,7 @@ def _folds(draw: Draw, seed: int) -> list[tuple[Tensor, Tensor]]:
     return [(rows[train], rows[test]) for train, test in splitter.split(rows, targets, draw.groups)]
 
 
-def _train(task: Task, draw: Draw, seed: int, train: Tensor, watched: Tensor) -> Run:
+def _train(task: Task, draw: Draw, seed: int, train: Tensor, watched: Tensor) -> Trained:
     inputs, outputs = draw.train.inputs[watched], []
 
     def record(model: nn.Module, step: int, steps_in_epoch: int) -> None:
@@ -73,13 +73,13 @@ def _train(task: Task, draw: Draw, seed: int, train: Tensor, watched: Tensor) ->
             outputs.append(predict(model, inputs))
 
     model = fit(task, draw.train.take(train), draw.outputs, seed, after_step=record)
-    return Run(model, train, watched, torch.stack(outputs))
+    return Trained(model, train, watched, torch.stack(outputs))
 
 
 def _cleanlab(draw: Draw, logits: Tensor) -> Figures:
     """cleanlab's own method for the kind of task, on out-of-fold `logits` by epoch."""
     targets = draw.train.targets
-    best = int(np.argmin([Objective()(own, targets) for own in logits]))
+    best = int(np.argmin([TaskLoss()(own, targets) for own in logits]))
     figures = {}
     for method, own in {
         CLEANLAB: logits[-1].double(),
@@ -109,9 +109,9 @@ def _part(name: str) -> Any:
     return import_extra(f"cleanlab.{name}")
 
 
-def _split_errors(task: Task, draw: Draw, folds: list[Run], full: Run) -> dict[str, float]:
+def _split_errors(task: Task, draw: Draw, folds: list[Trained], full: Trained) -> dict[str, float]:
     """The mean square of each fold's distance from the test figure of the full model."""
-    objective = Objective.of(task, draw.train)
+    objective = TaskLoss.of(task, draw.train)
     test = truth.figures_of(
         predict(full.model, draw.test.inputs), draw.test.targets, objective, draw
     )
@@ -125,7 +125,7 @@ def _split_errors(task: Task, draw: Draw, folds: list[Run], full: Run) -> dict[s
     }
 
 
-def _split_conformal(draw: Draw, fold: Run) -> dict[str, float]:
+def _split_conformal(draw: Draw, fold: Trained) -> dict[str, float]:
     """Split conformal prediction: the fold's own model, calibrated on the rows that it left out."""
     outputs, given = predict(fold.model, draw.test.inputs), draw.train.targets[fold.watched]
     targets = draw.test.targets
@@ -143,7 +143,7 @@ def _split_conformal(draw: Draw, fold: Run) -> dict[str, float]:
     return figures
 
 
-def _cross_conformal(draw: Draw, folds: list[Run], full: Run) -> dict[str, float]:
+def _cross_conformal(draw: Draw, folds: list[Trained], full: Trained) -> dict[str, float]:
     """MAPIE's cross-conformal method with its defaults, on the models that are trained already."""
     inputs, targets = draw.test.take(torch.arange(len(draw.test.inputs))[:CONFORMAL_TEST_SIZE])
     given, is_regression = draw.train.targets, targets.is_floating_point()

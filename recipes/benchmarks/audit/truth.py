@@ -7,7 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric, classification
 
 from torchstab.recipes.benchmarks.harness import import_extra
-from torchstab.recipes.benchmarks.tasks import Draw, Objective
+from torchstab.recipes.benchmarks.tasks import Draw, TaskLoss
 
 FOLDS = 5
 COVERAGES = (0.9, 0.95)
@@ -30,7 +30,7 @@ def metrics(draw: Draw) -> dict[str, Metric]:
 
 
 def figures_of(
-    outputs: Tensor, targets: Tensor, objective: Objective, draw: Draw
+    outputs: Tensor, targets: Tensor, objective: TaskLoss, draw: Draw
 ) -> dict[str, float]:
     """The loss and each metric of `outputs`. Of two classes, F1 and recall are the second's."""
     found = {"loss": objective(outputs, targets)}

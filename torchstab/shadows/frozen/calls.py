@@ -26,7 +26,7 @@ from torchstab.isolation.torch_internals import (
 )
 from torchstab.isolation.walk import BULK
 from torchstab.shadows.frozen.interception import call_unintercepted
-from torchstab.shadows.frozen.lazy import LazyObject, LazyTensor, Origin
+from torchstab.shadows.frozen.lazy import CallOutput, LazyObject, LazyTensor
 from torchstab.shadows.frozen.rows import corner, is_by_row, rows_of
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
@@ -178,7 +178,7 @@ class Result:
                 else:
                     values[place] = tensor_without_data(LazyTensor, shape_at(place), *leaf[1:])
                 # With less padding, they are not rows of what this call returned.
-                origin = Origin(self if shapes is None else object(), place, rows)
+                origin = CallOutput(self if shapes is None else object(), place, rows)
                 values[place].become(origin, partial(fetch, place), partial(on_read, place))
         return tree_unflatten(values, self.structure)
 

@@ -20,8 +20,8 @@ _DESCRIPTIONS = {
 }
 
 
-class Origin(NamedTuple):
-    """Which output of which call a tensor is. Equal origins mean equal values."""
+class CallOutput(NamedTuple):
+    """The origin of a tensor: which output of which call. Equal origins mean equal values."""
 
     result: object
     place: int
@@ -36,7 +36,7 @@ class LazyTensor(Tensor):
     _version_read: int
 
     def become(
-        self, origin: Origin, fetch: Callable[[], Tensor], on_read: Callable[[Tensor], object]
+        self, origin: CallOutput, fetch: Callable[[], Tensor], on_read: Callable[[Tensor], object]
     ) -> None:
         """Take other values. `on_read` gets them when code outside the frozen part reads them."""
         self.origin, self.fetch, self._on_read, self._value = origin, fetch, on_read, None

@@ -17,7 +17,7 @@ from torchstab.shadows.frozen.cache import OutputCache
 from torchstab.shadows.frozen.calls import Arguments, ModuleState, Result, is_trained
 from torchstab.shadows.frozen.independence import RowTrial
 from torchstab.shadows.frozen.interception import Handler, Interceptor
-from torchstab.shadows.frozen.lazy import LazyObject, Origin
+from torchstab.shadows.frozen.lazy import CallOutput, LazyObject
 from torchstab.shadows.frozen.recorded import RecordedCall
 from torchstab.shadows.frozen.rows import rows_of
 from torchstab.shadows.original import Original
@@ -159,11 +159,11 @@ class FrozenPart:
         """Copy the outputs that folds are known to read. Until that is known, hold them all."""
         for place, value in enumerate(values):
             if isinstance(value, Tensor):
-                self._outputs[value] = Origin(result, place), version_of(value)
+                self._outputs[value] = CallOutput(result, place), version_of(value)
                 if needed is None or place in needed:
                     result.keep(place, value.detach() if needed is None else value.clone())
 
-    def _origin(self, tensor: Tensor) -> Origin | None:
+    def _origin(self, tensor: Tensor) -> CallOutput | None:
         """Which recorded call returned `tensor`, if it has not changed since."""
         origin, version = self._outputs.get(tensor, (None, 0))
         return origin if version_of(tensor) == version else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchstab.shadows.frozen.calls import Arguments, ModuleState, Result, recomputation
 from torchstab.shadows.frozen.independence import RowTrial
-from torchstab.shadows.frozen.lazy import LazyTensor, Origin
+from torchstab.shadows.frozen.lazy import CallOutput, LazyTensor
 from torchstab.shadows.frozen.rows import are_rows, corner, guess_rows, is_by_row
 
 
@@ -51,7 +51,7 @@ class RecordedCall:
             return None
         rows, batched = None, []
         for models, own in zip(self.arguments.leaves, arguments.leaves, strict=True):
-            if type(models) is Origin:
+            if type(models) is CallOutput:
                 if type(own) is not LazyTensor:
                     return None
                 rows = rows or own.origin.rows
@@ -89,7 +89,7 @@ class RecordedCall:
         # A fold that leaves out the longest text of a batch gets a batch with less padding.
         pairs, shapes = zip(self.arguments.leaves, arguments.leaves, strict=True), None
         is_cut = any(isinstance(a, Tensor) and a.shape[1:] != b.shape[1:] for a, b in pairs)
-        if is_cut and not any(type(leaf) is Origin for leaf in self.arguments.leaves):
+        if is_cut and not any(type(leaf) is CallOutput for leaf in self.arguments.leaves):
             padded = self.arguments.rows(rows[:1], self.result.row_count)
             shapes = trial.unpadded_shapes(arguments.rows([0], arguments.row_count), padded)
         if (is_cut and not shapes) or not self._is_independent(trial, arguments, rows):
