@@ -92,16 +92,22 @@ class Predictions:
 
     def flattened(self) -> Predictions:
         """With a row for each token, pixel or value that counts."""
-        counted = self.counted.flatten().cpu()
+        whole = self.unrolled()
+        counted = whole.counted.cpu()
+        return self if whole is self and counted.all() else whole.take(counted)
+
+    def unrolled(self) -> Predictions:
+        """With a row for each token, pixel or value, whether it counts or not."""
         if self.places is not None:
-            return self if counted.all() else self.take(counted)
+            return self
+        counted = self.counted.flatten().cpu()
         rows = self.rows.repeat_interleave(self.counted.shape[1:].numel())
         outputs, targets = (
             each.movedim(1, -1).flatten(0, -2) if each.ndim > self.counted.ndim else each.flatten()
             for each in (self.outputs, self.targets)
         )
         whole = replace(self, outputs=outputs, targets=targets, counted=counted, rows=rows)
-        return replace(whole, places=places_in_runs(rows)).take(counted)
+        return replace(whole, places=places_in_runs(rows))
 
     def questions(self) -> tuple[Tensor, Tensor]:
         """A classifier's logits as rows x questions x classes, and its labels as rows x questions.

@@ -120,9 +120,9 @@ class OutputCollector:
 
 def _sampled(predictions: Predictions, share: float) -> Predictions:
     """That `share` of each example's tokens or pixels, evenly spread, on the CPU."""
-    flat = predictions.flattened()
-    assert flat.places is not None
-    return flat.take(flat.places.double() * _GOLDEN_RATIO % 1 < share).cpu()
+    whole = predictions.unrolled()
+    assert whole.places is not None
+    return whole.take(whole.counted & (whole.places.double() * _GOLDEN_RATIO % 1 < share)).cpu()
 
 
 def _class_loss(readout: Readout, call: LossCall | None) -> ClassLoss:

@@ -190,7 +190,9 @@ def joined_predictions(parts: Sequence[Predictions], size: int) -> dict[str, Any
             name: column.new_zeros(size, *column.shape[1:]).index_copy_(0, rows, column)
             for name, column in columns.items()
         } | {"rows": torch.arange(size)}
-    order = rows.argsort(stable=True) if (rows.diff() < 0).any() else slice(None)
+    if (rows.diff() >= 0).all():
+        return columns
+    order = rows.argsort(stable=True)
     return {name: column[order] for name, column in columns.items()}
 
 

@@ -15,13 +15,16 @@ T = TypeVar("T")
 
 
 def to_state(instance: Any, **given: Any) -> dict[str, Any]:
-    """The fields of a dataclass. Tensors and lists are not copied. `given` overrides fields."""
+    """The fields of a dataclass. Tensors are not copied. `given` overrides fields."""
     names = (field.name for field in fields(instance) if field.name not in given)
     return {name: _stored(getattr(instance, name)) for name in names} | given
 
 
 def from_state(kind: type[T], state: Mapping[str, Any], **given: Any) -> T:
-    """The dataclass that gave `state`, on the CPU. Fields that it lacks take their defaults."""
+    """The dataclass that gave `state`, with fields that are tensors moved to the CPU.
+
+    Fields that `state` lacks take their defaults.
+    """
     hints = get_type_hints(kind)
     names = (state.keys() & hints.keys()) - given.keys()
     return kind(**{name: _loaded(hints[name], state[name]) for name in names}, **given)
@@ -34,7 +37,9 @@ def _stored(value: Any) -> Any:
         return to_state(value)
     if isinstance(value, Mapping):
         return {key: _stored(item) for key, item in value.items()}
-    return value.value if isinstance(value, Enum) else value
+    if isinstance(value, Enum):
+        return value.value
+    return list(value) if type(value) is list else value
 
 
 def _loaded(kind: Any, value: Any) -> Any:
@@ -52,4 +57,6 @@ def _loaded(kind: Any, value: Any) -> Any:
         return {key: _loaded(get_args(kind)[1], item) for key, item in value.items()}
     if isinstance(kind, EnumType):
         return kind(value)
-    return value.cpu() if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        return value.cpu()
+    return list(value) if type(value) is list else value
