@@ -1,5 +1,6 @@
 """Folds share the model's frozen part only where that gives what computing it would."""
 
+import copy
 import random
 import warnings
 from functools import partial
@@ -18,6 +19,7 @@ from tests.callbacks.projects import QUIET, assert_same_weights, seed_all, share
 from torchstab import Audit, StabilityLoop, StabilityWarning
 from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping
 from torchstab.shadows.frozen import cache
+from torchstab.shadows.frozen.calls import Arguments, ModuleState
 from torchstab.shadows.frozen.rows import row_digests
 
 SIZE, EPOCHS, SHARED = 48, 3, "computed once and shared"
@@ -250,6 +252,15 @@ def test_a_folds_own_numbers_count_in_a_frozen_module_with_dropout(hold):
             self.body[2].factors = hold(1 + 9 * self.head.bias.abs().sum().item())
 
     assert SHARED in assert_as_unshared(Rescales)
+
+
+def test_copies_of_a_module_that_holds_a_table_with_text_match_until_a_cell_differs():
+    module = Scales(pd.DataFrame({"name": ["first", "second"], "share": [0.3, 0.7]}))
+    other, arguments = copy.deepcopy(module), Arguments.of((torch.ones(2),), {})
+    state = ModuleState.of(module, arguments)
+    assert state.matches(ModuleState.of(other, arguments))
+    other.factors.loc[1, "share"] = 0.6
+    assert not state.matches(ModuleState.of(other, arguments))
 
 
 def test_nothing_after_mixup_is_shared():

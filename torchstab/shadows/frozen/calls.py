@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -218,10 +219,13 @@ class ModuleState:
             self.settings.append(value if value == value else "NaN")
         elif isinstance(value, Tensor):
             self.tensors.append(value)
-        elif isinstance(value, np.ndarray | np.generic):
-            self.settings.append(value.flat[:: value.size // BULK + 1].tobytes())
-        elif hasattr(type(value), "to_numpy"):  # A table, or a column of one.
-            self._add(value.to_numpy(), seen, depth)
+        elif isinstance(value, np.ndarray | np.generic) or _is_of_pandas(value):
+            array = np.asarray(value)
+            sample = array.flat[:: array.size // BULK + 1]
+            if array.dtype.hasobject:
+                self._add(sample.tolist(), seen, depth=0)
+            else:
+                self.settings.append(sample.tobytes())
         elif isinstance(value, set | frozenset):
             self.settings.append({item for item in value if type(item) in _PLAIN})
         elif isinstance(value, list | tuple | dict):
@@ -275,6 +279,11 @@ def _is_one_view(first: Tensor, second: Tensor) -> bool:
     """A quick test for the weights that copies share."""
     is_plain = type(first) is type(second) is nn.Parameter and first.layout is torch.strided
     return is_plain and first.is_set_to(second)
+
+
+def _is_of_pandas(value: object) -> bool:
+    pandas = sys.modules.get("pandas")  # It is slow to import, and can only be here if it has been.
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
 def _is_constant(value: object) -> bool:
