@@ -151,7 +151,7 @@ class StackedRun:
     def evaluate(self, function: BatchFunction, batch: Sequence[Tensor]) -> Tensor:
         """Stack `function(model, batch)` over model and shadows, in eval mode."""
         modes = {module: module.training for module in self._template.modules()}
-        self._template.eval()
+        self._template.model.eval()
         try:
             return self._map(function, tuple(batch), None, _cloned(self._buffers))
         finally:

@@ -202,3 +202,16 @@ def test_what_cannot_be_stacked_is_refused(change, message):
 def test_a_bad_batch_is_refused(batch):
     with pytest.raises(ValueError, match="from 0 to 11"):
         StackedRun(network(), loss, DATA, SWAPS, sgd).step(batch)
+
+
+def test_evaluation_goes_through_the_models_own_eval():
+    class Switches(nn.Linear):
+        scale = 1.0
+
+        def eval(self):
+            self.scale = 0.0
+            return super().eval()
+
+    model = Switches(3, 2).double()
+    run = StackedRun(model, loss, DATA, SWAPS[:1], lambda parameters: NAG(parameters, lr=0.1))
+    assert not run.evaluate(lambda m, batch: m.scale * m(batch[0]), DATA.tensors).any()

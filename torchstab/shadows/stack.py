@@ -40,7 +40,9 @@ def optimizer_obstacle(optimizer: Optimizer) -> str | None:
         return f"{type(optimizer).__name__} is not known to update each weight independently"
     if has_step_hooks(optimizer):
         return "the optimizer's step has hooks"
-    if any(isinstance(v, Tensor) for group in optimizer.param_groups for v in group.values()):
+    settings = [v for group in optimizer.param_groups for k, v in group.items() if k != "params"]
+    settings += [item for value in settings if isinstance(value, tuple | list) for item in value]
+    if any(isinstance(value, Tensor) for value in settings):
         return "a setting of the optimizer is a tensor"
     return None
 
