@@ -9,6 +9,7 @@ import sys
 import types
 import weakref
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -289,6 +290,16 @@ def test_more_functions_of_one_kind_than_are_followed_are_refused_when_one_comes
             assert turns.step(1, 10) == [1, 10]
         with pytest.raises(UnsupportedSetupError, match="More than 8 steps of one class"):
             turns.surroundings.include(functions[0])
+
+
+def test_functions_made_anew_do_not_crowd_out_one_of_their_kind_that_keeps_state():
+    kept, results = partial(Total().__call__), []
+    with closing(Turns(abs)) as turns:
+        for function in [kept, *(partial(Total().__eq__) for _ in range(12)), kept]:
+            turns.function = function
+            turns.surroundings.include(function)
+            results.append(turns.step(1, 10))
+    assert [results[0], results[-1]] == [[1, 10], [2, 20]]
 
 
 def test_a_callback_keeps_its_state_apart_when_another_of_its_class_is_included():

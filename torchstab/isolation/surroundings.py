@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from types import FunctionType
 
 import torch
@@ -106,12 +107,13 @@ class Surroundings:
             alike = self._outside.callables.setdefault(key if callable(owner) else id(owner), [])
             if not alike:
                 self.streams.include(owner)
-            if not any(_is_same_call(known, owner) for known in alike):
+            alike.sort(key=partial(_is_same_call, second=owner))  # The latest in use comes last.
+            if not (alike and _is_same_call(alike[-1], owner)):
                 self._refuse_if_dropped(owner)
                 alike.append(owner)
                 if len(alike) > _MOST_ALIKE:
+                    dropped = _holder_of_state(alike.pop(0))
                     with suppress(TypeError):  # Not every object can be referred to weakly.
-                        dropped = _holder_of_state(alike.pop(0))
                         self._dropped[id(dropped)] = dropped
                 self._search_again()
 

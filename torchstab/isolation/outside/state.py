@@ -93,8 +93,9 @@ class OutsideState:
         known, self.callables = self.callables, {k: v[-1:] for k, v in self.callables.items()}
         self.search = self._search()
         has_older = any(len(alike) > 1 for alike in known.values())
-        if has_older and any(place.spot not in self.search.spots for place in in_use):
-            self.callables = known
+        if has_older and (lost := {place.spot for place in in_use} - self.search.spots.keys()):
+            for key, alike in known.items():
+                self.callables[key][:0] = [old for old in alike[:-1] if self._reaches(old, lost)]
             self.search = self._search()
         self.weights.add(self.search.weights)
         self._watch(self.search, kept={})
@@ -175,6 +176,10 @@ class OutsideState:
         frozen += [part for parts in held for part in parts if issubclass(type(part), Tensor)]
         trained = (each for each in self.inside.trained.values() if isinstance(each, Tensor))
         self.weights.add(frozen, trained)
+
+    def _reaches(self, function: object, spots: set[Hashable]) -> bool:
+        search = Search(self.inside, [function], self.data, self.data_search)
+        return not spots.isdisjoint(search.spots)
 
     def _search(self) -> Search:
         return Search(self.inside, chain(*self.callables.values()), self.data, self.data_search)
