@@ -189,7 +189,7 @@ def _check_fold(
 
 
 class _Trial(Monitor):
-    """Trains the shadows that are compared. An audit would read and score the whole data set."""
+    """Trains the shadows that are compared, without an audit's scoring of the whole data set."""
 
     leaves_out = False
 

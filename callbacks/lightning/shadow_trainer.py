@@ -140,7 +140,7 @@ class ShadowTrainer:
 
 
 class _Pause(*CHECKPOINTS):  # type: ignore[misc]
-    """Called where `ModelCheckpoint` is. The first time, it leaves the greenlet `inside`."""
+    """Called where `ModelCheckpoint` is. It pauses the greenlet that is in `inside`, once."""
 
     inside: greenlet | None = None
 

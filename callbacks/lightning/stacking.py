@@ -1,4 +1,4 @@
-"""Choosing, for each batch of each shadow, the quickest way that gives the right result.
+"""Giving a batch to a copy of the trainer, by the quickest way that gives the right result.
 
 Every shadow runs the user's step on its own module, in its own sandbox, so nothing that the step
 does can be lost. The choice is made anew for each batch, from the shadow's hooks and optimizer as

@@ -56,7 +56,7 @@ class Split:
 
 
 def are_resumable(stored: Sequence[LeaveOut | Swap], count: int, data: TrainingData) -> bool:
-    """Whether `stored` are `count` `Swap`s of training examples, as formats 1 and 2 hold."""
+    """Whether `stored` are `count` `Swap`s of training examples, as in an older checkpoint."""
     swaps = [swap for swap in stored if isinstance(swap, Swap)]
     taken = {key for swap in swaps for key in swap.indices}
     return len(swaps) == count and taken <= set(data.candidates)

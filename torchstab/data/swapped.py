@@ -41,7 +41,7 @@ def swap_loader(
         iterate = partial(_iterate, source, change, data, demand)
         patches.wrap(source, MAKES_LOADER_ITERATOR, iterate)
     elif data.is_stream:
-        # Not by its iterator, since a study's tap may then be put on top of this.
+        # The collate function is replaced, which leaves the iterator free for a study to patch.
         build = SwappingCollate(source, [change], data, demand)
         patches.set(source, "collate_fn", partial(_collate, build))
     else:

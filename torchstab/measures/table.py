@@ -75,7 +75,7 @@ class LossTable:
         task: The kind of model.
         batches: Where `losses` holds only the mean of each example's batch: that batch's number.
         outputs: The model's own predictions, if they are kept. It and the next four are as in
-            `Predictions`. Where an example has one row of them, they have the table's rows.
+            `Predictions`. With one prediction for each example, row i is example i's.
         targets: The examples' own labels.
         counted: Which predictions are neither ignored nor masked. The others' labels are arbitrary.
         rows: The example of each of their rows.

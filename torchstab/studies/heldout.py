@@ -70,7 +70,7 @@ class HeldOut:
         if are_few or not in_full:
             return self._once("model", check, models if are_few else [model])
         # It can be large, and only an audit asks for it. So only its first block is kept.
-        parts = self._read_alike(self._score_together, models)
+        parts = self._with_settled_readout(self._score_together, models)
         first = {number: part for number, part in parts.items() if not self._parts[number][0]}
         self._tables_at(check)["model"] = self._joined(first)
         return self._joined(parts)
@@ -89,7 +89,9 @@ class HeldOut:
             detail: What the table holds. By default, `self.detail`.
         """
         numbers = range(len(self._parts))
-        return self._joined(self._read_alike(self._score_parts, numbers, models, adjust, detail))
+        return self._joined(
+            self._with_settled_readout(self._score_parts, numbers, models, adjust, detail)
+        )
 
     def _tables_at(self, check: Hashable) -> dict[str, LossTable]:
         if check != self._check:
@@ -98,10 +100,12 @@ class HeldOut:
 
     def _once(self, name: str, check: Hashable, models: Sequence[nn.Module]) -> LossTable:
         if name not in (tables := self._tables_at(check)):
-            tables[name] = self._joined(self._read_alike(self._score_together, models))
+            tables[name] = self._joined(self._with_settled_readout(self._score_together, models))
         return tables[name]
 
-    def _read_alike(self, take: Callable[..., TablesByPart], *args: object) -> TablesByPart:
+    def _with_settled_readout(
+        self, take: Callable[..., TablesByPart], *args: object
+    ) -> TablesByPart:
         """Take the parts again if some were read in a way that others then disproved."""
         readout, parts = self.meter.readout, take(*args)
         return parts if self.meter.readout == readout else take(*args)

@@ -103,7 +103,7 @@ class Diversion:
 
     Attributes:
         instead: Gets the `Muting`, the function and its arguments, and runs unmuted. With None,
-            a copy's calls are all work for the whole run.
+            `for_all` gets every call that a copy makes.
         notice: Gets the arguments of a call that is not a copy's, before it is made.
         for_all: Gets the function and its arguments where a copy's call is work for the whole run,
             such as reading an example. By default the function is then called as it is.

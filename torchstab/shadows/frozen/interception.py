@@ -24,7 +24,10 @@ Handler = Callable[[str, nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 """Takes a module's path in its model, the module and its arguments, and returns its output."""
 
 _holders: set[int] = set()
-"""The route stays between turns, since changing a class slows Python down for a while."""
+"""The ids of the interceptors for which `nn.Module`'s calls are routed here.
+
+Routing stays on between turns, since changing a class slows Python down for a while.
+"""
 _routes: dict[int, tuple[Interceptor, Handler, str]] = {}
 
 

@@ -24,7 +24,7 @@ class RecordedCall:
 
     Attributes:
         path: Of the module in the model.
-        arguments: A copy, with an `Origin` for each tensor that an earlier call returned.
+        arguments: A copy, with a `CallOutput` for each tensor that an earlier call returned.
         state: Of the module afterwards. A fold's matches it only if the call changed nothing.
         is_random: Whether it drew from torch's random streams, as dropout does.
         pair: Two rows of the arguments, to try the module on. None if there is only one.

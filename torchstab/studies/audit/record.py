@@ -30,7 +30,9 @@ _UNKNOWN = {"f": math.nan, "i": -1, "b": False, "O": ()}
 
 @dataclass
 class Record:
-    """It does not grow with the checks, and holds no example's contents: checkpoints get shared.
+    """All that an audit has found, which is what it stores.
+
+    It does not grow with the checks, and holds no example's contents: checkpoints get shared.
 
     Attributes:
         latest: The last check.

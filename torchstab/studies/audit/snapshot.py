@@ -99,7 +99,10 @@ class Snapshot:
         class_names: Sequence[str] | None,
         unseen: Predictions | None = None,
     ) -> Snapshot:
-        """The same check beside the model's table. Give `unseen` predictions that were not kept."""
+        """The same check, with the model's own table `trained`.
+
+        `unseen` are the shadows' whole predictions, where the snapshot keeps a sample or none.
+        """
         unseen = unseen or (None if self.are_sampled else self.predictions)
         has_loss, missing = (self.heldout.weights > 0)[order.argsort()], len(order) - len(trained)
         trained = trained.reweighted(has_loss[: len(trained)])

@@ -65,7 +65,7 @@ class Check:
 
 @dataclass
 class Objective:
-    """The loss may change from one function into another, as in a KL warm-up."""
+    """How long the loss has been the same function. It changes in a KL warm-up, for one."""
 
     checks_since_change: int | None = None  # None if it has never changed.
 
