@@ -3,6 +3,8 @@
 import copy
 import random
 import warnings
+from argparse import Namespace
+from collections import deque
 from functools import partial
 from unittest import mock
 
@@ -19,7 +21,7 @@ from tests.callbacks.projects import QUIET, assert_same_weights, seed_all, share
 from torchstab import Audit, StabilityLoop, StabilityWarning
 from torchstab.callbacks import StabilityAudit, StabilityEarlyStopping
 from torchstab.shadows.frozen import cache
-from torchstab.shadows.frozen.calls import Arguments, ModuleState
+from torchstab.shadows.frozen.module_state import MAX_VALUES, ModuleState
 from torchstab.shadows.frozen.rows import row_digests
 
 SIZE, EPOCHS, SHARED = 48, 3, "computed once and shared"
@@ -214,6 +216,7 @@ SHARING = {
     "written_through_data": Teaches,
     "own_setting": Tempers,
     "hooked": Hooked,
+    "parametrized": lambda: Transfer(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))),
     "writes_a_global": ReadsOutside,
     "empty_batch": GetsNoRows,
     "batch_statistics": lambda: Transfer(nn.BatchNorm1d(8, track_running_stats=False)),
@@ -254,13 +257,112 @@ def test_a_folds_own_numbers_count_in_a_frozen_module_with_dropout(hold):
     assert SHARED in assert_as_unshared(Rescales)
 
 
+SHIFT = {"in_a_dict": 0.0}
+global_shift = 0.0
+
+
+class Shifts(nn.Module):
+    """Adds a number that is kept in one of many places."""
+
+    of_the_class = 0.0
+
+    def __init__(self, place):
+        super().__init__()
+        self.place, self.array, self.list = place, np.zeros(50_000), [0.0] * 5_000
+        self.deep = Namespace(a=[{"b": Namespace(c=deque([0.0]))}])
+        self.unregistered = [nn.PReLU(init=0.0).requires_grad_(False)]
+        self.function = partial(float, 0.0)
+
+    def set(self, value):
+        match self.place:
+            case "array":
+                self.array[7] = value
+            case "list":
+                self.list[-1] = value
+            case "deep":
+                self.deep.a[0]["b"].c[0] = value
+            case "unregistered":
+                self.unregistered[0].weight.fill_(value)
+            case "partial":
+                self.function = partial(float, value)
+            case "closure":
+                self.function = lambda: value
+
+    def forward(self, x):
+        held = self.array[7] + self.list[-1] + self.deep.a[0]["b"].c[0] + self.function()
+        outside = SHIFT["in_a_dict"] + global_shift + self.of_the_class
+        return x + held + self.unregistered[0].weight + outside
+
+
+class TracksTheInputs(Transfer):
+    def __init__(self, place, dropout):
+        super().__init__(nn.Dropout(dropout), Shifts(place))
+        self.largest = 0.0
+
+    def training_step(self, batch):
+        global global_shift
+        # Only the fold that holds the largest input sees another maximum than the model.
+        self.largest = max(self.largest, batch[0].max().item())
+        shifts = self.body[2]
+        shifts.set(self.largest)
+        SHIFT["in_a_dict"] = self.largest if shifts.place == "global_dict" else 0.0
+        global_shift = self.largest if shifts.place == "global" else 0.0
+        Shifts.of_the_class = self.largest if shifts.place == "class" else 0.0
+        return super().training_step(batch)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "array",
+        "list",
+        "deep",
+        "unregistered",
+        "partial",
+        "closure",
+        "global",
+        "global_dict",
+        "class",
+    ],
+)
+def test_a_statistic_that_a_frozen_module_reads_does_not_leak_wherever_it_is_kept(place, dropout):
+    folds = [(np.setdiff1d(range(SIZE), test), test) for test in np.split(np.arange(SIZE), 3)]
+    shadows = []
+    for largest in (4.0, 8.0):
+        x, audit = X.clone(), StabilityAudit(folds, deduplicate=False)
+        x[-1, 0] = largest
+        fit(partial(TracksTheInputs, place, dropout), audit, data=(x, Y), epochs=2)
+        shadows.append(audit.shadows[-1].state_dict())
+    torch.testing.assert_close(*shadows)
+
+
+def test_a_global_that_the_frozen_part_cannot_read_does_not_keep_it_from_being_shared():
+    class Records(Transfer):
+        def __init__(self):
+            super().__init__(nn.Dropout(0.5), Function(torch.tanh), nn.Linear(8, 8))
+
+        def training_step(self, batch):
+            PHASE["loss"] = (loss := super().training_step(batch)).item()
+            return loss
+
+    saved, _ = passes_saved(partial(fit, Records, epochs=4), partial(StabilityAudit, 3), 4)
+    assert saved > 3
+
+
+@pytest.mark.parametrize("held", [[0] * MAX_VALUES, np.zeros(2**22)], ids=["list", "array"])
+def test_a_module_that_holds_too_much_to_compare_has_no_state(held):
+    assert ModuleState.of(Scales(held[:1000]), None) is not None
+    assert ModuleState.of(Scales(held), None) is None
+
+
 def test_copies_of_a_module_that_holds_a_table_with_text_match_until_a_cell_differs():
     module = Scales(pd.DataFrame({"name": ["first", "second"], "share": [0.3, 0.7]}))
-    other, arguments = copy.deepcopy(module), Arguments.of((torch.ones(2),), {})
-    state = ModuleState.of(module, arguments)
-    assert state.matches(ModuleState.of(other, arguments))
+    other = copy.deepcopy(module)
+    state = ModuleState.of(module, None)
+    assert state.matches(ModuleState.of(other, None))
     other.factors.loc[1, "share"] = 0.6
-    assert not state.matches(ModuleState.of(other, arguments))
+    assert not state.matches(ModuleState.of(other, None))
 
 
 def test_nothing_after_mixup_is_shared():
@@ -277,7 +379,9 @@ def test_folds_share_on_cuda():
     assert SHARED in assert_as_unshared(Chain, 1e-3, accelerator="cuda", devices=1)
 
 
-@pytest.mark.parametrize("make", [Chain, UnderNoGrad, lambda: Transfer(nn.Dropout(0.5))])
+@pytest.mark.parametrize(
+    "make", [Chain, UnderNoGrad, SHARING["parametrized"], lambda: Transfer(nn.Dropout(0.5))]
+)
 def test_neither_folds_nor_later_checks_compute_the_frozen_part(make):
     """Three folds train on each example twice, and a check scores it twice."""
     saved, _ = passes_saved(partial(fit, make, epochs=4), partial(StabilityAudit, 3), 4)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -158,6 +158,14 @@ class Surroundings:
         search, changed = outside.search, mark.moment.changed_places()
         places = (place for key, place in outside.places.items() if key not in search.data_spots)
         return [p.name for p in places if p in changed or not search.changed.isdisjoint(p.names)]
+
+    def own_variables_check(self, code: Mapping[int, object]) -> Callable[[], bool]:
+        """A check for a shadow's turn: whether `code` can get at a value of the shadow's own.
+
+        Args:
+            code: Some of the model's classes and functions, by keys that always mean the same code.
+        """
+        return partial(self._outside.shows_own_value, self._outside.places_of(code))
 
     def sandbox(self, forker: Forker | None = None) -> Sandbox:
         """The surroundings of a new shadow. Make it between turns.

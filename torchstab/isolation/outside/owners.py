@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
+from copy import copy
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -71,6 +72,12 @@ class Owners:
     def is_users(self, module: object) -> bool:
         """Whether a module's name is in the user's own files, or in their installed project."""
         return package_of(module) in self._projects or not is_library(package_of(module))
+
+    def without_exits(self) -> Owners:
+        """The same, for a search that starts only from the code that it is given."""
+        bare = copy(self)
+        bare.exits, bare.closures, bare.data = [], [], []
+        return bare
 
     def _parts(self, found: Found) -> Parts:
         item = found.value

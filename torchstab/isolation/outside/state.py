@@ -99,6 +99,7 @@ class OutsideState:
             self.search = self._search()
         self.weights.add(self.search.weights)
         self._watch(self.search, kept={})
+        self._places_of: dict[frozenset[int], list[Place]] = {}
         self.is_stale = False
 
     def record(self) -> Moment:
@@ -165,9 +166,20 @@ class OutsideState:
             self._concurrent = key, set(Search(Owners(()), roots, (), self.data_search).spots)
         return place.spot in self._concurrent[1]
 
+    def places_of(self, code: Mapping[int, object]) -> list[Place]:
+        """The places that some classes and functions can get at. It is cached by their keys."""
+        if (key := frozenset(code)) not in self._places_of:
+            search = Search(self.inside.without_exits(), code.values(), (), self.data_search)
+            self._places_of[key] = [self.places[at] for at in search.spots if at in self.places]
+        return self._places_of[key]
+
+    def shows_own_value(self, places: Iterable[Place]) -> bool:
+        """In a view, whether one of `places` may hold another value than it did for the model."""
+        return any(any(p in shown for shown in self._shown) or p.has_changed() for p in places)
+
     def forget(self) -> None:
         """Free what the places have saved, until the next search."""
-        self.places, self._masked, self.is_stale = {}, [], True
+        self.places, self._places_of, self._masked, self.is_stale = {}, {}, [], True
 
     def _share(self, weights: Iterable[Any]) -> None:
         frozen = [weight for weight in weights if weight not in self.weights]

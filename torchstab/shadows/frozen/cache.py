@@ -19,14 +19,15 @@ from torchstab.isolation.torch_internals import (
 from torchstab.isolation.weights import stored_values
 from torchstab.shadows.frozen.calls import (
     Arguments,
-    ModuleState,
     Result,
     TensorLayout,
+    autocast_state,
     is_trained,
     recomputation,
 )
 from torchstab.shadows.frozen.independence import RowTrial, are_close
 from torchstab.shadows.frozen.lazy import LazyTensor
+from torchstab.shadows.frozen.module_state import ModuleState
 from torchstab.shadows.frozen.rows import row_digests
 
 MEMORY_LIMIT = 2**30
@@ -82,7 +83,8 @@ class OutputCache:
     def _verified_state(
         self, path: str, module: nn.Module, arguments: Arguments
     ) -> ModuleState | None:
-        if is_trained(module) or (state := ModuleState.of(module, arguments)) is None:
+        state = None if is_trained(module) else ModuleState.of(module, autocast_state(arguments))
+        if state is None:
             return None
         trial = RowTrial(module, self._streams)
         summary = state.settings, [*map(_fingerprint, state.tensors)]

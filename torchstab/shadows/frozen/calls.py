@@ -1,33 +1,25 @@
-"""One call of a module as data: its arguments, its result, and the module's state."""
+"""One call of a module as data: its arguments and its result."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchstab.isolation.equality import are_equal
 from torchstab.isolation.torch_internals import (
-    MODULE_BOOKKEEPING,
-    has_call_hooks,
-    own_buffers,
-    own_parameters,
     storage_identity,
     tensor_without_data,
     tree_flatten,
     tree_unflatten,
     version_of,
 )
-from torchstab.isolation.walk import BULK
 from torchstab.shadows.frozen.interception import call_unintercepted
 from torchstab.shadows.frozen.lazy import CallOutput, LazyObject, LazyTensor
+from torchstab.shadows.frozen.module_state import ModuleState
 from torchstab.shadows.frozen.rows import corner, is_by_row, rows_of
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
@@ -184,64 +176,6 @@ class Result:
         return tree_unflatten(values, self.structure)
 
 
-@dataclass
-class ModuleState:
-    """What a module's output can depend on, besides its arguments and global variables."""
-
-    settings: list[object]
-    tensors: list[Tensor]
-    modes: list[tuple[nn.Module, bool]]
-
-    @classmethod
-    def of(cls, module: nn.Module, arguments: Arguments) -> ModuleState | None:
-        """None if the module has hooks, which would not run if its call were skipped."""
-        state, seen = cls([autocast_state(arguments)], [], []), set[int]()
-        for part in module.modules():
-            if has_call_hooks(part):
-                return None
-            state.modes.append((part, part.training))
-            for name, value in vars(part).items():
-                if name not in MODULE_BOOKKEEPING:
-                    state._add(value, seen, depth=2)
-            for tensors in (own_parameters(part), own_buffers(part)):
-                state.tensors += [tensor for tensor in tensors.values() if tensor is not None]
-        return state
-
-    def matches(self, other: ModuleState) -> bool:
-        """Whether the two modules compute the same function."""
-        if self.settings != other.settings or len(self.tensors) != len(other.tensors):
-            return False
-        pairs = zip(self.tensors, other.tensors, strict=True)
-        return all(_is_one_view(ours, theirs) or are_equal(ours, theirs) for ours, theirs in pairs)
-
-    def _add(self, value: Any, seen: set[int], depth: int) -> None:
-        if type(value) in _PLAIN:
-            self.settings.append(value if value == value else "NaN")
-        elif isinstance(value, Tensor):
-            self.tensors.append(value)
-        elif isinstance(value, np.ndarray | np.generic) or _is_of_pandas(value):
-            array = np.asarray(value)
-            sample = array.flat[:: array.size // BULK + 1]
-            if array.dtype.hasobject:
-                self._add(sample.tolist(), seen, depth=0)
-            else:
-                self.settings.append(sample.tobytes())
-        elif isinstance(value, set | frozenset):
-            self.settings.append({item for item in value if type(item) in _PLAIN})
-        elif isinstance(value, list | tuple | dict):
-            self.settings.append(len(value))
-            items = value.values() if isinstance(value, dict) else value
-            if depth and len(value) <= 16:
-                for item in items:
-                    self._add(item, seen, depth - 1)
-            else:  # It may hold a statistic of each feature.
-                self.settings += [item for item in islice(items, BULK) if type(item) in _PLAIN]
-        elif depth and not callable(value) and id(value) not in seen:
-            seen.add(id(value))  # All the layers of a transformer hold one configuration.
-            for item in getattr(value, "__dict__", {}).values():
-                self._add(item, seen, depth - 1)
-
-
 def recomputation(
     module: nn.Module, state: ModuleState, arguments: Arguments
 ) -> Callable[[], list[Any]]:
@@ -273,17 +207,6 @@ def autocast_state(arguments: Arguments) -> tuple[str, torch.dtype, bool]:
 def is_trained(module: nn.Module) -> bool:
     """Whether a call of `module` now would send gradients to any of its weights."""
     return torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-
-
-def _is_one_view(first: Tensor, second: Tensor) -> bool:
-    """A quick test for the weights that copies share."""
-    is_plain = type(first) is type(second) is nn.Parameter and first.layout is torch.strided
-    return is_plain and first.is_set_to(second)
-
-
-def _is_of_pandas(value: object) -> bool:
-    pandas = sys.modules.get("pandas")  # It is slow to import, and can only be here if it has been.
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
 def _is_constant(value: object) -> bool:

@@ -14,10 +14,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchstab.isolation.torch_internals import call_directly, has_call_hooks, version_of
 from torchstab.shadows.frozen.cache import OutputCache
-from torchstab.shadows.frozen.calls import Arguments, ModuleState, Result, is_trained
+from torchstab.shadows.frozen.calls import Arguments, Result, autocast_state, is_trained
 from torchstab.shadows.frozen.independence import RowTrial
 from torchstab.shadows.frozen.interception import Handler, Interceptor
 from torchstab.shadows.frozen.lazy import CallOutput, LazyObject
+from torchstab.shadows.frozen.module_state import ModuleState
 from torchstab.shadows.frozen.recorded import RecordedCall
 from torchstab.shadows.frozen.rows import rows_of
 from torchstab.shadows.original import Original
@@ -137,15 +138,20 @@ class FrozenPart:
         random = surroundings.streams.capture()
         with surroundings.record_side_effects() as effects:
             output, values, result = Result.observe(module, given)
-        if result is None or effects.new_values or (state := ModuleState.of(module, given)) is None:
+        if result is None or effects.new_values:
+            return output
+        if (state := ModuleState.of(module, autocast_state(given))) is None:
             return output
         self._keep(result, values, self._needed.get(path))
         is_random = not surroundings.streams.is_at(random)
         compared = [None if LazyObject.can_replace(value) else value for value in values]
         row_output = [rows_of(value, [row], count) for value in compared] if pair else []
         is_strict = path not in self._needed or self._turns % _STRICT_EVERY == 0
+        sees_own = surroundings.own_variables_check(state.code)
         self._calls.append(
-            RecordedCall(path, arguments, result, state, is_random, pair, row_output, is_strict)
+            RecordedCall(
+                path, arguments, result, state, sees_own, is_random, pair, row_output, is_strict
+            )
         )
         return output
 

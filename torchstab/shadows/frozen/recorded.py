@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstab.shadows.frozen.calls import Arguments, ModuleState, Result, recomputation
+from torchstab.shadows.frozen.calls import Arguments, Result, autocast_state, recomputation
 from torchstab.shadows.frozen.independence import RowTrial
 from torchstab.shadows.frozen.lazy import CallOutput, LazyTensor
+from torchstab.shadows.frozen.module_state import ModuleState
 from torchstab.shadows.frozen.rows import are_rows, corner, guess_rows, is_by_row
 
 
@@ -26,6 +28,8 @@ class RecordedCall:
         path: Of the module in the model.
         arguments: A copy, with a `CallOutput` for each tensor that an earlier call returned.
         state: Of the module afterwards. A fold's matches it only if the call changed nothing.
+        sees_own_variables: In a fold's turn, whether the fold has its own value of a global
+            variable that the module's code can get at.
         is_random: Whether it drew from torch's random streams, as dropout does.
         pair: Two rows of the arguments, to try the module on. None if there is only one.
         pair_output: The flattened output, cut down to the second of those rows.
@@ -38,6 +42,7 @@ class RecordedCall:
     arguments: Arguments
     result: Result
     state: ModuleState
+    sees_own_variables: Callable[[], bool]
     is_random: bool
     pair: Arguments | None
     pair_output: list[Any]
@@ -83,8 +88,8 @@ class RecordedCall:
             rows: From `find_rows`.
             read: Gets the places of the outputs that the fold reads.
         """
-        state = ModuleState.of(trial.module, arguments)
-        if state is None or not state.matches(self.state):
+        state = ModuleState.of(trial.module, autocast_state(arguments))
+        if state is None or not state.matches(self.state) or self.sees_own_variables():
             return None
         # A fold that leaves out the longest text of a batch gets a batch with less padding.
         pairs, shapes = zip(self.arguments.leaves, arguments.leaves, strict=True), None
