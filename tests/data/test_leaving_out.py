@@ -171,9 +171,15 @@ def test_examples_stay_left_out_of_a_reloaded_dataset(kept):
     assert {key for _, own, _ in found for key in own[1].tolist()} == set(kept) - set(OUT)
 
 
-def test_a_reloaded_dataset_is_freed_when_its_loader_is():
-    data = TrainingData(tud.DataLoader(Points(), 2))
-    reloaded = Points(range(SIZE)[::-1])
+class ReadsInBatches(Points):
+    def __getitems__(self, keys):
+        return [self[key] for key in keys]
+
+
+@pytest.mark.parametrize("kind", [Points, ReadsInBatches])
+def test_a_reloaded_dataset_is_freed_when_its_loader_is(kind):
+    data = TrainingData(tud.DataLoader(kind(), 2))
+    reloaded = kind(range(SIZE)[::-1])
     versions(tud.DataLoader(reloaded, 2), data=data)
     reference = weakref.ref(reloaded)
     del reloaded

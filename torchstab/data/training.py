@@ -137,9 +137,14 @@ class TrainingData:
 
     def store(self, dataset: Any) -> ExampleStore:
         """The run's one store for `dataset`. It keeps that alive, and so its id unique."""
-        if id(dataset) not in self._stores:
-            self._stores[id(dataset)] = ExampleStore(dataset, self.collate, self.spread(32))
-        return self._stores[id(dataset)]
+        return self._stores.setdefault(id(dataset), self._store_of(dataset))
+
+    def reads_rows_alone(self, dataset: Any) -> bool:
+        """As `ExampleStore.reads_rows_alone`, without keeping a reloaded data set alive."""
+        return self._store_of(dataset).reads_rows_alone
+
+    def _store_of(self, dataset: Any) -> ExampleStore:
+        return self._stores.get(id(dataset)) or ExampleStore(dataset, self.collate, self.spread(32))
 
     def spread(self, count: int) -> list[Key]:
         """Up to `count` candidates, from all over the training set."""

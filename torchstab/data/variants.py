@@ -178,7 +178,7 @@ class SwappingDataset(_Builder):
         self._shares_reads = (
             not all(isinstance(change, Swap) for change in changes)
             and reads_in_batches(self.dataset)
-            and data.store(self.dataset).reads_rows_alone
+            and data.reads_rows_alone(self.dataset)
         )
 
     def __len__(self) -> int:
