@@ -28,10 +28,14 @@ class Sample:
         data: Gives the collate function and the batch size.
         dataset: What `keys` index.
         keys: The examples.
+        batch_size: How many examples are in a batch. By default, as many as in training.
     """
 
-    def __init__(self, data: TrainingData, dataset: Any, keys: Sequence[Key]) -> None:
+    def __init__(
+        self, data: TrainingData, dataset: Any, keys: Sequence[Key], batch_size: int | None = None
+    ) -> None:
         self.data, self.dataset, self.keys = data, dataset, keys
+        self.batch_size = 1 if data.items_are_batches else batch_size or data.batch_size
         self._store = data.store(dataset)
         self._state = self._store.state
         self._cache: dict[tuple[int, ...], Any] = {}
@@ -40,11 +44,6 @@ class Sample:
 
     def __len__(self) -> int:
         return len(self.keys)
-
-    @property
-    def batch_size(self) -> int:
-        """How many examples are in a batch of training."""
-        return 1 if self.data.items_are_batches else self.data.batch_size
 
     def is_augmented(self) -> bool:
         """Whether other random draws give other examples."""

@@ -16,6 +16,7 @@ from torchstab.data.splitter import Block
 from torchstab.data.training import TrainingData
 from torchstab.errors import describe
 from torchstab.measures.losses import LossMeter
+from torchstab.measures.method import Reduction
 from torchstab.measures.table import Detail, LossTable
 
 FEW_EXAMPLES = 512
@@ -48,8 +49,11 @@ class HeldOut:
         self._block_of = torch.repeat_interleave(torch.tensor([len(b.scored) for b in blocks]))
         # A loss that is not a mean over examples must keep its batches.
         count = meter.processes.count if meter.method.reduction.is_additive else 1
+        size = data.batch_size
+        if meter.method.reduction is Reduction.BATCH:  # It grows with the size of its batch.
+            size = min(size, *(len(block.scored) for block in blocks))
         self._parts = [
-            (number, Sample(data, data.scored, [block.scored[row] for row in rows]))
+            (number, Sample(data, data.scored, [block.scored[row] for row in rows], size))
             for number, block in enumerate(blocks)
             for rows in np.array_split(range(len(block.scored)), min(count, len(block.scored)))
         ]

@@ -136,6 +136,15 @@ def test_a_contrastive_loss_is_for_batches_of_training_or_says_of_which(folds, s
     assert any(f"has only {size} examples" in str(w.message) for w in recwarn) == (size < 30)
 
 
+@pytest.mark.filterwarnings("ignore:This loss depends on the size of its batch")
+def test_unequal_folds_below_the_batch_size_get_a_contrastive_loss_and_a_metric_of_one_size():
+    folds = [(np.setdiff1d(range(SIZE), test), test) for test in (range(12), range(12, 29))]
+    audit = Audit(folds, metric=lambda scores, _: scores.shape[1])
+    replace(MULTI_CLASS, terms=in_batch_negatives, lr=1e-3).train(audit, epochs=1)
+    assert audit.estimates()["loss"].value == pytest.approx(np.log(12), abs=1e-3)
+    assert audit.estimates()["metric"].value == 12
+
+
 def test_a_poisson_model_that_learns_is_not_said_to_have_failed():
     counts = torch.poisson((4 * X[:, :1] / 3).exp(), torch.Generator().manual_seed(0))
     counts[7] = 1500
