@@ -1,5 +1,7 @@
 """How a step's loss is taken, against the same loss written out."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -282,6 +284,33 @@ def test_an_audit_goes_on_after_an_epoch_in_which_the_step_skips_every_batch():
     folds = zip(audit.shadows, audit.splits(), strict=True)
     heldout = torch.cat([losses(shadow, test.tolist()) for shadow, (_, test) in folds])
     assert audit.estimates()["loss"].value == pytest.approx(heldout.mean().item(), rel=1e-4)
+
+
+class SkipsForGood(Net):
+    def training_step(self, batch, batch_idx):
+        return None if self.current_epoch >= 1 else self.loss(batch)
+
+
+@pytest.mark.parametrize("module", [SkipsAnEpoch, SkipsForGood])
+@pytest.mark.parametrize(
+    "make", [StabilityAudit, StabilityMonitor, partial(StabilityEarlyStopping, restore_best=False)]
+)
+def test_a_run_whose_step_skips_the_last_epoch_gets_no_figures_and_is_not_called_nan(make, module):
+    fit(study := make(), module=module, max_epochs=2)
+    assert study.to_dict()["verdict"] == "gave no loss"
+    assert "returned None" in study.summary()
+    assert "Expect" not in study.summary()
+
+
+def test_a_check_at_which_no_example_has_a_loss_reads_no_change_of_zero():
+    fit(monitor := StabilityMonitor(), module=SkipsAnEpoch, max_epochs=2)
+    assert np.isnan(last(monitor, "stability/max_loss_change"))
+
+
+def test_weights_kept_from_before_a_skipped_epoch_have_their_figures():
+    fit(stopping := StabilityEarlyStopping(), module=SkipsAnEpoch, max_epochs=2)
+    assert stopping.to_dict()["verdict"] not in ("gave no loss", "went NaN")
+    assert "Expect loss" in stopping.summary()
 
 
 @pytest.mark.parametrize("metric", [None, MulticlassAccuracy(3)])

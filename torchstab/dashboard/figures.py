@@ -19,7 +19,7 @@ from torchstab.dashboard import canvas
 from torchstab.dashboard.canvas import BLUE, GREEN, GREY, ORANGE, PIXELS, RED, add_legend, new_axes
 from torchstab.dashboard.gallery import shortened
 from torchstab.dashboard.report import Report
-from torchstab.dashboard.results import Verdict, verdict
+from torchstab.dashboard.results import verdict
 from torchstab.dashboard.shown import PER_ROW, Shown, audit_examples, monitor_examples
 from torchstab.measures.distances import late_growth
 
@@ -98,7 +98,7 @@ def _estimates(report: Report) -> Figure | None:
 
 
 def _predictions(report: Report) -> Figure | None:
-    audit = report.audit if verdict(report) is not Verdict.NAN else None
+    audit = report.audit if verdict(report).has_figures else None
     if not (
         audit and audit.task is Task.REGRESSION and report.show_data and "label" in audit.examples
     ):

@@ -24,21 +24,27 @@ Z_95 = 1.96
 
 
 class Verdict(Enum):
-    """What a run amounts to. The last three describe a model whose stability means nothing."""
+    """What a run amounts to. The last four describe a model whose stability means nothing."""
 
     STABLE = "stable"
     FAIRLY_STABLE = "fairly stable"
     NOT_STABLE = "not stable"
     UNCLEAR = "unclear"
     NO_SKILL = "no better than the baseline"
+    NO_LOSS = "gave no loss"
     NAN = "went NaN"
     EXPLODED = "exploded"
     NOT_LEARNT = "did not learn"
 
     @property
     def is_broken(self) -> bool:
-        """Whether training itself failed."""
-        return self in (Verdict.NAN, Verdict.EXPLODED, Verdict.NOT_LEARNT)
+        """Whether training itself failed, or may have."""
+        return self in (Verdict.EXPLODED, Verdict.NOT_LEARNT) or not self.has_figures
+
+    @property
+    def has_figures(self) -> bool:
+        """Whether the last check has a loss, on which all other figures rest."""
+        return self not in (Verdict.NO_LOSS, Verdict.NAN)
 
 
 @dataclass(frozen=True)
@@ -187,7 +193,9 @@ def verdict(report: Report) -> Verdict:
     """
     first, last, zero = report.initial_loss, training_loss(report), report.least_loss or 0.0
     if last is not None and not math.isfinite(last):
-        return Verdict.NAN
+        # A finished run has no final loss only if its weights are finite and its step gave none.
+        is_skipped = report.ending is Ending.FINISHED and report.final_loss is None
+        return Verdict.NO_LOSS if is_skipped else Verdict.NAN
     found = skill(report)
     has_skill = found is not None and found.beats_baseline
     if found is not None and has_skill and math.isfinite(found.trained):
@@ -199,11 +207,14 @@ def verdict(report: Report) -> Verdict:
             return Verdict.EXPLODED
         if first - last <= LEAST_FALL * abs(first - zero):
             return Verdict.NOT_LEARNT
+    gap, effect = generalization_gap(report), swap_effect(report)
+    checked = gap.heldout_loss if gap else effect and effect.is_current and effect.probe_loss
+    if checked and math.isnan(checked):
+        return Verdict.NO_LOSS
     if found is not None and not has_skill:
         return Verdict.NO_SKILL
-    if (gap := generalization_gap(report)) is not None:
+    if gap is not None:
         return _stability(gap.value, gap.low, gap.high, gap.heldout_loss - zero, GAP_LIMITS)
-    effect = swap_effect(report)
     if effect is None or not effect.is_current or effect.largest_change is None:
         return Verdict.UNCLEAR
     if effect.probe_loss is None or not effect.probe_loss >= zero:
@@ -253,7 +264,7 @@ def final_readings(report: Report) -> dict[str, float]:
     """What runs are ranked by. A broken run has only its losses, lest it rank as the stablest."""
     gap, effect, judged = generalization_gap(report), swap_effect(report), verdict(report)
     found = {"train_loss": training_loss(report)}
-    if judged is not Verdict.NAN:
+    if judged.has_figures:
         accuracy = report.audit and report.audit.estimates.get("accuracy")
         found["heldout_loss"] = gap.heldout_loss if gap else None
         found["accuracy"] = accuracy.value if accuracy else None

@@ -49,6 +49,11 @@ def headline(report: Report) -> str:
     verdict, gap = results.verdict(report), results.generalization_gap(report)
     if verdict is Verdict.NAN:
         return "Training failed: the model went NaN or infinite, so it has no stability to judge."
+    if verdict is Verdict.NO_LOSS:
+        return (
+            "No verdict: the model's weights are finite, but the last check gave no loss. "
+            "The step returned None for every batch, or the shadows went NaN."
+        )
     if verdict.is_broken:
         what = "failed: the loss exploded" if verdict is Verdict.EXPLODED else "barely helped"
         training = (
@@ -78,7 +83,7 @@ def headline(report: Report) -> str:
 
 def estimate_rows(report: Report) -> list[EstimateRow]:
     """The metrics, then the share of the baseline's error that is removed, the loss and the gap."""
-    if results.verdict(report) is Verdict.NAN:
+    if not results.verdict(report).has_figures:
         return []
     found, titles = _estimates(report), {"gap": "gap (held-out minus training loss)"}
     if not found and (gap := results.generalization_gap(report)) is not None:
@@ -111,7 +116,7 @@ def basis(report: Report) -> Iterator[str]:
 def sections(report: Report) -> list[tuple[str, str]]:
     """The paragraphs under the verdict, each after its title."""
     gap, effect = results.generalization_gap(report), results.swap_effect(report)
-    if results.verdict(report) is Verdict.NAN:
+    if not results.verdict(report).has_figures:
         gap = effect = None
     paragraphs = {
         "On new data": _on_new_data(report),
@@ -344,7 +349,9 @@ def _stop(report: Report) -> Iterator[str]:
 
 def _advice(report: Report, gap: Gap | None, effect: SwapEffect | None) -> Iterator[str]:
     verdict, audit = results.verdict(report), report.audit
-    if verdict is Verdict.NOT_LEARNT:
+    if verdict is Verdict.NO_LOSS:
+        yield "If losses went NaN, lower the learning rate. If the step skips, end training sooner."
+    elif verdict is Verdict.NOT_LEARNT:
         yield "Check the learning rate and the labels, or train for longer."
     elif verdict.is_broken:
         yield "Lower the learning rate or clip the gradients, and check the data for NaN."

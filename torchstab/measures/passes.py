@@ -75,7 +75,7 @@ class Pass:
             self._least = max(self._least, min(size, step.sample.batch_size))
         self._needs_own = Detail.OWN_LOSSES in detail and is_own
         self._batches: dict[int, _Batch] = {}
-        self._taken, self._rechecks = 0, False
+        self._taken, self._rechecks, self._is_skipped = 0, False, method.has_loss
 
     def table(self, advance: Callable[[int], object], recheck: bool) -> LossTable:
         """Run the pass.
@@ -102,6 +102,7 @@ class Pass:
             losses=table.losses.where(is_scored, math.nan),
             weights=table.weights.where(is_scored, 0.0),
             counts=table.counts.where(is_scored, 0.0),
+            is_skipped=self._is_skipped,
             **(self._outputs.columns() if self._outputs else {}),
         )
 
@@ -128,6 +129,7 @@ class Pass:
         number, size = self._taken, len(members)
         seen, read = self._run(members)
         self._taken += 1
+        self._is_skipped &= seen.result is None
         if seen.result is None:
             weight = float(not self._method.has_loss)
             columns = torch.tensor([[math.nan], [0], [weight], [weight]]).expand(4, size)

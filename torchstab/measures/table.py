@@ -84,6 +84,7 @@ class LossTable:
         summary: For tokens, and in place of too many outputs: each example's losses at
             `TEMPERATURES`, and last the share of its predictions that are right.
         is_sampled: Whether `outputs` holds only some of each example's tokens or pixels.
+        is_skipped: Whether the step returned None for every batch, which says nothing of the model.
     """
 
     keys: Sequence[Key]
@@ -102,6 +103,7 @@ class LossTable:
     class_loss: ClassLoss | None = None
     summary: Tensor | None = None
     is_sampled: bool = False
+    is_skipped: bool = False
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -167,6 +169,7 @@ class LossTable:
             class_loss=next((table.class_loss for table in tables if table.class_loss), None),
             summary=joined_summaries(summaries, sum(sizes)),
             is_sampled=any(table.is_sampled for table in tables),
+            is_skipped=all(table.is_skipped for table in tables),
             **fields,
         )
 

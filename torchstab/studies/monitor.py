@@ -245,6 +245,8 @@ class Monitor(Study):
         except Exception as error:  # A reading is not worth the user's run.
             self._give_up_losses(f"at step {step} it failed with {describe(error)}.")
             return {}
+        if math.isnan(probe_loss):  # No example has a loss, so a change of 0 would mislead.
+            return {tags.MAX_LOSS_CHANGE: math.nan, tags.PROBE_LOSS: math.nan}
         held = {at: own for at, own in self._changes.items() if at == self._held_check}
         self._changes = held | {step: changes}
         rises = self._spread(tags.SWAPPED_EXAMPLE, [rise for _, rise, _ in changes.swapped])

@@ -303,7 +303,8 @@ class Session:
         if not is_finite(model):
             return math.nan
         with suppress(Exception):  # The studies say why a loss cannot be taken.
-            return meter.tables(model, Sample(data, data.examples, data.spread(64)))[0].mean
+            [table] = meter.tables(model, Sample(data, data.examples, data.spread(64)))
+            return None if table.is_skipped else table.mean
         return None
 
 
