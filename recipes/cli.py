@@ -2,12 +2,12 @@
 
 import logging
 import sys
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 
 import typer
+
+from torchstab.recipes.quiet import silence_lightning
 
 # By name: the module of `torchstab.recipes` that has a function of that name, and its summary.
 _COMMANDS = {
@@ -31,11 +31,14 @@ def main() -> None:
     app = _group(about, _COMMANDS, words[:1])
     chosen = words[1:2] if words[:1] == ["benchmark"] else []
     app.add_typer(_group("Measure torchstab itself.", _BENCHMARKS, chosen), name="benchmark")
+    disabled_level = logging.root.manager.disable
+    silence_lightning()
     try:
-        with _quiet_lightning():
-            app()
+        app()
     except (ValueError, OSError) as error:
         sys.exit(f"Error: {error}")
+    finally:
+        logging.disable(disabled_level)
 
 
 def _group(
@@ -51,19 +54,6 @@ def _group(
         else:
             group.command(name, help=summary)(lambda: None)
     return group
-
-
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Its advice is for the author of a training script, which the user here is not."""
-    before = logging.root.manager.disable
-    logging.disable(logging.INFO)  # Lightning sets its loggers' levels when it is imported.
-    warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning\b")
-    warnings.filterwarnings("ignore", message=".*LeafSpec.*")
-    try:
-        yield
-    finally:
-        logging.disable(before)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from rich.progress import track
 import torchstab
 from torchstab.recipes import plain_loop
 from torchstab.recipes.output import write_whole
+from torchstab.recipes.quiet import silence_lightning
 
 TORCHSTAB = Path(torchstab.__file__).parent
 
@@ -57,7 +58,7 @@ def run_trials(trials: list[Trial], jobs: int) -> pd.DataFrame:
         for trial in track(missing, "Trials"):
             _run_and_save(trial)
     else:
-        with multiprocessing.get_context("spawn").Pool(jobs) as pool:
+        with multiprocessing.get_context("spawn").Pool(jobs, silence_lightning) as pool:
             for _ in track(pool.imap_unordered(_run_and_save, missing), "Trials", len(missing)):
                 pass
     rows = [

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import Trainer
 
 from torchstab.recipes.benchmarks import harness, suites
 from torchstab.recipes.benchmarks.pretrained import Definitions
@@ -119,6 +120,18 @@ def test_a_saved_trial_does_not_run_again(tmp_path):
     results = harness.run_trials([trial(1), trial(2)], jobs=1)
     assert ran == [1, 2]
     assert results["x"].to_dict() == {("a", 1, "m"): 1, ("a", 2, "m"): 2}
+
+
+def start_a_trainer():
+    Trainer(logger=False)
+    return {"m": {"x": 1}}
+
+
+def test_worker_processes_print_none_of_lightnings_advice(tmp_path, capfd):
+    trial = harness.Trial("a", 0, tmp_path / "0.json", start_a_trainer)
+    results = harness.run_trials([trial], jobs=2)
+    assert results["x"].tolist() == [1]
+    assert "GPU available" not in "".join(capfd.readouterr())
 
 
 @pytest.mark.slow
