@@ -1,5 +1,6 @@
 """The examples in the README, the manual and the docstrings give the results that they show."""
 
+import csv
 import doctest
 import importlib
 import io
@@ -17,7 +18,8 @@ from torchstab.recipes import cli
 ROOT = Path(__file__).parent.parent
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 EVERY_PAGE = [ROOT / "README.md", *MANUAL]
-PAGES = [page for page in MANUAL if "```python" in page.read_text()]
+TRAIN_PAGE = ROOT / "docs" / "train.md"
+PAGES = [page for page in MANUAL if "```python" in page.read_text() and page != TRAIN_PAGE]
 LANGUAGES = {"python", "console", "text", "bash", "sh"}
 WITH_DOCTESTS = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
@@ -30,10 +32,10 @@ EXAMPLE = re.compile(
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?%?"
 SLOW = [pytest.mark.slow, pytest.mark.timeout(1200)]
-MARKS = {"huggingface.md": SLOW, "train.md": SLOW, "libraries.md": [*SLOW, pytest.mark.libraries]}
+MARKS = {"huggingface.md": SLOW, "libraries.md": [*SLOW, pytest.mark.libraries]}
 
 
-def agrees(printed, shown):
+def agrees(printed, shown, compare_numbers=True):
     """The same words, and numbers within one unit of their last digit, but counts exactly.
 
     In what is shown, `...` stands for any text, and lines may be wrapped.
@@ -49,7 +51,7 @@ def agrees(printed, shown):
                 ".*?" if part == "..." else r"\s+" if part.isspace() else re.escape(part)
             )
     found = re.fullmatch("".join(patterns), printed.strip(), re.DOTALL)
-    return bool(found) and all(map(is_close, found.groups(), numbers))
+    return bool(found) and (not compare_numbers or all(map(is_close, found.groups(), numbers)))
 
 
 def is_close(printed, shown):
@@ -80,7 +82,7 @@ def run_command(command):
     return printed.getvalue()
 
 
-def run_examples(page, namespace):
+def run_examples(page, namespace, compare_numbers=True):
     """Return how many of the page's examples have a result that was checked."""
     checked = 0
     for language, code, shown in EXAMPLE.findall(page.read_text()):
@@ -89,7 +91,8 @@ def run_examples(page, namespace):
         else:
             results = [(run_command(command), shown) for command, shown in COMMAND.findall(code)]
         for printed, shown in results:
-            assert not shown or agrees(printed, shown), f"It printed:\n{printed}\nand not:\n{shown}"
+            is_right = not shown or agrees(printed, shown, compare_numbers)
+            assert is_right, f"It printed:\n{printed}\nand not:\n{shown}"
             checked += bool(shown) or "assert " in code
     return checked
 
@@ -144,6 +147,25 @@ def test_a_pages_examples_give_what_it_shows(page):
     if page.name == "huggingface.md":
         require_the_question_set()
     assert run_examples(page, {"__name__": "__main__"}) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_train_tutorial_finds_its_misplaced_files_and_classifies_new_ones():
+    """Its figures differ between processors, so this checks its words and what it concludes."""
+    assert run_examples(TRAIN_PAGE, {}, compare_numbers=False) > 0
+    examples, predictions = (
+        list(csv.DictReader(Path(path).read_text(encoding="utf-8-sig").splitlines()))
+        for path in ("runs/train/version_0/examples.csv", "predictions.csv")
+    )
+    flagged = {row["file"] for row in examples if row["is_label_issue"] == "True"}
+    assert flagged >= {"dress/bag_0.png", "bag/sneaker_0.png", "sneaker/trouser_0.png"}
+    assert len(flagged) <= 10
+    truth = [(Path(row["file"]).parent.name, row) for row in predictions]
+    assert len(truth) == 160
+    assert sum(name == row["predicted"] for name, row in truth) >= 0.8 * 160
+    # Two standard errors below the 90% that the sets promise.
+    assert sum(name in row["set"].split("|") for name, row in truth) >= 0.85 * 160
 
 
 def test_the_readmes_example_stops_a_run_and_audits_it():
