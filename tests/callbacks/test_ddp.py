@@ -42,7 +42,9 @@ def torchrun(folder):
 
 
 @pytest.mark.parametrize(
-    "launch", [lambda folder: [[*JOB, folder, "1"]], torchrun], ids=["ddp", "nodes"]
+    "launch",
+    [lambda folder: [[*JOB, folder, "1"]], pytest.param(torchrun, marks=pytest.mark.slow)],
+    ids=["ddp", "nodes"],
 )
 def test_guarantees_hold_and_ranks_agree(tmp_path, launch):
     run_together(launch(str(tmp_path)))

@@ -7,6 +7,7 @@ from tests.recipes.running import run
 from torchstab.recipes.benchmarks.overhead.command import cost_table
 
 
+@pytest.mark.slow
 def test_the_benchmark_has_a_row_for_each_trainer(tmp_path):
     arguments = ["--quick", "--cpu", "--repeats=1", "--case=top-third", "--size=small"]
     assert run("benchmark", "overhead", *arguments, "--logdir", tmp_path) == 0

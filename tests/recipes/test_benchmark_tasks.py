@@ -127,6 +127,7 @@ def start_a_trainer():
     return {"m": {"x": 1}}
 
 
+@pytest.mark.slow
 def test_worker_processes_print_none_of_lightnings_advice(tmp_path, capfd):
     trial = harness.Trial("a", 0, tmp_path / "0.json", start_a_trainer)
     results = harness.run_trials([trial], jobs=2)
