@@ -208,20 +208,21 @@ def verdict(report: Report) -> Verdict:
         if first - last <= LEAST_FALL * abs(first - zero):
             return Verdict.NOT_LEARNT
     gap, effect = generalization_gap(report), swap_effect(report)
-    checked = gap.heldout_loss if gap else effect and effect.is_current and effect.probe_loss
-    if checked and math.isnan(checked):
+    if effect is not None and not effect.is_current:
+        effect = None
+    probe_loss = effect.probe_loss if effect else None
+    checked_loss = gap.heldout_loss if gap else probe_loss
+    if checked_loss is not None and math.isnan(checked_loss):
         return Verdict.NO_LOSS
     if found is not None and not has_skill:
         return Verdict.NO_SKILL
     if gap is not None:
         return _stability(gap.value, gap.low, gap.high, gap.heldout_loss - zero, GAP_LIMITS)
-    if effect is None or not effect.is_current or effect.largest_change is None:
+    if effect is None or effect.largest_change is None:
         return Verdict.UNCLEAR
-    if effect.probe_loss is None or not effect.probe_loss >= zero:
+    if probe_loss is None or not probe_loss >= zero:
         return Verdict.UNCLEAR
-    return (
-        Verdict.STABLE if effect.largest_change <= effect.probe_loss - zero else Verdict.NOT_STABLE
-    )
+    return Verdict.STABLE if effect.largest_change <= probe_loss - zero else Verdict.NOT_STABLE
 
 
 def _pairing(report: Report) -> float:
