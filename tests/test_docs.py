@@ -82,7 +82,7 @@ def run_command(command):
     return printed.getvalue()
 
 
-def run_examples(page, namespace, compare_numbers=True):
+def run_examples(page, namespace, exact_commands=True):
     """Return how many of the page's examples have a result that was checked."""
     checked = 0
     for language, code, shown in EXAMPLE.findall(page.read_text()):
@@ -91,7 +91,7 @@ def run_examples(page, namespace, compare_numbers=True):
         else:
             results = [(run_command(command), shown) for command, shown in COMMAND.findall(code)]
         for printed, shown in results:
-            is_right = not shown or agrees(printed, shown, compare_numbers)
+            is_right = not shown or agrees(printed, shown, exact_commands or language == "python")
             assert is_right, f"It printed:\n{printed}\nand not:\n{shown}"
             checked += bool(shown) or "assert " in code
     return checked
@@ -152,8 +152,8 @@ def test_a_pages_examples_give_what_it_shows(page):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_the_train_tutorial_finds_its_misplaced_files_and_classifies_new_ones():
-    """Its figures differ between processors, so this checks its words and what it concludes."""
-    assert run_examples(TRAIN_PAGE, {}, compare_numbers=False) > 0
+    """Its commands' figures differ between processors, so their words and conclusions count."""
+    assert run_examples(TRAIN_PAGE, {}, exact_commands=False) > 0
     examples, predictions = (
         list(csv.DictReader(Path(path).read_text(encoding="utf-8-sig").splitlines()))
         for path in ("runs/train/version_0/examples.csv", "predictions.csv")
